@@ -1,0 +1,52 @@
+"""An always-on entry point and relay. It stores records and passes decisions on, and trains nothing."""
+
+import time
+from contextlib import ExitStack, closing
+
+from loguru import logger
+from pydantic import Field
+
+from swarmpulse.schemas.calls import Offer
+from swarmpulse.swarm.discovery import discover
+from swarmpulse.swarm.entry import announce, enter, reenter, remember_neighbours, start_fixed_node
+from swarmpulse.swarm.errors import ConfigError, JoinError
+from swarmpulse.swarm.folder import StateFolder
+from swarmpulse.swarm.follower import Follower
+from swarmpulse.swarm.options import NodeOptions, OwnerId
+
+_NEIGHBOUR_PERIOD = 5.0
+
+
+class BootstrapOptions(NodeOptions):
+    coordinator: OwnerId | None = Field(None, description="with --run_id: offer only this coordinator's run")
+
+
+def serve(options: BootstrapOptions) -> None:
+    """Runs until it is interrupted."""
+    if (options.run_id is None) != (options.coordinator is None) and not options.initial_peers:
+        raise ConfigError(
+            "Without --initial_peers to ask, --run_id and --coordinator go together. Give both or neither."
+        )
+    with ExitStack() as stack:
+        folder = stack.enter_context(closing(StateFolder.claim(options.state_dir, "bootstrap")))
+        folder.identity(options.identity_path)
+        node, seeds = start_fixed_node(folder, options)
+        stack.callback(node.close)
+        if options.initial_peers and not folder.memory.neighbours:
+            enter(node, seeds, options.join_timeout)
+        reenter(node, folder, seeds)
+        run: Offer | None = None
+        try:
+            run = discover(node, seeds, run_id=options.run_id, owner=options.coordinator, remembered={}, timeout=0)
+        except JoinError:
+            if options.run_id or options.coordinator:
+                raise
+        if run is not None and run.owner is not None:
+            stack.enter_context(closing(Follower(node, run))).start()
+            logger.info("Serving run {} of coordinator {}.", run.run_id, run.owner)
+        else:
+            logger.info("Serving whichever run is started with this node as an initial peer.")
+        announce(node, use_ipfs=options.use_ipfs)
+        while True:
+            remember_neighbours(node, folder)
+            time.sleep(_NEIGHBOUR_PERIOD)

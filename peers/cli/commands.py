@@ -1,0 +1,124 @@
+"""What each command does. Each takes the flags that were given, and returns the exit code."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import Any
+
+from pydantic import Field
+from rich.console import Console
+
+from swarmpulse.peers.bootstrap import BootstrapOptions, serve
+from swarmpulse.peers.cli.flags import as_flag
+from swarmpulse.peers.coordinator.books import Books
+from swarmpulse.peers.coordinator.coordinator import Coordinator
+from swarmpulse.peers.coordinator.options import load_options
+from swarmpulse.peers.coordinator.steering import steer
+from swarmpulse.peers.demo import DemoOptions, run_demo
+from swarmpulse.peers.observer.display import panel, watching
+from swarmpulse.peers.observer.observer import ObserverOptions, observe
+from swarmpulse.peers.peer.peer import Peer
+from swarmpulse.peers.training.options import TrainerOptions
+from swarmpulse.schemas.decision import Action
+from swarmpulse.schemas.status import RunStatus
+from swarmpulse.swarm.errors import ConfigError
+from swarmpulse.swarm.options import NetworkOptions, Seconds
+
+_TABLE_ROWS = 50
+_WATCH_PERIOD = 1.0
+_DEFAULT_REASONS = {"stop": "stopped", "pause": "paused", "resume": "resumed"}
+STEERING: tuple[tuple[Action, tuple[str, ...], str], ...] = (  # with the flags that each one has no use for
+    ("stop", (), "end a run, also while its coordinator is down"),
+    ("pause", ("now",), "make all peers wait"),
+    ("resume", ("now",), "let them go on"),
+)
+
+
+class StatusOptions(ObserverOptions):
+    as_json: bool = False
+    watch: bool = Field(False, description="keep showing it until the run ends")
+
+
+class SteerOptions(NetworkOptions):
+    reason: str | None = Field(None, description="what peers are told")
+    now: bool = Field(False, description="do not wait for peers that average weights to reach an agreed step")
+    ack_timeout: Seconds = Field(30.0, description="how long to wait for peers to acknowledge (default: 30s)")
+
+
+def demo(flags: dict[str, Any]) -> int:
+    return run_demo(DemoOptions.parse(flags, as_flag))
+
+
+def coordinator(flags: dict[str, Any]) -> int:
+    options = load_options(flags, as_flag)
+    with Coordinator(options) as running, watching() as show:
+        while not running.wait(0.25):
+            show(running.status())
+        show(running.status())
+        while options.keep_serving and running.wait():
+            time.sleep(_WATCH_PERIOD)
+            show(running.status())
+    return running.exit_code
+
+
+def peer(flags: dict[str, Any]) -> int:
+    options = TrainerOptions.parse(flags, as_flag)
+    for path in options.data:
+        if not path.is_file():
+            raise ConfigError(f"--data: {path} is not a file. Check the path; for a folder, write {path}/*.txt.")
+    from swarmpulse.peers.training.device import choose_device
+
+    device = choose_device(options.device)
+    with Peer(options, need_spec=True) as joined:
+        if joined.reason is None and joined.spec is not None:
+            from swarmpulse.peers.training.trainer import Trainer
+
+            Trainer(joined, joined.spec, options, device).run()
+    return joined.exit_code
+
+
+def bootstrap(flags: dict[str, Any]) -> int:
+    serve(BootstrapOptions.parse(flags, as_flag))
+    return 0
+
+
+def status(flags: dict[str, Any]) -> int:
+    options = StatusOptions.parse(flags, as_flag)
+    if options.initial_peers and options.state_dir:
+        raise ConfigError("Give either --state_dir, to read the coordinator's folder, or --initial_peers, not both.")
+    with ExitStack() as stack:
+        look: Callable[[], RunStatus]
+        if options.initial_peers:
+            look = stack.enter_context(observe(options)).status
+        else:
+            look = stack.enter_context(closing(Books(options.state_dir, options.run_id))).status
+        show: Callable[[RunStatus], None] = _print_json if options.as_json else _print_table
+        if options.watch and not options.as_json:
+            show = stack.enter_context(watching())
+        show(current := look())
+        while options.watch and (
+            current.state in ("running", "paused") or (current.active_peers and current.coordinator_alive)
+        ):
+            time.sleep(_WATCH_PERIOD)
+            show(current := look())
+    return 0
+
+
+def _print_json(current: RunStatus) -> None:
+    print(current.model_dump_json(), flush=True)
+
+
+def _print_table(current: RunStatus) -> None:
+    Console().print(panel(current, _TABLE_ROWS))
+
+
+def steering(action: Action, flags: dict[str, Any]) -> int:
+    options = SteerOptions.parse(flags, as_flag)
+    reason = options.reason or f"{_DEFAULT_REASONS[action]} by the organiser"
+    with closing(Books(options.state_dir, options.run_id)) as books:
+        call = steer(
+            books, action, reason, at_once=options.now, ack_timeout=options.ack_timeout, seeds=options.initial_peers
+        )
+    decision = call.decision
+    print(f"Decision {decision.number}: {decision.action} ({decision.reason}). {call}.")
+    return 0

@@ -1,0 +1,62 @@
+"""Command-line flags, derived from the options models so that each setting is declared once."""
+
+import argparse
+import difflib
+import sys
+from collections.abc import Collection, Sequence
+from typing import Any, NoReturn, get_origin
+
+from swarmpulse.schemas.base import printable
+from swarmpulse.swarm.errors import ConfigError
+from swarmpulse.swarm.options import Options
+
+_ALIASES = {"run_id": ["--experiment_prefix"]}
+_METAVARS = {"peers": "ADDR", "maddrs": "ADDR", "dir": "DIR", "path": "FILE", "config": "FILE", "data": "FILE"}
+_METAVARS |= dict.fromkeys(("time", "limit", "timeout", "period"), "TIME") | {"coordinator": "ID"}
+_METAVARS |= dict.fromkeys(("steps", "samples", "tokens", "size"), "N")
+
+
+class Parser(argparse.ArgumentParser):
+    """A mistake gets one line, not the whole usage."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **settings)
+        self.flags: list[str] = []
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{printable(message)}. See `{self.prog} --help`.")
+
+    def add_options(self, options: type[Options], leave_out: Collection[str] = ()) -> None:
+        """A model's own fields come before those that it inherits."""
+        declared = [name for owner in options.__mro__ for name in vars(owner).get("__annotations__", {})]
+        for name in dict.fromkeys(name for name in declared if name in options.model_fields):
+            field = options.model_fields[name]
+            if field.description is None or name in leave_out:
+                continue
+            flags = [f"--{name}", *_ALIASES.get(name, [])]
+            self.flags += flags
+            metavar = _METAVARS.get(name.split("_")[-1], name.split("_")[-1].upper())
+            if field.annotation is bool:
+                self.add_argument(*flags, action="store_true", help=field.description)
+            elif get_origin(field.annotation) is list:
+                self.add_argument(*flags, nargs="+", action="extend", metavar=metavar, help=field.description)
+            else:
+                self.add_argument(*flags, metavar=metavar, help=field.description)
+
+    def refuse(self, extra: str) -> NoReturn:
+        close = difflib.get_close_matches(extra.split("=")[0], self.flags, n=1) if extra.startswith("-") else []
+        self.error(f"{extra} is not understood here" + (f"; did you mean {close[0]}" if close else ""))
+
+
+def with_underscores(arguments: Sequence[str] | None) -> list[str]:
+    """--initial-peers is --initial_peers."""
+    result = []
+    for argument in sys.argv[1:] if arguments is None else arguments:
+        name, equals, value = argument.partition("=")
+        is_flag = name.startswith("--") and " " not in name
+        result.append("--" + name[2:].replace("-", "_") + equals + value if is_flag else argument)
+    return result
+
+
+def as_flag(setting: str) -> str:
+    return f"--{setting}"

@@ -1,0 +1,1 @@
+"""The owner of a run: it aggregates reports, keeps the books, and decides."""

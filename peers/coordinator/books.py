@@ -1,0 +1,61 @@
+"""Finding a run's state folder, and reading it without the network."""
+
+import time
+from pathlib import Path
+
+from swarmpulse.peers.coordinator.database import FILE_NAME, Database
+from swarmpulse.schemas.status import RunStatus
+from swarmpulse.swarm.core.ledger import Ledger
+from swarmpulse.swarm.core.orders import Orders
+from swarmpulse.swarm.core.progress import fold, with_orders
+from swarmpulse.swarm.errors import ConfigError
+from swarmpulse.swarm.folder import StateFolder, default_root
+
+
+def default_folder(run_id: str) -> Path:
+    return default_root() / "runs" / run_id
+
+
+class Books:
+    """An existing run. With neither a folder nor a run id, it is the only one in the default place."""
+
+    def __init__(self, state_dir: Path | None, run_id: str | None) -> None:
+        path = state_dir or (default_folder(run_id) if run_id else _only_run())
+        if not (path / FILE_NAME).is_file():
+            raise _no_run_in(path)
+        self.folder, self.database = StateFolder(path), Database(path)
+        spec = self.database.orders().spec
+        if spec is None or run_id not in (None, spec.run_id):
+            self.close()
+            raise _no_run_in(path) if spec is None else other_run_in(path, spec.run_id)
+
+    def status(self) -> RunStatus:
+        _, status = last_status(self.database, self.database.orders())
+        return status.model_copy(update={"coordinator_alive": self.folder.in_use()})
+
+    def close(self) -> None:
+        self.database.close()
+
+
+def last_status(database: Database, orders: Orders) -> tuple[Ledger, RunStatus]:
+    """The figures of the coordinator's last turn, under the orders of now."""
+    assert orders.spec is not None
+    ledger, stored = database.last_turn()
+    status = stored or RunStatus(run_id=orders.spec.run_id, updated_at=orders.spec.started_at)
+    return ledger, with_orders(fold(ledger, status, status.updated_at), orders, time.time())
+
+
+def other_run_in(path: Path, run_id: str) -> ConfigError:
+    return ConfigError(f"{path} holds the run {run_id}. Use that --run_id, or another --state_dir.")
+
+
+def _no_run_in(path: Path) -> ConfigError:
+    return ConfigError(f"There is no run in {path}. Give the coordinator's --state_dir.")
+
+
+def _only_run() -> Path:
+    runs = sorted(path.parent for path in (default_root() / "runs").glob(f"*/{FILE_NAME}"))
+    if len(runs) == 1:
+        return runs[0]
+    choice = f", or --run_id with one of: {', '.join(run.name for run in runs)}" if runs else ""
+    raise ConfigError(f"Which run? Give the coordinator's --state_dir{choice}.")

@@ -1,0 +1,41 @@
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from os import PathLike
+from typing import Any
+
+from swarmpulse.peers.coordinator.coordinator import Coordinator
+from swarmpulse.peers.coordinator.options import load_options
+
+Duration = float | str | timedelta
+
+
+def coordinate(
+    run_id: str | None = None,
+    *,
+    state_dir: str | PathLike[str] | None = None,
+    config: str | PathLike[str] | None = None,
+    task: Mapping[str, Any] | None = None,
+    max_steps: int | None = None,
+    max_samples: int | None = None,
+    max_tokens: int | None = None,
+    target_loss: float | None = None,
+    time_limit: Duration | None = None,
+    pre_terminate_time: Duration | None = None,
+    stall_timeout: Duration | None = None,
+    report_period: Duration | None = None,
+    refresh_period: Duration | None = None,
+    ack_timeout: Duration | None = None,
+    initial_peers: str | Sequence[object] | None = None,
+    host_maddrs: str | Sequence[object] | None = None,
+    announce_maddrs: str | Sequence[object] | None = None,
+    identity_path: str | PathLike[str] | None = None,
+    use_auto_relay: bool | None = None,
+    use_ipfs: bool | None = None,
+    nat_port_map: bool | None = None,
+    join_timeout: Duration | None = None,
+) -> Coordinator:
+    """Start or resume a run. The keywords are the flags of `swarmpulse coordinator`; `task` is the config's [task].
+
+    Raises `ConfigError` for a bad argument and `JoinError` if a new run's `initial_peers` cannot be reached.
+    """
+    return Coordinator(load_options(locals()))

@@ -1,0 +1,118 @@
+"""A coordinator's settings, from its flags and its config file, and the run spec that follows from them."""
+
+import secrets
+import tomllib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from swarmpulse.schemas.base import MAX_COUNT, Number, printable
+from swarmpulse.schemas.spec import RunSpec
+from swarmpulse.schemas.task import Task
+from swarmpulse.swarm.core.durations import format_duration
+from swarmpulse.swarm.errors import ConfigError
+from swarmpulse.swarm.files import read_text
+from swarmpulse.swarm.options import Minutes, NodeOptions, Seconds, UserPath
+from swarmpulse.swarm.records import MAX_SIZE, Kind, encode
+
+_DEFAULT_PRE_TERMINATE_TIME = 600.0
+
+
+def _scientific(value: object) -> object:
+    """Lets 1e9 through as a count."""
+    if isinstance(value, bool):
+        raise ValueError(f"{value} is not a number")
+    try:
+        return float(value) if isinstance(value, str) and "e" in value.lower() else value
+    except ValueError:
+        return value
+
+
+Target = Annotated[int, Field(ge=1, le=MAX_COUNT), BeforeValidator(_scientific)]
+Period = Annotated[Seconds, Field(ge=0.05, le=300)]
+
+
+class CoordinatorOptions(NodeOptions):
+    config: UserPath | None = Field(None, description="a TOML file with these settings and the [task]")
+    max_steps: Target | None = Field(None, description="stop at this global step")
+    max_samples: Target | None = Field(None, description="stop at this many samples, over all peers")
+    max_tokens: Target | None = Field(None, description="stop at this many tokens, over all peers")
+    target_loss: Number | None = Field(None, description="stop when the smoothed loss is this low")
+    time_limit: Annotated[Minutes, Field(gt=0)] | None = Field(
+        None, description="end the run this long after its first start, like 4h (a bare number is minutes)"
+    )
+    pre_terminate_time: Minutes | None = Field(
+        None, description="the part of the time limit kept for saving (default: a tenth, at most 10m)"
+    )
+    stall_timeout: Annotated[Seconds, Field(gt=0)] | None = Field(
+        None, description="stop when no peer has made progress for this long"
+    )
+    report_period: Period | None = Field(None, description="how often peers report (default: 10s)")
+    refresh_period: Period | None = Field(None, description="how often reports are read (default: 5s)")
+    ack_timeout: Seconds = Field(30.0, description="how long to wait for peers to acknowledge (default: 30s)")
+    keep_serving: bool = Field(False, description="stay up after the run has ended")
+    task: Task | None = None
+
+
+def load_options(given: Mapping[str, Any], name_of: Callable[[str], str] = str) -> CoordinatorOptions:
+    """What is given directly overrides the config file."""
+    given = {key: value for key, value in given.items() if value is not None}
+    if "config" not in given:
+        return CoordinatorOptions.parse(given, name_of)
+    path = Path(given["config"]).expanduser()
+    try:
+        from_file = tomllib.loads(read_text(path, 2**20))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ConfigError(printable(f"{path} is not valid TOML: {error}. Text and durations need quotes.")) from None
+    for key in ("state_dir", "identity_path"):
+        if isinstance(from_file.get(key), str):
+            from_file[key] = path.parent / Path(from_file[key]).expanduser()
+    return CoordinatorOptions.parse(
+        from_file | given, lambda key: name_of(key) if key.split(".")[0] in given else f"{path}: {key}"
+    )
+
+
+def next_spec(options: CoordinatorOptions, run_id: str, old: RunSpec | None, now: float) -> RunSpec:
+    """A new run's spec, or the stored one with whatever was given anew. It lacks only its contact and revision."""
+    settings = RunSpec.model_fields.keys() & CoordinatorOptions.model_fields.keys()
+    given = {key: value for key in settings if (value := getattr(options, key)) is not None}
+    if options.time_limit and not (old and old.time_limit):
+        given.setdefault("pre_terminate_time", min(_DEFAULT_PRE_TERMINATE_TIME, options.time_limit / 10))
+    spec = old or RunSpec(run_id=run_id, instance=secrets.token_hex(8), revision=1, started_at=now)
+    if old is None and options.stall_timeout:  # a short timeout needs frequent reports to be judged by
+        given.setdefault("report_period", max(0.05, min(spec.report_period, options.stall_timeout / 4)))
+        given.setdefault("refresh_period", min(spec.refresh_period, given["report_period"]))
+    spec = _with_schedule_length(spec.model_copy(update=given), old)
+    _check(spec)
+    return spec
+
+
+def _with_schedule_length(spec: RunSpec, old: RunSpec | None) -> RunSpec:
+    """It is fixed when the run is created: peers that hold different schedules would drift apart."""
+    optimizer = spec.task.optimizer
+    if optimizer.schedule == "constant" or optimizer.total_steps is not None:
+        return spec
+    total_steps = (old.task.optimizer.total_steps if old else None) or spec.max_steps
+    if total_steps is None:
+        raise ConfigError(f"A {optimizer.schedule} schedule needs task.optimizer.total_steps or --max_steps.")
+    task = spec.task.model_copy(update={"optimizer": optimizer.model_copy(update={"total_steps": total_steps})})
+    return spec.model_copy(update={"task": task})
+
+
+def _check(spec: RunSpec) -> None:
+    if spec.time_limit is None and spec.pre_terminate_time:
+        raise ConfigError("--pre_terminate_time is a part of the time limit. Give --time_limit too.")
+    if spec.time_limit is not None and spec.pre_terminate_time >= spec.time_limit:
+        raise ConfigError(
+            f"--pre_terminate_time ({format_duration(spec.pre_terminate_time)}) leaves nothing of --time_limit "
+            f"({format_duration(spec.time_limit)}). Shorten it; a bare number is minutes."
+        )
+    if spec.stall_timeout is not None and spec.stall_timeout < 2 * spec.report_period:
+        raise ConfigError(
+            f"--stall_timeout ({spec.stall_timeout:g}s) would pass between two healthy reports. "
+            f"Make it at least twice --report_period ({spec.report_period:g}s)."
+        )
+    if len(encode(spec)) > MAX_SIZE[Kind.SPEC] - 1024:
+        raise ConfigError("The task is larger than the limit of 31 kB. Put the model's config on the hub, and name it.")

@@ -1,0 +1,1 @@
+"""Looking at a run without taking part in it."""

@@ -1,0 +1,130 @@
+"""A run's status on a terminal. Text from peers goes in as `Text`, so that rich never reads it as markup."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from swarmpulse.schemas.status import PeerStatus, RunStatus
+from swarmpulse.swarm.core.durations import format_duration
+
+_UNKNOWN = "-"
+_LIVE_ROWS = 12
+_LINE_PERIOD, _IDLE_LINE_PERIOD = 2.0, 60.0
+_STYLES = {"running": "green", "training": "green", "paused": "yellow", "lost": "red", "left": "dim"}
+
+
+def _figure(value: float | None, form: str) -> str:
+    if value is None:
+        return _UNKNOWN
+    return format(value, ".3g" if abs(value) >= 1e15 else form)
+
+
+def _rate(value: float | None) -> str:
+    return _figure(value, ",.0f" if value and value >= 100 else ".3g")
+
+
+def _eta(status: RunStatus) -> str:
+    return _UNKNOWN if status.eta_seconds is None else format_duration(status.eta_seconds)
+
+
+def _figures(status: RunStatus) -> list[tuple[str, str]]:
+    return [
+        ("peers", str(status.active_peers)),
+        ("step", _figure(status.step, ",")),
+        ("loss", _figure(status.loss, ".4f")),
+        ("samples/s", _rate(status.samples_per_second)),
+        ("samples", _figure(status.samples_total, ",")),
+    ]
+
+
+def _notes(status: RunStatus) -> list[str]:
+    notes = []
+    if status.state in ("running", "paused"):
+        if not status.coordinator_alive:
+            age = time.time() - status.updated_at
+            notes.append(
+                "no coordinator is up" + (f"; these figures are {format_duration(age)} old" if age > 5 else "")
+            )
+        if status.deadline and status.eta_seconds and status.updated_at + status.eta_seconds > status.deadline:
+            notes.append("at this pace the time limit comes before the target")
+    if not status.complete:
+        notes.append("part of the DHT could not be read, so peers may be missing")
+    if status.rejected:
+        notes.append("rejected records: " + ", ".join(f"{n} {reason}" for reason, n in sorted(status.rejected.items())))
+    return notes
+
+
+def line(status: RunStatus) -> str:
+    figures = [*_figures(status), ("progress", _figure(status.progress, ".0%")), ("ETA", _eta(status))]
+    state = f"{status.state} ({status.reason})" if status.reason else status.state
+    return " | ".join([state, *(f"{name} {value}" for name, value in figures), *_notes(status)])
+
+
+def panel(status: RunStatus, max_rows: int) -> RenderableType:
+    title = Text.assemble((status.run_id, "bold"), "  ", (status.state, _STYLES.get(status.state, "bold")))
+    if status.reason:
+        title.append(f": {status.reason}")
+    elif status.deadline:
+        title.append(f"  time limit in {format_duration(status.deadline - time.time())}", "dim")
+    figures = Text("   ").join(Text.assemble((f"{name} ", "dim"), (value, "bold")) for name, value in _figures(status))
+    parts: list[RenderableType] = [title, figures]
+    if status.progress is not None:
+        bar = Table.grid(padding=(0, 2))
+        bar.add_row(ProgressBar(1.0, status.progress, width=44), f"{status.progress:.0%}", f"ETA {_eta(status)}")
+        parts.append(bar)
+    parts += [Text(note, "yellow") for note in _notes(status)]
+    parts.append(_peer_table(status, max_rows) if status.peers else Text("No peer has reported yet.", "dim"))
+    return Group(*parts)
+
+
+def _peer_table(status: RunStatus, max_rows: int) -> Table:
+    hidden = len(status.peers) - max_rows
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, caption=f"and {hidden:,} more" if hidden > 0 else None)
+    table.add_column("peer", max_width=24, no_wrap=True)
+    table.add_column("state")
+    for heading in "step", "loss", "samples/s", "samples", "share":
+        table.add_column(heading, justify="right")
+    for peer in status.peers[:max_rows]:
+        table.add_row(
+            Text(label(peer)),
+            Text(" ".join([peer.state, *peer.flags]), "red" if peer.flags else _STYLES.get(peer.state, "")),
+            _figure(peer.step, ","),
+            _figure(peer.loss, ".4f"),
+            _rate(peer.samples_per_second),
+            _figure(peer.samples_total, ","),
+            f"{peer.samples_total / status.samples_total:.0%}" if status.samples_total else _UNKNOWN,
+        )
+    return table
+
+
+def label(peer: PeerStatus) -> str:
+    return peer.name or f"...{peer.id[-8:]}"
+
+
+@contextmanager
+def watching() -> Iterator[Callable[[RunStatus], None]]:
+    """A function that shows each status: in place on a terminal, and otherwise as a line whenever it has changed."""
+    console = Console()
+    if console.is_terminal:
+        with Live(console=console, auto_refresh=False, redirect_stderr=Console(stderr=True).is_terminal) as live:
+            yield lambda status: live.update(panel(status, _LIVE_ROWS), refresh=True)
+        return
+    printed, printed_at, latest = "", -_IDLE_LINE_PERIOD, ""
+
+    def show(status: RunStatus) -> None:
+        nonlocal printed, printed_at, latest
+        latest = line(status)
+        if time.monotonic() - printed_at >= (_IDLE_LINE_PERIOD if latest == printed else _LINE_PERIOD):
+            printed, printed_at = latest, time.monotonic()
+            print(time.strftime("%H:%M:%S"), latest, flush=True)
+
+    yield show
+    if latest != printed:
+        print(time.strftime("%H:%M:%S"), latest, flush=True)

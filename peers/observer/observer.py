@@ -1,0 +1,71 @@
+"""A run's status from any machine: the peers' own reports, completed by the coordinator's signed summary."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from pydantic import Field
+
+from swarmpulse.schemas.calls import Offer
+from swarmpulse.schemas.status import RunStatus, Summary
+from swarmpulse.swarm.core.ledger import CLOCK_TOLERANCE, Ledger
+from swarmpulse.swarm.core.observation import add_history
+from swarmpulse.swarm.core.progress import fold, with_orders
+from swarmpulse.swarm.discovery import discover
+from swarmpulse.swarm.entry import enter, start_visitor_node
+from swarmpulse.swarm.follower import Follower, control_keys
+from swarmpulse.swarm.options import NetworkOptions, OwnerId
+from swarmpulse.swarm.reader import Reader
+from swarmpulse.swarm.records import Kind, Rejected
+
+if TYPE_CHECKING:
+    from swarmpulse.swarm.hive.node import Node
+
+
+class ObserverOptions(NetworkOptions):
+    coordinator: OwnerId | None = Field(None, description="the ID of the run's coordinator")
+
+
+class Observer:
+    def __init__(self, node: "Node", run: Offer) -> None:
+        self._node, self._run = node, run
+        self._follower = Follower(node, run)
+        self._follower.start()
+        spec = self._follower.orders.spec
+        self._reader, self._ledger = Reader(node, run.run_id, spec.instance if spec else None), Ledger()
+        self._seen = RunStatus(run_id=run.run_id, coordinator_alive=False, updated_at=time.time())
+
+    def status(self) -> RunStatus:
+        summary = self._summary()
+        reading, now = self._reader.read(), time.time()
+        for peer_id, report in reading.reports:
+            self._ledger.record(peer_id, report, now, watching=False)
+        facts = {"complete": reading.complete, "rejected": dict(Counter(self._seen.rejected) + reading.rejected)}
+        status = self._seen = fold(self._ledger, self._seen.model_copy(update=facts), now)
+        orders = self._follower.orders
+        if summary is not None and orders.spec is not None and summary.instance == orders.spec.instance:
+            patience = 3 * (orders.spec.report_period + orders.spec.refresh_period) + CLOCK_TOLERANCE
+            alive = summary.status.coordinator_alive and now - summary.status.updated_at < patience
+            status = add_history(status, summary).model_copy(update={"coordinator_alive": alive})
+        return with_orders(status, orders, now)
+
+    def close(self) -> None:
+        self._follower.close()
+
+    def _summary(self) -> Summary | None:
+        if self._run.owner is not None:
+            for record in self._node.fetch_control(control_keys(self._run, [Kind.SUMMARY]), [self._run.owner]):
+                with suppress(Rejected):
+                    return record.parse(Summary)
+        return None
+
+
+@contextmanager
+def observe(options: ObserverOptions) -> Iterator[Observer]:
+    with closing(start_visitor_node(use_ipfs=options.use_ipfs)) as node:
+        seeds = enter(node, options.initial_peers, options.join_timeout)
+        run = discover(node, seeds, run_id=options.run_id, owner=options.coordinator, remembered={}, timeout=0)
+        with closing(Observer(node, run)) as observer:
+            yield observer

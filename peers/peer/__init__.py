@@ -1,0 +1,1 @@
+"""A member of a run: what `swarmpulse.join` returns to a training loop."""

@@ -1,0 +1,71 @@
+"""A peer's place in the swarm: its folder, identity and node, and the run that it follows."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from loguru import logger
+
+from swarmpulse.peers.peer.options import PeerOptions
+from swarmpulse.swarm.discovery import discover, flags_for
+from swarmpulse.swarm.entry import announce, enter, print_join_line, start_peer_node
+from swarmpulse.swarm.errors import JoinError
+from swarmpulse.swarm.folder import StateFolder
+from swarmpulse.swarm.follower import Follower
+
+
+class Membership:
+    """Everything that it opens goes on `stack`. With `need_spec`, a run without a coordinator cannot be joined."""
+
+    def __init__(self, options: PeerOptions, stack: ExitStack, on_orders: Callable[[], None], need_spec: bool) -> None:
+        self._options = options
+        self.folder = StateFolder.claim(options.state_dir, "peer")
+        stack.callback(self.folder.close)
+        self.identity = self.folder.identity(options.identity_path)
+        self.node = start_peer_node(self.folder, options, client_mode=options.client_mode)
+        stack.callback(self.node.close)
+        self._seeds = enter(self.node, options.initial_peers, options.join_timeout)
+        self.run = discover(
+            self.node,
+            self._seeds,
+            run_id=options.run_id,
+            owner=options.coordinator,
+            remembered=self.folder.memory.owners,
+            timeout=options.join_timeout,
+            need_owner=need_spec,
+        )
+        self.follower = Follower(self.node, self.run, on_orders)
+        stack.callback(self.follower.close)
+        self.follower.start()
+        if need_spec and not self.follower.wait_for(lambda orders: orders.spec, options.join_timeout):
+            raise JoinError(
+                f"Coordinator {self.run.owner} has published no run {self.run.run_id}. "
+                "Check --run_id and --coordinator, and that the coordinator is up."
+            )
+        self._tell_whom_we_obey()
+
+    def _tell_whom_we_obey(self) -> None:
+        run_id, owner = self.run.run_id, self.run.owner
+        if owner is None:
+            logger.warning(
+                "Joined run {} as {}, but found no coordinator. We will report and obey nobody: "
+                "name one with --coordinator ID to be stopped by it.",
+                run_id,
+                self.identity.id,
+            )
+            return
+        logger.info("Joined run {} as {}. Its coordinator is {}.", run_id, self.identity.id, owner)
+        if self.follower.orders.spec is None:
+            logger.warning("That coordinator has not published this run yet. We will obey it once it does.")
+        else:
+            self.folder.remember(owners={**self.folder.memory.owners, run_id: owner})
+
+    def ended_reason(self) -> str | None:
+        state, reason = self.follower.orders.run_state(time.time())
+        return reason if state in ("stopped", "timed_out") else None
+
+    def announce(self) -> str:
+        """Nobody can dial a client, so its line leads to its own initial peers."""
+        if self.node.client_mode:
+            return print_join_line(self._seeds, *flags_for(self.run), *(["--use_ipfs"] * self._options.use_ipfs))
+        return announce(self.node, use_ipfs=self._options.use_ipfs)

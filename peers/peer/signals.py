@@ -1,0 +1,49 @@
+"""Turns the first Ctrl-C or SIGTERM into an orderly stop."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from swarmpulse.swarm.core.orders import Halt
+
+INTERRUPTED = Halt("interrupted", "interrupted by Ctrl-C")
+_HALTS: dict[int, Halt] = {
+    signal.SIGINT: INTERRUPTED,
+    signal.SIGTERM: Halt("terminated", "asked to end by SIGTERM"),
+}
+_listeners: list[Callable[[Halt], None]] = []
+_replaced: dict[int, Any] = {}
+
+# A forked child, such as a data loader's worker, must react to signals as if we were not here.
+os.register_at_fork(after_in_child=_listeners.clear)
+
+
+@contextlib.contextmanager
+def halting_on_signals(halt: Callable[[Halt], None]) -> Iterator[None]:
+    """A signal that the program handles itself is left alone, and a second Ctrl-C has its usual effect."""
+    if threading.current_thread() is threading.main_thread():
+        for number in _HALTS:
+            if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+                _replaced[number] = signal.signal(number, _handle)
+    _listeners.append(halt)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):
+            _listeners.remove(halt)
+        if not _listeners and threading.current_thread() is threading.main_thread():
+            for number, handler in _replaced.items():
+                if signal.getsignal(number) is _handle:
+                    signal.signal(number, handler)
+
+
+def _handle(number: int, frame: object) -> None:
+    if number == signal.SIGINT or not _listeners:
+        signal.signal(number, _replaced[number])
+    if not _listeners:
+        signal.raise_signal(number)
+    for halt in _listeners:
+        halt(_HALTS[number])

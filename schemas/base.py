@@ -1,0 +1,48 @@
+"""What all messages share: strict types, finite numbers, bounded fields and harmless text."""
+
+import unicodedata
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+MAX_COUNT = 10**18  # fits SQLite's integers
+MAX_MAGNITUDE = 1e30  # sums and weighted means of such numbers cannot overflow
+
+# Format characters that reorder the text around them. Joiners stay: scripts and emoji need them.
+_BIDI_CONTROLS = frozenset("\u061c\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
+
+
+def printable(text: str) -> str:
+    """Replace whatever could move a cursor, start a line or reorder text, so that a stranger's text stays text."""
+    if text.isprintable():
+        return text
+    return "".join(
+        "\ufffd" if char in _BIDI_CONTROLS or unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") else char
+        for char in text
+    )
+
+
+class Message(BaseModel):
+    """Unknown fields are ignored, so that a newer writer may add some."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        strict=True,
+        extra="ignore",
+        allow_inf_nan=False,
+        ser_json_bytes="base64",
+        val_json_bytes="base64",
+    )
+
+
+Count = Annotated[int, Field(ge=0, le=MAX_COUNT)]
+Positive = Annotated[int, Field(ge=1, le=MAX_COUNT)]
+Number = Annotated[float, Field(ge=-MAX_MAGNITUDE, le=MAX_MAGNITUDE)]
+Rate = Annotated[float, Field(ge=0, le=MAX_MAGNITUDE)]
+Timestamp = Annotated[float, Field(ge=0, le=1e11)]
+Period = Annotated[float, Field(ge=0.05, le=300)]
+Token = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+RunId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
+PeerId = Annotated[str, Field(pattern=r"^[1-9A-HJ-NP-Za-km-z]{46,52}$")]
+Label = Annotated[str, Field(max_length=64), AfterValidator(printable)]
+Sentence = Annotated[str, Field(max_length=300), AfterValidator(printable)]

@@ -1,0 +1,52 @@
+"""The state of a run, as `swarmpulse status --json` prints it. What is unknown is None, never 0."""
+
+from typing import Literal
+
+from swarmpulse.schemas.base import Label, Message, PeerId, RunId, Sentence, Token
+from swarmpulse.schemas.report import Ending, PeerState
+
+RunState = Literal["running", "paused", "stopped", "timed_out"]
+
+
+class PeerStatus(Message):
+    id: PeerId
+    name: Label | None = None
+    state: PeerState | Literal["lost"]
+    ending: Ending | None = None
+    device: Label | None = None
+    step: int | None = None
+    loss: float | None = None
+    samples_per_second: float | None = None
+    samples_total: int = 0
+    tokens_total: int | None = None
+    obeyed: int = 0
+    flags: list[Label] = []
+
+
+class RunStatus(Message):
+    run_id: RunId
+    state: RunState = "running"
+    reason: Sentence | None = None
+    step: int | None = None
+    loss: float | None = None
+    steps_per_second: float | None = None
+    samples_per_second: float | None = None
+    tokens_per_second: float | None = None
+    samples_total: int = 0
+    tokens_total: int | None = None
+    progress: float | None = None
+    eta_seconds: float | None = None
+    deadline: float | None = None
+    active_peers: int = 0
+    complete: bool = True
+    rejected: dict[Label, int] = {}
+    coordinator_alive: bool = True
+    updated_at: float
+    peers: list[PeerStatus] = []
+
+
+class Summary(Message):
+    """The coordinator's signed status for observers. Its size is bounded: it lists the largest contributors only."""
+
+    instance: Token
+    status: RunStatus

@@ -1,0 +1,26 @@
+"""The JSON files in a state folder."""
+
+from swarmpulse.schemas.base import Count, Message, PeerId, RunId
+
+
+class Stored(Message):
+    """`format` rises when an older swarmpulse could no longer use the file correctly."""
+
+    format: int = 1
+
+
+class Memory(Stored):
+    """What a node needs to come back as itself."""
+
+    identity_path: str | None = None
+    host_maddrs: list[str] = []
+    announce_maddrs: list[str] = []
+    initial_peers: list[str] = []
+    neighbours: list[str] = []
+    owners: dict[RunId, PeerId] = {}
+
+
+class CheckpointInfo(Stored):
+    run_id: RunId
+    step: Count
+    fingerprint: str

@@ -1,0 +1,111 @@
+"""What `swarmpulse peer` trains. It comes from a stranger, so it names things on the hub and never a path or code."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, JsonValue, model_validator
+
+from swarmpulse.schemas.base import Count, Message, Positive
+
+BYTE_TOKENIZER = "bytes"
+TINY_GPT: dict[str, JsonValue] = {
+    "model_type": "gpt2",
+    "n_layer": 2,
+    "n_head": 4,
+    "n_embd": 64,
+    "attn_pdrop": 0.0,
+    "embd_pdrop": 0.0,
+    "resid_pdrop": 0.0,
+}
+
+_PART = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,95}"
+HubName = Annotated[str, Field(pattern=rf"^{_PART}(/{_PART})?$")]
+Word = Annotated[str, Field(pattern=rf"^{_PART}$")]
+Seconds = Annotated[float, Field(gt=0, le=86400)]
+
+_LOADER_KEYS = ("auto_map", "custom_pipelines", "quantization_config", "transformers_weights", "trust_remote_code")
+
+
+def steers_loading(key: str) -> bool:
+    """Whether transformers takes this key of a model's config as a cue to fetch code or to open a file."""
+    return key.startswith("_") or key in _LOADER_KEYS or key.endswith(("_implementation", "_path", "_file"))
+
+
+def _refuse_loader_keys(config: Any) -> Any:
+    if isinstance(config, dict):
+        for key, value in config.items():
+            if steers_loading(key):
+                raise ValueError(f"{key!r} could make a volunteer run code or read a file; remove it")
+            _refuse_loader_keys(value)
+    return config
+
+
+class ModelChoice(Message):
+    name: HubName | None = None
+    revision: Word | None = None
+    pretrained: bool = True
+    """With a `name`: start from its weights, not only from its architecture."""
+    config: Annotated[dict[str, JsonValue], AfterValidator(_refuse_loader_keys)] = {}
+    """A transformers config with its `model_type` or, beside a `name`, values that override that model's."""
+    tokenizer: HubName | None = None
+    """`bytes` or a hub name. The default is the named model's own, or else `bytes`."""
+
+    @model_validator(mode="after")
+    def _is_named_or_described(self) -> Self:
+        if self.name is None and not isinstance(self.config.get("model_type"), str):
+            raise ValueError('give a hub `name`, or a `config` with a `model_type` such as "gpt2"')
+        return self
+
+
+class DataChoice(Message):
+    source: Literal["builtin", "dataset", "files"] = "builtin"
+    name: HubName | None = None
+    subset: Word | None = None
+    split: Word = "train"
+    text_field: Word = "text"
+
+    @model_validator(mode="after")
+    def _names_its_dataset(self) -> Self:
+        # A name without a slash could be one of datasets' own loaders, such as "text", which read local files.
+        if self.source == "dataset" and "/" not in (self.name or ""):
+            raise ValueError('source = "dataset" needs a full hub `name`, such as "Salesforce/wikitext"')
+        if self.source != "dataset" and self.name is not None:
+            raise ValueError('`name` needs source = "dataset"; volunteers name their own files with --data')
+        return self
+
+
+class OptimizerChoice(Message):
+    """AdamW and its schedule, in global steps."""
+
+    learning_rate: Annotated[float, Field(gt=0, le=10)] = 1e-3
+    weight_decay: Annotated[float, Field(ge=0, le=10)] = 0.01
+    max_grad_norm: Annotated[float, Field(gt=0)] = 1.0
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: Count = 0
+    total_steps: Positive | None = None
+    """Where a decaying schedule reaches zero. The default is the run's `max_steps`."""
+
+
+class Timing(Message):
+    """hivemind's waits, in seconds. The defaults are its own, which suit the Internet."""
+
+    matchmaking_time: Seconds = 15.0
+    averaging_timeout: Seconds = 60.0
+    average_state_every: Positive = 1
+
+    @model_validator(mode="after")
+    def _leaves_time_to_average(self) -> Self:
+        if self.averaging_timeout <= self.matchmaking_time:
+            raise ValueError("averaging_timeout includes matchmaking_time, so it must be longer")
+        return self
+
+
+class Task(Message):
+    model: ModelChoice = ModelChoice(config=TINY_GPT)
+    data: DataChoice = DataChoice()
+    optimizer: OptimizerChoice = OptimizerChoice()
+    timing: Timing = Timing()
+    sequence_length: Annotated[int, Field(ge=2, le=2**20)] = 128
+    target_batch_size: Positive = 4096
+    """Sequences per global step, over all peers."""
+    compression: Literal["none", "float16", "uniform8bit"] = "none"
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0

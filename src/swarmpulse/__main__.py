@@ -1,0 +1,3 @@
+from swarmpulse.peers.cli.main import main
+
+raise SystemExit(main())

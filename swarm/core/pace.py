@@ -1,0 +1,43 @@
+"""How fast a counter grows."""
+
+from collections import deque
+from itertools import pairwise
+
+_MIN_MARKS = 4  # steps slower than the horizon still give a rate
+_MARKS_PER_HORIZON = 64
+
+
+class Pace:
+    """The rate over the last `horizon` seconds of work, gaps such as averaging included.
+
+    It is measured from one advance of the counter to another, so it does not sag during a slow step.
+    """
+
+    def __init__(self, horizon: float) -> None:
+        self.horizon = horizon
+        self._marks: deque[tuple[float, int]] = deque()
+
+    def reset(self) -> None:
+        self._marks.clear()
+
+    def observe(self, total: int, now: float) -> None:
+        marks = self._marks
+        if marks and total == marks[-1][1]:
+            return
+        if marks and total < marks[-1][1]:
+            marks.clear()
+        if len(marks) >= 2 and marks[-1][0] - marks[-2][0] < self.horizon / _MARKS_PER_HORIZON:
+            marks.pop()
+        marks.append((now, total))
+        while len(marks) > _MIN_MARKS and marks[1][0] <= now - self.horizon:
+            marks.popleft()
+
+    def per_second(self, now: float) -> float | None:
+        """None before two advances, and when the counter has stood still for much longer than it usually does."""
+        if len(self._marks) < 2:
+            return None
+        (first_time, first), (last_time, last) = self._marks[0], self._marks[-1]
+        longest_gap = max(later[0] - earlier[0] for earlier, later in pairwise(self._marks))
+        if last_time <= first_time or now - last_time > max(self.horizon, 3 * longest_gap):
+            return None
+        return (last - first) / (last_time - first_time)

@@ -1,0 +1,104 @@
+"""When a coordinator ends a run, and at which step."""
+
+import math
+from collections import deque
+from statistics import median
+
+from swarmpulse.schemas.base import MAX_COUNT
+from swarmpulse.schemas.decision import Action, Cause, Decision
+from swarmpulse.schemas.spec import RunSpec
+from swarmpulse.schemas.status import RunStatus
+from swarmpulse.swarm.core.consensus import QUORUM
+from swarmpulse.swarm.core.durations import format_duration
+from swarmpulse.swarm.core.orders import TIME_LIMIT_REASON, Orders
+
+LOSS_READINGS = 5
+STEPS_AHEAD = 2
+
+
+class Policy:
+    """Looks at each turn's status. It remembers only recent losses and idle time, which a restart may safely forget."""
+
+    def __init__(self) -> None:
+        self._losses: deque[float] = deque(maxlen=LOSS_READINGS)
+        self._loss_read_at = -math.inf
+        self._work_at_loss_reading: tuple[int, int | None] | None = None
+        self._last: RunStatus | None = None
+        self._idle = 0.0
+
+    def review(self, orders: Orders, status: RunStatus) -> tuple[Cause, str] | None:
+        """The cause and the reason for a stop, if one is due."""
+        spec = orders.spec
+        if spec is None or orders.stop is not None:
+            return None
+        self._read_loss(spec, status)
+        self._count_idle_time(spec, status, orders.paused)
+        if reason := self._target_reached(spec, status):
+            return "target", reason
+        if orders.out_of_time(status.updated_at):
+            return "timeout", TIME_LIMIT_REASON
+        if spec.stall_timeout is not None and self._idle >= spec.stall_timeout:
+            return "stalled", f"stalled: no progress for {format_duration(spec.stall_timeout)}"
+        return None
+
+    def _target_reached(self, spec: RunSpec, status: RunStatus) -> str | None:
+        for target, done, wording in (
+            (spec.max_steps, status.step, "reached step {}"),
+            (spec.max_samples, status.samples_total, "reached {:,} samples"),
+            (spec.max_tokens, status.tokens_total, "reached {:,} tokens"),
+        ):
+            if target is not None and done is not None and done >= target:
+                return wording.format(target)
+        if spec.target_loss is not None and len(self._losses) == LOSS_READINGS:
+            smoothed = median(self._losses)
+            if smoothed <= spec.target_loss:
+                return f"the smoothed loss, {smoothed:.4g}, reached the target of {spec.target_loss:g}"
+        return None
+
+    def _read_loss(self, spec: RunSpec, status: RunStatus) -> None:
+        """At most one reading per report period, and only after new work: a lucky batch is never counted twice."""
+        due = not 0 <= status.updated_at - self._loss_read_at < spec.report_period
+        if due and status.loss is not None and _work(status) != self._work_at_loss_reading:
+            # The weighted mean follows whoever claims the most samples, so the typical peer must agree with it.
+            voices = [peer.loss for peer in status.peers if peer.state == "training" and peer.loss is not None]
+            self._losses.append(max(status.loss, median(voices)) if len(voices) >= QUORUM else status.loss)
+            self._loss_read_at, self._work_at_loss_reading = status.updated_at, _work(status)
+
+    def _count_idle_time(self, spec: RunSpec, status: RunStatus, paused: bool) -> None:
+        """Only time that we saw counts, not our own sleep or outage. A run that has not begun is not stalled."""
+        last, self._last = self._last, status
+        if last is None or paused or status.step is None or _work(status) != _work(last):
+            self._idle = 0.0
+        elif status.complete:
+            gap = status.updated_at - last.updated_at
+            slept = gap > 2 * spec.refresh_period + spec.report_period
+            self._idle = 0.0 if slept else self._idle + max(0.0, gap)
+
+
+def _work(status: RunStatus) -> tuple[int, int | None]:
+    return status.samples_total, status.step
+
+
+def decide(orders: Orders, status: RunStatus, action: Action, cause: Cause, reason: str, now: float) -> Decision:
+    """The decision that follows those in `orders`."""
+    assert orders.spec is not None
+    in_step = action == "stop" and cause in ("target", "organiser") and not orders.paused
+    return Decision(
+        instance=orders.spec.instance,
+        revision=orders.spec.revision,
+        number=orders.decision.number + 1 if orders.decision else 1,
+        action=action,
+        cause=cause,
+        reason=reason,
+        issued_at=now,
+        at_step=_agreed_step(orders.spec, status, now) if in_step else None,
+    )
+
+
+def _agreed_step(spec: RunSpec, status: RunStatus, now: float) -> int | None:
+    """Two steps past where the swarm may be by now, given that reports are up to one period old."""
+    age = now - status.updated_at + spec.report_period
+    if status.step is None or age > 3 * (spec.refresh_period + spec.report_period):
+        return None
+    step = status.step + STEPS_AHEAD + min(int((status.steps_per_second or 0) * age), 10**6)
+    return min(step, spec.max_steps or MAX_COUNT)

@@ -1,0 +1,111 @@
+"""From the ledger to the figures that people see."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from swarmpulse.schemas.report import LocalMetrics, Report
+from swarmpulse.schemas.status import PeerStatus, RunStatus
+from swarmpulse.swarm.core.consensus import far_above, loss_outliers, reached_by_majority
+from swarmpulse.swarm.core.eta import progress_and_eta
+from swarmpulse.swarm.core.ledger import Account, Ledger, total
+from swarmpulse.swarm.core.orders import Orders
+
+GONE = ("left", "lost")
+
+
+def fold(ledger: Ledger, previous: RunStatus, now: float) -> RunStatus:
+    """The run's figures at `now`. Step and loss keep their `previous` values while nobody can vote on them."""
+    voters = _voters(ledger, now)
+    metrics = {peer: report.metrics for peer, report in voters.items() if report.metrics}
+    flags = _flag(voters, metrics)
+    step = reached_by_majority([each.step for each in metrics.values()])
+    loss = _weighted_loss(each for peer, each in metrics.items() if peer not in flags["loss_outlier"])
+    working = [
+        report for peer, report in voters.items() if report.state == "training" and peer not in flags["speed_outlier"]
+    ]
+    peers = [_describe(account, flags, now) for account in ledger]
+    return previous.model_copy(
+        update={
+            "step": previous.step if step is None else step,
+            "loss": previous.loss if loss is None else loss,
+            "steps_per_second": reached_by_majority(
+                [each.steps_per_second for each in working if each.steps_per_second]
+            ),
+            "samples_per_second": sum(each.metrics.samples_per_second for each in working if each.metrics) or None,
+            "tokens_per_second": sum(each.tokens_per_second or 0 for each in working) or None,
+            "samples_total": sum(peer.samples_total for peer in peers),
+            "tokens_total": total(peer.tokens_total for peer in peers),
+            "active_peers": sum(peer.state not in GONE for peer in peers),
+            "updated_at": now,
+            "peers": by_contribution(peers),
+        }
+    )
+
+
+def with_orders(status: RunStatus, orders: Orders, now: float) -> RunStatus:
+    """Add what follows from the spec and the last decision: state, reason, deadline, progress and ETA."""
+    if orders.spec is None:
+        return status
+    state, reason = orders.run_state(now)
+    progress, eta = progress_and_eta(orders.spec, status, status.updated_at)
+    if orders.stop is not None and orders.stop.cause == "target":
+        progress, eta = 1.0, 0.0
+    elif state != "running":
+        eta = None
+    changes: dict[str, Any] = {"state": state, "reason": reason, "progress": progress, "eta_seconds": eta}
+    return status.model_copy(update={**changes, "deadline": orders.spec.deadline})
+
+
+def by_contribution(peers: Iterable[PeerStatus]) -> list[PeerStatus]:
+    return sorted(peers, key=lambda peer: (-peer.samples_total, peer.id))
+
+
+def _voters(ledger: Ledger, now: float) -> dict[str, Report]:
+    """The training peers or, if all have left, those who only just did: a short run still gets its last step."""
+    recent = {
+        account.latest.peer_id: account.latest.report
+        for account in ledger
+        if account.is_recent(now) and account.latest.report.metrics
+    }
+    training = {peer: report for peer, report in recent.items() if report.state in ("training", "stopping")}
+    if training or any(report.state != "left" for report in recent.values()):
+        return training
+    return recent
+
+
+def _flag(voters: dict[str, Report], metrics: dict[str, LocalMetrics]) -> dict[str, set[str]]:
+    losses = {peer: each.mean_loss for peer, each in metrics.items() if each.mean_loss is not None}
+    sample_rates = {peer: each.samples_per_second for peer, each in metrics.items() if each.samples_per_second}
+    token_rates = {peer: report.tokens_per_second for peer, report in voters.items() if report.tokens_per_second}
+    return {
+        "step_outlier": far_above({peer: each.step for peer, each in metrics.items()}),
+        "loss_outlier": loss_outliers(losses),
+        "speed_outlier": far_above(sample_rates) | far_above(token_rates),
+    }
+
+
+def _weighted_loss(windows: Iterable[LocalMetrics]) -> float | None:
+    # A peer that reports no sample counts weighs by its batches.
+    pairs = [
+        (each.mean_loss, each.samples_accumulated or each.mini_steps) for each in windows if each.mean_loss is not None
+    ]
+    return sum(loss * weight for loss, weight in pairs) / sum(weight for _, weight in pairs) if pairs else None
+
+
+def _describe(account: Account, flags: dict[str, set[str]], now: float) -> PeerStatus:
+    peer_id, report, state = account.latest.peer_id, account.latest.report, account.state(now)
+    metrics = report.metrics
+    return PeerStatus(
+        id=peer_id,
+        name=report.name,
+        state=state,
+        ending=report.ending,
+        device=report.device,
+        step=metrics.step if metrics else None,
+        loss=metrics.mean_loss if metrics else None,
+        samples_per_second=metrics.samples_per_second or None if metrics and state == "training" else None,
+        samples_total=account.samples,
+        tokens_total=account.tokens,
+        obeyed=report.obeyed,
+        flags=[flag for flag, flagged in flags.items() if peer_id in flagged],
+    )

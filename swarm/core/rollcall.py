@@ -1,0 +1,53 @@
+"""Who has answered a decision, and how long to wait for the rest."""
+
+from swarmpulse.schemas.decision import Decision
+from swarmpulse.schemas.status import PeerStatus, RunStatus
+from swarmpulse.swarm.core.orders import TIME_TO_REACH_STEP
+from swarmpulse.swarm.core.progress import GONE
+
+_TIME_TO_SAVE = 300.0
+
+
+class RollCall:
+    """Follows the peers that were there when a decision was taken, and any that turn up afterwards."""
+
+    def __init__(self, decision: Decision, ack_timeout: float, before: RunStatus, now: float) -> None:
+        self.decision, self._ack_timeout, self._began = decision, ack_timeout, now
+        self.closed = False
+        self._peers = {peer.id: peer for peer in before.peers if peer.state not in GONE}
+
+    def update(self, status: RunStatus) -> None:
+        self._peers |= {peer.id: peer for peer in status.peers if peer.id in self._peers or peer.state not in GONE}
+
+    @property
+    def answered(self) -> list[PeerStatus]:
+        return [peer for peer in self._peers.values() if self._has_answered(peer)]
+
+    @property
+    def silent(self) -> list[PeerStatus]:
+        return [peer for peer in self._peers.values() if not self._has_answered(peer)]
+
+    def closes(self, now: float) -> bool:
+        """True once: when all have answered or are lost, or their time is up."""
+        due = now - self._began >= self._ack_timeout or all(peer.state == "lost" for peer in self.silent)
+        closes, self.closed = due and not self.closed, due or self.closed
+        return closes
+
+    def peers_are_done(self, now: float) -> bool:
+        """Those who answered may still need us, as a DHT node and for their last counts, until they have left."""
+        patience = self._ack_timeout
+        if self.decision.at_step is not None:
+            patience += TIME_TO_REACH_STEP + _TIME_TO_SAVE
+        finishing = [peer for peer in self.answered if peer.state not in GONE]
+        return self.closed and (not finishing or now - self._began >= patience)
+
+    def _has_answered(self, peer: PeerStatus) -> bool:
+        return peer.obeyed >= self.decision.number or peer.state == "left"
+
+    def __str__(self) -> str:
+        silent = self.silent
+        text = f"{len(self.answered)} of {len(self._peers)} peers acknowledged the {self.decision.action}"
+        if silent:
+            text += "; no answer from " + ", ".join(f"{peer.name or 'unnamed'} ({peer.id})" for peer in silent[:20])
+            text += f" and {len(silent) - 20} more" if len(silent) > 20 else ""
+        return text

@@ -1,0 +1,213 @@
+"""Our part of the DHT process. `node.Node` calls its public coroutines, and documents them."""
+
+import asyncio
+import contextlib
+import socket
+import time
+from collections import Counter
+from collections.abc import Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+from hivemind import DHT
+from hivemind.dht.node import DHTNode
+from hivemind.p2p import PeerID
+
+from swarmpulse.schemas.calls import HELLO, MAX_OFFERS, WATCH, Hello, Offer
+from swarmpulse.swarm.addresses import most_reachable, parse_addresses, peer_id_in
+from swarmpulse.swarm.hive.channel import serve
+from swarmpulse.swarm.hive.relay import Relay
+from swarmpulse.swarm.hive.replicas import Replicas
+from swarmpulse.swarm.hive.seeds import Seed
+from swarmpulse.swarm.hive.storage import install_shelf
+from swarmpulse.swarm.identity import peer_id_of
+from swarmpulse.swarm.records import MAX_SIZE, Kind, Record, encode
+from swarmpulse.swarm.shelf import KEY_CAPACITY, weight
+
+REPORT_REPLICAS = 3
+CONTROL_REPLICAS = 8  # they are few and small, and must outlast their writer
+_NEIGHBOURS = 8
+_SEEDS_TO_WATCH = 2
+_CALL_TIMEOUT = 3.0
+_POLL_WITHOUT_OWNER, _POLL_WITH_OWNER = 3.0, 60.0
+_SWEEP_PERIOD = 10.0
+
+
+@dataclass
+class Fetched:
+    values: dict[bytes, set[bytes]] = field(default_factory=dict)
+    """Unverified, by key."""
+    complete: bool = True
+    refused: Counter[str] = field(default_factory=Counter)
+    """What our own shelf has refused since the last fetch."""
+
+
+class Agent:
+    def __init__(self, node: DHTNode) -> None:
+        self._node, self._client = node, node.p2p._client
+        self._relay, self._replicas = Relay(node.p2p), Replicas(node)
+        self._shelf = self._relay.shelf
+        self._seeds: dict[str, Seed] = {}
+        self._offer: Offer | None = None
+        self._contact: PeerID | None = None
+        self._tasks: dict[object, asyncio.Task[None]] = {}
+        self._address_of: dict[PeerID, str] = {}
+
+    async def add_seeds(self, addresses: list[str]) -> None:
+        for address in addresses:
+            self._seeds.setdefault(address, seed := Seed(self._node, address))
+            self._start(address, seed.keep_connected())
+
+    async def call_on(self, addresses: list[str]) -> None:
+        if addresses:
+            dials = [asyncio.create_task(Seed(self._node, address).dial()) for address in addresses]
+            await asyncio.wait(dials, timeout=_CALL_TIMEOUT)
+
+    async def seeds(self) -> dict[str, tuple[bool, str | None]]:
+        return {address: (seed.connected, seed.problem) for address, seed in self._seeds.items()}
+
+    async def addresses(self) -> list[str]:
+        if self._node.protocol.client_mode:
+            return []
+        return [str(address) for address in await self._node.get_visible_maddrs(latest=True)]
+
+    async def neighbours(self) -> list[str]:
+        nearest = self._node.protocol.routing_table.get_nearest_neighbors(self._node.node_id, _NEIGHBOURS)
+        peers = [peer for _, peer in nearest]
+        self._address_of = {peer: address for peer, address in self._address_of.items() if peer in peers}
+        await asyncio.gather(*(self._learn_address(peer) for peer in peers if peer not in self._address_of))
+        return sorted(self._address_of.values())
+
+    async def hello(self, peer_id: str) -> Hello | None:
+        try:
+            call = self._client.call_unary_handler(PeerID.from_base58(peer_id), HELLO, b"{}")
+            return Hello.model_validate_json(await asyncio.wait_for(call, _CALL_TIMEOUT))
+        except Exception:  # a plain hivemind node, or whatever a stranger's reply raises
+            return None
+
+    async def adopt(self, offer: Offer, keys: list[bytes]) -> None:
+        self._offer = offer
+        self._shelf.reserved.update(keys)
+
+    async def publish(self, record: Record, urgent: bool) -> int:
+        if record.kind == Kind.REPORT:
+            direct = [self._contact] if urgent and self._contact in self._relay.listening_to else []
+            return await self._replicas.store(record, REPORT_REPLICAS, also=direct)
+        self._shelf.offer(record.key, record.raw, time.time())  # wakes those who watch us
+        seeds = [seed.peer for seed in self._seeds.values() if seed.connected]
+        return await self._replicas.store(record, CONTROL_REPLICAS, also=seeds)
+
+    async def fetch_reports(self, keys: list[bytes]) -> Fetched:
+        fetched = Fetched(refused=self._shelf.rejected)
+        self._shelf.rejected = Counter()
+        await asyncio.gather(*(self._fetch_shard(key, fetched) for key in keys))
+        cut_off = self._seeds and not self._node.protocol.routing_table.uid_to_peer_id
+        fetched.complete &= not cut_off
+        return fetched
+
+    async def fetch_control(self, keys: list[bytes], sources: list[str]) -> list[Record]:
+        pulls = [
+            asyncio.create_task(self._relay.pull_once(source, keys, _CALL_TIMEOUT)) for source in self._sources(sources)
+        ]
+        await asyncio.gather(*map(self._read_control, keys))
+        if pulls:  # a source with no news holds the call, so one that has news is given only a moment more
+            await asyncio.wait(pulls, timeout=0.3 if self._relay.expiries(keys)[keys[0]] else _CALL_TIMEOUT)
+        return await self.news(dict.fromkeys(keys, 0.0), 0)
+
+    async def follow(self, keys: list[bytes], contact: str) -> None:
+        self._contact = PeerID.from_base58(contact)
+        for source in self._sources([contact]):
+            self._start(source, self._relay.listen_to(source, keys))
+        self._start("poll", self._poll(keys))
+
+    async def news(self, known: dict[bytes, float], timeout: float) -> list[Record]:
+        return await self._relay.news(known, timeout)
+
+    def _sources(self, peer_ids: list[str]) -> set[PeerID]:
+        seeds = [seed.peer for seed in self._seeds.values() if seed.connected][:_SEEDS_TO_WATCH]
+        return {*map(PeerID.from_base58, peer_ids), *seeds} - {self._node.peer_id}
+
+    async def _fetch_shard(self, key: bytes, fetched: Fetched) -> None:
+        asked = await self._replicas.nearest(key, REPORT_REPLICAS)
+        we_hold_it = self._replicas.we_are_a_replica(key, asked, REPORT_REPLICAS)
+        answers = [values for values in await self._replicas.read(key, REPORT_REPLICAS) if values is not None]
+        fetched.complete &= bool(answers) or we_hold_it
+        answers.append([record.raw for record in self._shelf.under(key, time.time())])
+        full = KEY_CAPACITY - 2 * MAX_SIZE[Kind.REPORT]  # such a replica may be turning peers away
+        fetched.complete &= all(sum(map(weight, values)) < full for values in answers)
+        fetched.values[key] = set().union(*answers)
+
+    async def _read_control(self, key: bytes) -> None:
+        """Shelve what the replicas hold, and give ours to them if none has it: hivemind re-replicates nothing."""
+        found = set().union(*filter(None, await self._replicas.read(key, CONTROL_REPLICAS)))
+        for raw in found:
+            self._shelf.offer(key, raw, time.time())
+        for record in self._shelf.under(key, time.time()):
+            if record.raw not in found:
+                await self._replicas.store(record, CONTROL_REPLICAS, also=[])
+
+    async def _poll(self, keys: list[bytes]) -> None:
+        polled_at = time.monotonic()
+        while True:
+            await asyncio.sleep(_POLL_WITHOUT_OWNER)
+            await self._replicas.nearest(keys[0], 1)  # keeps the lookups fresh, for when the owner goes
+            if self._contact not in self._relay.listening_to or time.monotonic() - polled_at > _POLL_WITH_OWNER:
+                await asyncio.gather(*map(self._read_control, keys))
+                polled_at = time.monotonic()
+
+    async def _learn_address(self, peer: PeerID) -> None:
+        hello = await self.hello(peer.to_base58())
+        with contextlib.suppress(ValueError):
+            (address,) = parse_addresses(hello.address if hello else "", of_peers=True)
+            if peer_id_in(address) == peer.to_base58():
+                self._address_of[peer] = address
+
+    async def _answer_hello(self, request: bytes, caller: PeerID) -> bytes:
+        offers = [self._offer] if self._offer else self._runs_on_shelf()
+        return encode(Hello(offers=offers, address=most_reachable(await self.addresses())))
+
+    def _runs_on_shelf(self) -> list[Offer]:
+        specs = sorted((each for each in self._shelf if each.kind == Kind.SPEC), key=lambda each: -each.expires_at)
+        offers = []
+        for spec in specs[:MAX_OFFERS]:
+            with contextlib.suppress(ValueError):
+                offers.append(Offer(run_id=spec.run_id, owner=peer_id_of(spec.signer)))
+        return offers
+
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_PERIOD)
+            self._shelf.sweep(time.time())
+            self._replicas.sweep()
+            handlers = self._client.control._handler_tasks  # hivemind forgets to drop those of cancelled calls
+            for call_id in [call_id for call_id, task in handlers.items() if task.done()]:
+                del handlers[call_id]
+
+    def _start(self, name: object, work: Coroutine[Any, Any, None]) -> None:
+        if name in self._tasks:
+            work.close()
+        else:
+            self._tasks[name] = asyncio.create_task(work)
+
+    async def _run(self, connection: socket.socket) -> None:
+        install_shelf(self._node.protocol, self._shelf)
+        handlers = (
+            {} if self._node.protocol.client_mode else {HELLO: self._answer_hello, WATCH: self._relay.answer_watch}
+        )
+        for name, handler in handlers.items():
+            await self._client.add_unary_handler(name, handler)
+        self._start("sweep", self._sweep())
+        self._start("serve", serve(self, connection))
+        daemon_gone = self._client.control._read_task
+        await asyncio.wait([self._tasks["serve"], daemon_gone], return_when=asyncio.FIRST_COMPLETED)
+        for task in self._tasks.values():
+            task.cancel()
+
+
+_running: set[asyncio.Task[None]] = set()
+
+
+async def start_agent(connection: socket.socket, dht: DHT, node: DHTNode) -> None:
+    task = asyncio.create_task(Agent(node)._run(connection))
+    _running.add(task)
+    task.add_done_callback(_running.discard)

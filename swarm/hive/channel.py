@@ -1,0 +1,91 @@
+"""Calls from any thread of ours to coroutines in the DHT process.
+
+hivemind's own command pipe has no lock, hangs on large arguments, and blocks its caller when the process stalls.
+Both ends of this socket are our own processes, so pickle is safe here.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import pickle
+import socket
+import struct
+import threading
+from concurrent.futures import Future
+from typing import Any
+
+from swarmpulse.swarm.errors import NodeDown
+
+_LENGTH = struct.Struct(">Q")
+
+
+def _frame(message: object) -> bytes:
+    payload = pickle.dumps(message)
+    return _LENGTH.pack(len(payload)) + payload
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._sending = threading.Lock()
+        self._numbers = itertools.count()
+        self._pending: dict[int, Future[Any]] = {}
+        self.closed = False
+        threading.Thread(target=self._receive, name="swarmpulse-channel", daemon=True).start()
+
+    def call(self, method: str, *args: object, timeout: float) -> Any:
+        number = next(self._numbers)
+        future = self._pending[number] = Future[Any]()
+        try:
+            if self.closed or not self._sending.acquire(timeout=timeout):
+                raise TimeoutError
+            try:
+                self._socket.sendall(_frame((number, method, args)))
+            finally:
+                self._sending.release()
+            return future.result(timeout)
+        except OSError:  # TimeoutError is one
+            raise NodeDown("The network process does not answer. Start this command again.") from None
+        finally:
+            del self._pending[number]
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _receive(self) -> None:
+        ended = contextlib.suppress(OSError, EOFError, struct.error, pickle.UnpicklingError)
+        with self._socket, self._socket.makefile("rb") as stream, ended:
+            while True:
+                (length,) = _LENGTH.unpack(stream.read(_LENGTH.size))
+                number, result, error = pickle.loads(stream.read(length))
+                if future := self._pending.get(number):
+                    future.set_result(result) if error is None else future.set_exception(NodeDown(error))
+        self.closed = True
+        for future in list(self._pending.values()):
+            if not future.done():
+                future.set_exception(ConnectionError())
+
+
+async def serve(target: object, connection: socket.socket) -> None:
+    """Run each call as a task on `target`, until the other end closes."""
+    reader, writer = await asyncio.open_unix_connection(sock=connection)
+    tasks: set[asyncio.Task[None]] = set()
+
+    async def answer(number: int, method: str, args: tuple[object, ...]) -> None:
+        try:
+            writer.write(_frame((number, await getattr(target, method)(*args), None)))
+        except Exception as error:
+            writer.write(_frame((number, None, f"The network process failed in {method}: {error!r}")))
+
+    try:
+        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+            while True:
+                (length,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
+                task = asyncio.create_task(answer(*pickle.loads(await reader.readexactly(length))))
+                tasks.add(task)
+                task.add_done_callback(tasks.discard)
+    finally:
+        for task in tasks:
+            task.cancel()
+        writer.close()

@@ -1,0 +1,181 @@
+"""hivemind.Optimizer with its traps removed."""
+
+import contextlib
+import signal
+from collections.abc import Callable
+from typing import Any
+
+import hivemind
+import torch
+from hivemind.compression import Float16Compression, NoCompression, Uniform8BitQuantization
+from hivemind.utils.timed_storage import get_dht_time
+from loguru import logger
+
+from swarmpulse.schemas.task import Task
+from swarmpulse.swarm.hive.children import kill_family, tied_to_this_process
+from swarmpulse.swarm.hive.node import Node
+from swarmpulse.swarm.hive.rounds import make_interruptible
+
+_COMPRESSIONS = {"none": NoCompression, "float16": Float16Compression, "uniform8bit": Uniform8BitQuantization}
+_GOODBYE_TIMEOUT = 3.0
+
+
+class _Abandoned(Exception):
+    """Leaves a global step before it touches the weights."""
+
+
+def _settings(task: Task, overrides: dict[str, Any]) -> dict[str, Any]:
+    """The shorter waits follow from `matchmaking_time`. At its default they are hivemind's own."""
+    settings = {
+        "target_batch_size": task.target_batch_size,
+        "grad_compression": _COMPRESSIONS[task.compression](),
+        "offload_optimizer": True,
+        "delay_state_averaging": False,  # so that the weights are final when `step` returns
+        **task.timing.model_dump(),
+        **overrides,
+    }
+    matchmaking, timeout = settings["matchmaking_time"], settings["averaging_timeout"]
+    settings.setdefault("next_chunk_timeout", max(matchmaking, min(15, timeout / 2)))
+    settings["averager_opts"] = {"request_timeout": min(3, matchmaking / 2), **settings.get("averager_opts", {})}
+    settings["tracker_opts"] = {
+        "min_refresh_period": min(0.5, matchmaking / 10),
+        "default_refresh_period": min(3, matchmaking / 2),
+        "max_refresh_period": min(10, matchmaking * 2 / 3),
+        "metadata_expiration": max(10, min(60, 2 * timeout)),
+        **settings.get("tracker_opts", {}),
+    }
+    return settings
+
+
+class SwarmOptimizer(hivemind.Optimizer):
+    def __init__(self, node: Node, run_id: str, task: Task, on_download: Callable[[], None], **options: Any) -> None:
+        self.defaults: dict[str, Any] = {}  # Lightning reads it
+        self.completed_step = 0
+        """`local_epoch` as of the last `step` that returned. `local_epoch` itself rises in the middle of one."""
+        self.skipped_in_a_row = 0
+        self.downloading = False
+        self.group_size = 1
+        """How many peers' gradients went into the last global step."""
+        self._versions: list[int] = []
+        self._on_download, self._is_shut_down, self._giving_up = on_download, False, False
+        on_sigint = signal.getsignal(signal.SIGINT)
+        try:
+            with tied_to_this_process(node.socket_folder):
+                # hivemind forbids dots in a prefix, and drops `client_mode` unless it is given here as well.
+                prefix = run_id.replace(".", "_")
+                super().__init__(dht=node.dht, run_id=prefix, client_mode=node.client_mode, **_settings(task, options))
+        finally:
+            signal.signal(signal.SIGINT, on_sigint)  # starting an averager makes this process ignore SIGINT
+        self._averagers = [make_interruptible(each) for each in (self.state_averager, self.grad_averager) if each]
+        self._take_model_weights()  # hivemind's trial step has decayed its copy
+        self.opt._opt_called = True  # or the scheduler warns when it catches up with a downloaded step
+
+    def step(self, closure: Callable[[], Any] | None = None, batch_size: int | None = None, **kwargs: Any) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if self._giving_up:
+            return loss
+        if self._model_versions() != self._versions:
+            self._take_model_weights()
+        if "grad_scaler" not in kwargs and not self._gradients_are_finite():
+            self.skipped_in_a_row += 1
+            if self.skipped_in_a_row == 1:
+                logger.warning("Skipped a batch whose gradient is not finite: it would ruin every peer's weights.")
+            return loss
+        self.skipped_in_a_row = 0
+        with contextlib.suppress(_Abandoned):
+            super().step(batch_size=batch_size, **kwargs)
+        self.completed_step, self._versions = self.local_epoch, self._model_versions()
+        return loss
+
+    def load_state_from_peers(self, **kwargs: Any) -> None:
+        self.downloading = True
+        try:
+            super().load_state_from_peers(**kwargs)
+        finally:
+            self.downloading = False
+        self._note_new_state()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        state = dict(state_dict["state"])
+        self.state_averager.local_epoch = state.pop("local_epoch", self.local_epoch)
+        self.state_averager._update_scheduler()  # first, so that the saved learning rate is the one that stays
+        self.opt.load_state_dict({**state_dict, "state": state})
+        self._take_model_weights()
+        self.tracker.report_local_progress(self.local_epoch, samples_accumulated=0)
+        if not self.client_mode:
+            self.state_averager.state_sharing_priority = self.local_epoch
+        self._note_new_state()
+
+    def give_up(self, *, at_once: bool) -> None:
+        """From any thread: end the waits of a `step` in progress, and take no further one.
+
+        An all-reduce that is under way is left to finish, unless `at_once`: others' weights depend on it.
+        """
+        self._giving_up = True
+        for averager in self._averagers:
+            averager.cancel_rounds(running_too=at_once)
+            if at_once:
+                averager.abandoned.set()
+        if at_once:
+            self.tracker.shutdown_triggered.set()  # it holds a lock that `step` needs while it waits for the DHT
+
+    def shutdown(self) -> None:
+        if self._is_shut_down:
+            return
+        self._is_shut_down = True
+        self.give_up(at_once=True)
+        self.state_averager.allow_state_sharing = False
+        with contextlib.suppress(OSError):  # a timeout is one
+            self._say_goodbye()
+        for averager in self._averagers:
+            if averager.is_alive():
+                averager.shutdown()
+            kill_family(averager.pid)
+            averager.join()
+        self.state_averager.step_executor.shutdown(wait=False)
+
+    def __del__(self) -> None:
+        """Lightning's wrapper inherits this method, and hivemind's would shut us down when a wrapper is dropped."""
+
+    def _say_goodbye(self) -> None:
+        """Others wait for us at each step until our progress record is cleared. hivemind does not see that through."""
+        tracker = self.tracker
+        tracker.shutdown(_GOODBYE_TIMEOUT)
+        expiry = get_dht_time() + tracker.metadata_expiration
+        stored = self.dht.store(tracker.training_progress_key, None, expiry, tracker._local_public_key, True)
+        stored.result(timeout=_GOODBYE_TIMEOUT)
+
+    def _average_gradients_and_load_into_optimizer(self, control: Any) -> None:
+        self.group_size = 0
+        super()._average_gradients_and_load_into_optimizer(control)
+        self.group_size = self.group_size or len(control.result())
+
+    def _load_local_gradients_into_optimizer(self) -> None:
+        if self._giving_up:
+            raise _Abandoned
+        if self.tracker.global_progress.num_peers > 1:
+            logger.warning("Averaging failed at step {}, so it used our own gradients only.", self.local_epoch + 1)
+        self.group_size = 1
+        super()._load_local_gradients_into_optimizer()
+
+    def _gradients_are_finite(self) -> bool:
+        gradients = [each.grad for each in self.state_averager.main_parameters if each.grad is not None]
+        return bool(torch.nn.utils.get_total_norm(gradients).isfinite())
+
+    def _model_versions(self) -> list[int]:
+        return [parameter._version for parameter in self.state_averager.main_parameters]
+
+    def _take_model_weights(self) -> None:
+        """hivemind steps its own copy of the weights, and would overwrite a checkpoint loaded into the model."""
+        copies = (parameter for group in self.opt.param_groups for parameter in group["params"])
+        with torch.no_grad(), self.state_averager.lock_averaged_tensors:
+            for parameter, copy in zip(self.state_averager.main_parameters, copies, strict=True):
+                copy.copy_(parameter)
+        self._versions = self._model_versions()
+
+    def _note_new_state(self) -> None:
+        self.completed_step, self._versions = self.local_epoch, self._model_versions()
+        self._on_download()

@@ -1,0 +1,72 @@
+"""Dialling the initial peers, one by one, and again whenever they are lost.
+
+The daemon's own bootstrap gives one message for every kind of failure, dies if no seed is up, and never redials.
+"""
+
+import asyncio
+import re
+
+from hivemind.dht.node import DHTNode
+from hivemind.dht.protocol import ValidationError
+from hivemind.p2p import PeerID
+from hivemind.utils.multiaddr import Multiaddr
+
+from swarmpulse.swarm.addresses import peer_id_in
+
+_DIAL_TIMEOUT = 10.0
+_CHECK_PERIOD = 30.0
+_RETRY_PERIOD = 1.0
+_SILENCE = "nothing answers. Check that the machine is on, and that its firewall lets the port through"
+
+
+class Seed:
+    def __init__(self, node: DHTNode, address: str) -> None:
+        self._node, self.address = node, address
+        self.peer = PeerID.from_base58(peer_id_in(address))
+        self.connected = False
+        self.problem: str | None = None
+
+    async def keep_connected(self) -> None:
+        while True:
+            await self.dial()
+            for _ in range(round(_CHECK_PERIOD / _RETRY_PERIOD)):
+                await asyncio.sleep(_RETRY_PERIOD)
+                if not self.connected or not self._node.protocol.routing_table.uid_to_peer_id:
+                    break
+
+    async def dial(self) -> None:
+        try:
+            route = self.address.rsplit("/p2p/", 1)[0]
+            await asyncio.wait_for(
+                self._node.p2p._client.connect(self.peer, [Multiaddr(route)] if route else []), _DIAL_TIMEOUT
+            )
+            if await self._node.protocol.call_ping(self.peer, validate=True) is None:
+                raise ConnectionError("it is not a hivemind DHT node, or runs in client mode. Use another address")
+            if not self.connected:
+                await self._node.find_nearest_nodes([self._node.node_id])  # meet our neighbours, and they us
+            self.connected, self.problem = True, None
+        except Exception as error:
+            self.connected = False
+            if "dial backoff" not in str(error):  # the daemon is only refusing to try again so soon
+                self.problem = _explain(error)
+
+
+def _explain(error: Exception) -> str:
+    text = str(error)
+    if isinstance(error, ValidationError) and (clocks := re.search(r"local: ([\d.]+), peer: ([\d.]+)", text)):
+        offset = float(clocks[1]) - float(clocks[2])
+        return (
+            f"this machine's clock is {abs(offset):.0f} s {'ahead of' if offset > 0 else 'behind'} its clock, and "
+            "hivemind allows 3 s. Switch on network time (NTP) on both"
+        )
+    if isinstance(error, ValidationError):
+        return "it cannot call this machine back. Open this machine's port, or add --client_mode"
+    if "mismatch" in text:
+        return "another peer ID answers at that port. Ask for a fresh join line"
+    if "connection refused" in text:
+        return "its port is closed. Check that it is running, and that the port is right"
+    if "dial to self" in text:
+        return "it has our own identity. Give each process its own --state_dir or --identity_path"
+    if isinstance(error, TimeoutError) or "timeout" in text or "deadline exceeded" in text:
+        return _SILENCE
+    return " ".join(text.split())[:300]

@@ -1,0 +1,101 @@
+"""Settings that every role shares. A field is at once a flag, a keyword argument and a key of the config file."""
+
+import difflib
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from swarmpulse.schemas.base import RunId, printable
+from swarmpulse.swarm.addresses import parse_addresses, port_of
+from swarmpulse.swarm.core.durations import MINUTES, SECONDS, parse_duration
+from swarmpulse.swarm.errors import ConfigError
+from swarmpulse.swarm.identity import public_key_of
+
+
+def _check_owner(peer_id: str) -> str:
+    public_key_of(peer_id)
+    return peer_id
+
+
+Seconds = Annotated[float, BeforeValidator(partial(parse_duration, bare_unit=SECONDS))]
+Minutes = Annotated[float, BeforeValidator(partial(parse_duration, bare_unit=MINUTES))]
+PeerAddresses = Annotated[list[str], BeforeValidator(partial(parse_addresses, of_peers=True))]
+OwnAddresses = Annotated[list[str], BeforeValidator(partial(parse_addresses, of_peers=False))]
+OwnerId = Annotated[str, AfterValidator(_check_owner)]
+UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], name_of: Callable[[str], str] = str) -> Self:
+        """None means "not given". `name_of` spells a setting as its user wrote it."""
+        try:
+            return cls.model_validate({key: value for key, value in given.items() if value is not None}, extra="forbid")
+        except ValidationError as error:
+            raise ConfigError(printable(_explain(cls, error.errors()[0], name_of))) from None
+
+
+class NetworkOptions(Options):
+    initial_peers: PeerAddresses = Field([], description="multiaddrs of nodes that are already in the swarm")
+    run_id: RunId | None = Field(None, description="the run's name")
+    state_dir: UserPath | None = Field(None, description="the folder for the identity and all other state")
+    use_ipfs: bool = Field(False, description="find nodes through the public IPFS network")
+    join_timeout: Seconds = Field(45.0, description="how long to keep trying the initial peers (default: 45s)")
+
+    @model_validator(mode="after")
+    def _can_dial(self) -> Self:
+        for address in self.initial_peers:
+            if address.startswith("/p2p/") and not self.use_ipfs:
+                raise ValueError(f"{address} has no host. Give the whole address, or add --use_ipfs")
+        return self
+
+
+class NodeOptions(NetworkOptions):
+    host_maddrs: OwnAddresses = Field([], description="where to listen (default: /ip4/0.0.0.0/tcp/0)")
+    announce_maddrs: OwnAddresses = Field([], description="where others reach this machine, if that differs")
+    identity_path: UserPath | None = Field(None, description="the key file (default: in the state folder)")
+    use_auto_relay: bool = Field(False, description="become reachable through relays when behind NAT")
+    nat_port_map: bool = Field(False, description="ask the router to open a port")
+
+    @model_validator(mode="after")
+    def _announces_real_ports(self) -> Self:
+        for address in self.announce_maddrs:
+            if not port_of(address):
+                raise ValueError(f"--announce_maddrs {address} needs the real port at which others reach this machine")
+        return self
+
+
+def _explain(options: type[BaseModel], error: ErrorDetails, name_of: Callable[[str], str]) -> str:
+    path = [part for part in error["loc"] if isinstance(part, str)]
+    setting = name_of(".".join(path))
+    if error["type"] == "extra_forbidden":
+        known = list(_section(options, path[:-1]).model_fields)
+        return f"{setting} is not a setting. {suggest(path[-1], known)}"
+    if error["type"] == "value_error":
+        problem = str(error["ctx"]["error"])
+        return f"{setting}: {problem}" if path else problem
+    if error["type"] == "string_pattern_mismatch":
+        slash = " (and one slash in a hub name; never a path)" if "/" in error["ctx"]["pattern"] else ""
+        return f"{setting}: {error['input']!r:.80} must be short, of letters, digits, '.', '_' and '-'{slash}"
+    if error["type"] == "missing":
+        return f"{setting} is required"
+    return f"{setting}: {error['input']!r:.80} does not fit. {error['msg']}"
+
+
+def suggest(word: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."
+
+
+def _section(model: type[BaseModel], path: list[str]) -> type[BaseModel]:
+    for name in path:
+        inner = model.model_fields[name].annotation
+        if isinstance(inner, type) and issubclass(inner, BaseModel):
+            model = inner
+    return model

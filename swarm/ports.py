@@ -1,0 +1,44 @@
+"""Choosing and checking ports before the daemon starts."""
+
+import errno
+import socket
+
+from swarmpulse.swarm.addresses import port_of
+from swarmpulse.swarm.errors import ConfigError
+
+ALL_INTERFACES = "/ip4/0.0.0.0/tcp/0"
+
+
+def listening_addresses(wanted: list[str], last_time: list[str]) -> list[str]:
+    """`wanted`, or else those of last time, with each port 0 replaced by last time's port or by a free one."""
+    earlier = {_with_port(address, 0): address for address in last_time}
+    return [_try_binding(earlier.get(address, address)) for address in wanted or last_time or [ALL_INTERFACES]]
+
+
+def _try_binding(address: str) -> str:
+    """The daemon listens with SO_REUSEPORT, so it would silently share a port with another daemon."""
+    parts = address.split("/")
+    if parts[1] not in ("ip4", "ip6") or port_of(address) is None:
+        raise ConfigError(f"Cannot listen on {address}. Give --host_maddrs an IP address, like {ALL_INTERFACES}.")
+    family = socket.AF_INET if parts[1] == "ip4" else socket.AF_INET6
+    try:
+        with socket.socket(family, socket.SOCK_STREAM if parts[3] == "tcp" else socket.SOCK_DGRAM) as probe:
+            if parts[3] == "tcp":
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # closed connections linger on the port
+            probe.bind((parts[2], int(parts[4])))
+            return _with_port(address, probe.getsockname()[1])
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise ConfigError(
+                f"Port {parts[4]} is already in use on this machine. "
+                "End the program that holds it, or choose another port with --host_maddrs."
+            ) from None
+        raise ConfigError(
+            f"Cannot listen on {address}: {error.strerror}. --host_maddrs takes an address of this machine; "
+            "the one that others dial goes in --announce_maddrs."
+        ) from None
+
+
+def _with_port(address: str, port: int) -> str:
+    parts = address.split("/")
+    return "/".join([*parts[:4], str(port), *parts[5:]])

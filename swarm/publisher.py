@@ -1,0 +1,82 @@
+"""Signs and stores a peer's reports, in the background."""
+
+import contextlib
+import math
+import random
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from loguru import logger
+
+from swarmpulse.schemas.report import Report
+from swarmpulse.swarm.errors import NodeDown
+from swarmpulse.swarm.identity import Identity
+from swarmpulse.swarm.records import MAX_LIFETIME, Kind, Record, encode, seal
+from swarmpulse.swarm.worker import Worker
+
+if TYPE_CHECKING:
+    from swarmpulse.swarm.hive.node import Node
+
+# A report outlives its peer, so that a coordinator that was down meanwhile still credits the work.
+LIFETIME = 15 * 60.0
+GOODBYE_LIFETIME = MAX_LIFETIME[Kind.REPORT]
+_GOODBYE_TIMEOUT = 5.0
+_RETRY_PERIOD = 2.0
+_FAILURES_BEFORE_WARNING = 2
+
+
+def seal_report(identity: Identity, run_id: str, report: Report, after: float = 0.0) -> Record:
+    """Replicas keep the later expiry, so it lies `after` the last one even when the clock has stepped back."""
+    lifetime = GOODBYE_LIFETIME if report.state == "left" else LIFETIME
+    expires_at = max(report.sent_at + lifetime, math.nextafter(after, math.inf))
+    return seal(identity, Kind.REPORT, run_id, encode(report), expires_at, slot=bytes.fromhex(report.launch))
+
+
+class Publisher:
+    """`compose(periodic)` builds the next report. `periodic` is false for the extra ones that `nudge` asks for."""
+
+    def __init__(self, node: "Node", identity: Identity, run_id: str, compose: Callable[[bool], Report]) -> None:
+        self._node, self._identity, self._run_id, self._compose = node, identity, run_id, compose
+        self._expires_at = self._due = 0.0
+        self._failures = 0
+        self._sealing = threading.Lock()
+        self._worker = Worker("publisher", self._turn)
+
+    def start(self) -> None:
+        self._worker.start()
+
+    def nudge(self) -> None:
+        self._worker.nudge()
+
+    def close(self) -> None:
+        """Publish one last report, but wait only a few seconds for it."""
+        self._worker.close()
+        with contextlib.suppress(NodeDown):
+            if self._node.publish(self._next_record(periodic=False)[0], urgent=True, timeout=_GOODBYE_TIMEOUT):
+                return
+        logger.warning("No other node confirmed our last report, so the work since the one before may go uncounted.")
+
+    def _turn(self) -> float:
+        periodic = time.monotonic() >= self._due
+        record, period = self._next_record(periodic)
+        self._due = min(self._due, time.monotonic() + period)
+        if periodic:
+            self._due = time.monotonic() + period * random.uniform(0.9, 1.0)  # keeps peers out of lockstep
+        if self._node.publish(record, urgent=not periodic):
+            if self._failures >= _FAILURES_BEFORE_WARNING:
+                logger.info("Reports reach the swarm again.")
+            self._failures = 0
+            return self._due - time.monotonic()
+        self._failures += 1
+        if self._failures == _FAILURES_BEFORE_WARNING:
+            logger.warning("No other node takes our reports. Training goes on, and they count once one does.")
+        return min(_RETRY_PERIOD, self._due - time.monotonic())
+
+    def _next_record(self, periodic: bool) -> tuple[Record, float]:
+        with self._sealing:  # the goodbye may overlap a turn, and the later report must get the later expiry
+            report = self._compose(periodic)
+            record = seal_report(self._identity, self._run_id, report, after=self._expires_at)
+            self._expires_at = record.expires_at
+        return record, report.period

@@ -1,0 +1,45 @@
+"""Background work that repeats, and whose failures reach the log instead of the training loop."""
+
+import threading
+from collections.abc import Callable
+
+from loguru import logger
+
+from swarmpulse.swarm.errors import SwarmpulseError
+
+_RETRY_PERIOD = 1.0
+
+
+class Worker:
+    """Calls `turn` in a thread, again after as many seconds as it returns, or as soon as it is nudged."""
+
+    def __init__(self, name: str, turn: Callable[[], float]) -> None:
+        self._name, self._turn = name, turn
+        self._nudged, self._closing = threading.Event(), False
+        self._thread = threading.Thread(target=self._run, name=f"swarmpulse-{name}", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def nudge(self) -> None:
+        self._nudged.set()
+
+    def close(self, timeout: float = 0) -> None:
+        """Take no further turn, and wait for up to `timeout` for the one in progress."""
+        self._closing = True
+        self._nudged.set()
+        if self._thread.is_alive():
+            self._thread.join(timeout)
+
+    def _run(self) -> None:
+        last_failure = None
+        while not self._closing:
+            try:
+                pause, last_failure = self._turn(), None
+            except Exception as error:
+                if not self._closing and repr(error) != last_failure:
+                    unexpected = not isinstance(error, SwarmpulseError | OSError)
+                    logger.opt(exception=unexpected).warning("The {} failed and will try again: {}", self._name, error)
+                pause, last_failure = _RETRY_PERIOD, repr(error)
+            if self._nudged.wait(max(0.0, pause)):
+                self._nudged.clear()

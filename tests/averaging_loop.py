@@ -1,0 +1,38 @@
+"""A small averaging peer for tests. Takes a JSON object: join's keywords, and `fault`."""
+
+import json
+import sys
+import time
+
+import torch
+
+import swarmpulse
+from swarmpulse.swarm.weights import fingerprint
+
+options = json.loads(sys.argv[1])
+fault = options.pop("fault", None)
+model = torch.nn.Linear(4, 1)
+with swarmpulse.join(host_maddrs="/ip4/127.0.0.1/tcp/0", **options) as peer:
+    optimizer = peer.optimizer(model, lambda params: torch.optim.SGD(params, lr=0.05), batch_size_per_step=4)
+    batch, largest_group = 0, 0
+    while not peer.should_stop():
+        batch += 1
+        time.sleep(0.05)
+        points = torch.randn(4, 4)
+        loss = (model(points) - points.sum(dim=1, keepdim=True)).square().mean()
+        loss.backward()
+        if fault == "always_nan" or (fault == "sometimes_nan" and batch % 2):
+            model.weight.grad[0, 0] = float("nan")
+        optimizer.step()
+        optimizer.zero_grad()
+        peer.report(step=optimizer.local_epoch, loss=loss, samples=4)
+        if optimizer.group_size > largest_group:
+            largest_group = optimizer.group_size
+            print(f"group of {largest_group}", flush=True)
+        if fault == "drift":
+            model.bias.data += 0.001
+        if fault == "raise" and optimizer.local_epoch:
+            raise RuntimeError("a bug in the loop")
+finite = all(bool(each.isfinite().all()) for each in model.parameters())
+print(json.dumps({"step": optimizer.local_epoch, "weights": fingerprint(model.parameters()), "finite": finite}))
+raise SystemExit(peer.exit_code)

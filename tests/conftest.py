@@ -1,0 +1,84 @@
+import shutil
+import tempfile
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import pytest
+from loguru import logger
+
+import swarmpulse
+from support import FAST, LOOPBACK, Machine
+
+
+@pytest.fixture(autouse=True)
+def private_state(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def machine(tmp_path):
+    temporary = Path(tempfile.mkdtemp(prefix="sp-"))  # short, because sockets go there
+    with closing(Machine(tmp_path, temporary)) as machine:
+        yield machine
+    shutil.rmtree(temporary, ignore_errors=True)
+
+
+@pytest.fixture
+def log():
+    lines = []
+    sink = logger.add(lambda line: lines.append(line.record["message"]), level="INFO")
+    yield lines
+    logger.remove(sink)
+
+
+@pytest.fixture
+def coordinate(stack, tmp_path):
+    def coordinate(run_id="run", **options):
+        options = FAST | {"state_dir": tmp_path / run_id, "host_maddrs": LOOPBACK} | options
+        return stack.enter_context(swarmpulse.coordinate(run_id, **options))
+
+    return coordinate
+
+
+@pytest.fixture
+def join(stack):
+    def join(through, **options):
+        addresses = getattr(through, "addresses", through)
+        return stack.enter_context(swarmpulse.join(addresses, host_maddrs=LOOPBACK, **options))
+
+    return join
+
+
+@pytest.fixture
+def start_node(stack):
+    """One of our nodes, with no role."""
+    from swarmpulse.swarm.entry import enter
+    from swarmpulse.swarm.hive.node import Node
+
+    def start_node(seeds=(), client_mode=False):
+        node = stack.enter_context(closing(Node(host_maddrs=[] if client_mode else [LOOPBACK])))
+        if seeds:
+            enter(node, list(seeds), timeout=30)
+        return node
+
+    return start_node
+
+
+@pytest.fixture
+def start_plain_node(stack):
+    """A node of hivemind's own, which validates nothing."""
+    from swarmpulse.swarm.hive import hivemind
+
+    def start_plain_node(seeds=(), **options):
+        dht = hivemind.DHT(list(seeds), host_maddrs=[LOOPBACK], nat_port_map=False, start=True, **options)
+        stack.callback(dht.shutdown)
+        dht.addresses = [str(address) for address in dht.get_visible_maddrs()]
+        return dht
+
+    return start_plain_node

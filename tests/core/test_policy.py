@@ -1,0 +1,103 @@
+import pytest
+
+from support import make_decision, make_report, make_spec, make_status, status_of
+from swarmpulse.swarm.core.orders import Orders
+from swarmpulse.swarm.core.policy import Policy, decide
+from swarmpulse.swarm.core.rollcall import RollCall
+
+
+def causes(statuses, decision=None, **spec):
+    policy, orders = Policy(), Orders(make_spec(**spec), decision)
+    return [verdict and verdict[0] for verdict in (policy.review(orders, status) for status in statuses)]
+
+
+@pytest.mark.parametrize(
+    ("target", "figure"), [("max_steps", "step"), ("max_samples", "samples_total"), ("max_tokens", "tokens_total")]
+)
+def test_a_target_stops_the_run_when_it_is_reached(target, figure):
+    assert causes([make_status(**{figure: done}) for done in (199, 200)], **{target: 200}) == [None, "target"]
+
+
+def test_the_timeout_comes_before_the_deadline():
+    statuses = [make_status(at) for at in (89.9, 90)]
+    assert causes(statuses, time_limit=100.0, pre_terminate_time=10.0) == [None, "timeout"]
+
+
+def losses(*values):
+    return [make_status(10.0 * turn, loss=loss, samples_total=turn) for turn, loss in enumerate(values)]
+
+
+def test_one_lucky_batch_does_not_reach_the_target_loss():
+    assert not any(causes(losses(-1e9, 3.0, 3.0, 3.0, 3.0, 0.1, 3.0, 3.0), target_loss=1.0))
+    assert causes(losses(3.0, 3.0, 3.0, 0.9, 0.9, 0.9), target_loss=1.0) == [None] * 5 + ["target"]
+
+
+def test_a_lucky_batch_is_not_counted_again_while_it_is_repeated():
+    repeated = [make_status(10.0 * turn, loss=0.1, samples_total=8) for turn in range(20)]
+    assert not any(causes(repeated, target_loss=1.0))
+
+
+def test_a_heavy_minority_does_not_reach_the_target_loss():
+    def turn(at):
+        honest = make_report(loss=2.0, total=at, at=at)
+        return status_of(honest, honest, make_report(loss=0.1, samples=10**9, at=at), now=at)
+
+    assert turn(0).loss < 1.0
+    assert not any(causes(map(turn, range(0, 100, 10)), target_loss=1.0))
+
+
+def idle(*times, **fields):
+    return [make_status(at, **{"step": 5} | fields) for at in times]
+
+
+def test_a_run_stalls_when_nothing_advances():
+    assert causes(idle(0, 10, 20, 30), stall_timeout=30.0) == [None, None, None, "stalled"]
+    assert not any(causes(idle(0, 10, 20) + idle(30, 40, 50, samples_total=1), stall_timeout=30.0))
+
+
+def test_our_own_sleep_or_outage_makes_nobody_stalled():
+    assert not any(causes(idle(0, 10, 20, 3620, 3630), stall_timeout=30.0))
+    assert not any(causes(idle(*range(0, 100, 10), complete=False), stall_timeout=30.0))
+
+
+def test_a_run_that_has_not_begun_or_is_paused_is_not_stalled():
+    assert not any(causes(idle(*range(0, 100, 10), step=None), stall_timeout=30.0))
+    assert not any(causes(idle(*range(0, 100, 10)), make_decision(action="pause"), stall_timeout=30.0))
+
+
+def test_a_stopped_run_is_not_stopped_again():
+    assert causes([make_status(step=9)], make_decision(), max_steps=5) == [None]
+
+
+@pytest.mark.parametrize(
+    ("cause", "status", "max_steps", "at_step"),
+    [
+        ("organiser", make_status(step=40), None, 42),
+        ("organiser", make_status(step=40, steps_per_second=0.5), None, 47),
+        ("target", make_status(step=200), 200, 200),
+        ("organiser", make_status(), None, None),
+        ("timeout", make_status(step=40), None, None),
+        ("stalled", make_status(step=40), None, None),
+    ],
+)
+def test_the_agreed_step(cause, status, max_steps, at_step):
+    assert decide(Orders(make_spec(max_steps=max_steps)), status, "stop", cause, "why", 0).at_step == at_step
+
+
+def test_stale_figures_give_no_agreed_step():
+    assert decide(Orders(make_spec()), make_status(step=40), "stop", "organiser", "why", 3600).at_step is None
+
+
+def test_the_roll_call_is_bounded_and_names_the_silent():
+    call = RollCall(make_decision(), 30, status_of(make_report(), make_report(), make_report(state="left")), now=0)
+    call.update(status_of(make_report(obeyed=1, state="left"), make_report(name="mute"), make_report(state="left")))
+    assert not call.closes(29) and not call.peers_are_done(29)
+    assert call.closes(30) and call.peers_are_done(30) and not call.closes(31)
+    assert str(call).startswith("1 of 2 peers acknowledged the stop; no answer from mute (12D3KooW")
+
+
+def test_peers_on_their_way_to_the_agreed_step_are_waited_for_but_not_for_ever():
+    call = RollCall(make_decision(at_step=9), 30, status_of(make_report(obeyed=1)), now=0)
+    assert call.closes(1)
+    assert not call.peers_are_done(600)
+    assert call.peers_are_done(1000)

@@ -1,0 +1,88 @@
+"""`peer.optimizer` between real processes."""
+
+import json
+import signal
+
+import pytest
+import torch
+
+from support import LOOPBACK, ROOT, wait_until
+
+TASK = {"target_batch_size": 64, "timing": {"matchmaking_time": 1, "averaging_timeout": 5}}
+
+
+@pytest.fixture
+def averaging(machine):
+    def averaging(coordinator, **options):
+        options["initial_peers"] = coordinator.addresses
+        return machine.python(ROOT / "tests/averaging_loop.py", json.dumps(options))
+
+    return averaging
+
+
+def test_peers_stop_at_the_agreed_step_with_equal_finite_weights(coordinate, averaging, machine):
+    coordinator = coordinate(task=TASK)
+    peers = [averaging(coordinator, fault="sometimes_nan"), averaging(coordinator, client_mode=True)]
+    for peer in peers:
+        peer.wait_for("group of 2")
+    coordinator.stop()
+    assert [peer.wait() for peer in peers] == [0, 0]
+    agreed = coordinator._database.orders().stop.at_step
+    assert peers[0].result == peers[1].result
+    assert (peers[0].result["step"], peers[0].result["finite"]) == (agreed, True)
+    assert "Skipped a batch whose gradient is not finite" in peers[0].err
+    assert (machine.survivors(), machine.litter()) == ([], [])
+
+
+def test_peers_whose_weights_differ_at_the_end_settle_on_one_set(coordinate, averaging):
+    coordinator = coordinate(task=TASK)
+    peers = [averaging(coordinator, fault="drift"), averaging(coordinator)]
+    for peer in peers:
+        peer.wait_for("group of 2")
+    coordinator.stop(now=True)
+    assert [peer.wait() for peer in peers] == [0, 0]
+    assert peers[0].result == peers[1].result
+
+
+def test_a_peer_stuck_in_a_round_still_obeys(coordinate, averaging, machine):
+    coordinator = coordinate(task=TASK | {"timing": {"matchmaking_time": 1, "averaging_timeout": 3600}})
+    waiting, vanishing = averaging(coordinator, name="waiting"), averaging(coordinator)
+    waiting.wait_for("group of 2")
+    vanishing.popen.kill()
+    wait_until(lambda: all(peer.samples_per_second is None for peer in coordinator.status().peers))
+    waiting.popen.send_signal(signal.SIGINT)
+    assert waiting.wait() == 130
+    wait_until(lambda: not machine.survivors())
+    assert machine.litter() == []
+
+
+@pytest.mark.parametrize(("fault", "code", "ending"), [("always_nan", 4, "diverged"), ("raise", 1, "failed")])
+def test_a_failing_peer_exits_and_tells_the_swarm(coordinate, averaging, machine, fault, code, ending):
+    coordinator = coordinate(task=TASK)
+    assert averaging(coordinator, fault=fault).wait() == code
+    wait_until(lambda: [peer.ending for peer in coordinator.status().peers] == [ending])
+    assert (machine.survivors(), machine.litter()) == ([], [])
+
+
+def test_weights_loaded_after_the_optimizer_was_made_are_kept(coordinate, join):
+    model, on_sigint = torch.nn.Linear(1, 1), signal.getsignal(signal.SIGINT)
+    with join(coordinate(task=TASK)) as peer:
+        optimizer = peer.optimizer(model, lambda params: torch.optim.SGD(params, lr=0.5), batch_size_per_step=64)
+        assert signal.getsignal(signal.SIGINT) is not signal.SIG_IGN
+        model.load_state_dict({"weight": torch.tensor([[7.0]]), "bias": torch.tensor([0.0])})
+        model(torch.ones(1)).backward()
+        optimizer.step()
+    assert (optimizer.local_epoch, model.weight.item()) == (1, 6.5)
+    assert signal.getsignal(signal.SIGINT) == on_sigint
+
+
+def test_the_plain_loop_example(machine):
+    coordinator = machine.swarmpulse(
+        "coordinator", "--config", ROOT / "examples/run.toml", "--max_steps", 30, "--host_maddrs", LOOPBACK
+    )
+    peer = machine.python(ROOT / "examples/plain_loop.py", *coordinator.join_arguments()[1:], "--host_maddrs", LOOPBACK)
+    assert (peer.wait(), coordinator.wait()) == (0, 0)
+    assert torch.load(machine.folder / "model.pt")["2.weight"].isfinite().all()
+    status = machine.status()
+    assert (status["step"], status["state"]) == (30, "stopped")
+    assert status["loss"] < 1
