@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, cast, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
@@ -95,7 +95,6 @@ def suggest(word: str, known: list[str]) -> str:
 
 def _section(model: type[BaseModel], path: list[str]) -> type[BaseModel]:
     for name in path:
-        inner = model.model_fields[name].annotation
-        if isinstance(inner, type) and issubclass(inner, BaseModel):
-            model = inner
+        annotation = model.model_fields[name].annotation
+        model = cast(type[BaseModel], (get_args(annotation) or [annotation])[0])  # a section may be optional
     return model

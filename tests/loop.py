@@ -1,4 +1,4 @@
-"""A training loop that only counts, for tests that need a peer in a process of its own. Takes join's keywords as JSON."""
+"""A training loop that only counts, for tests that need a peer in its own process. Takes join's keywords as JSON."""
 
 import json
 import sys

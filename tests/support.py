@@ -137,6 +137,10 @@ class Machine:
         with closing(Books(self.folder / "run", None)) as books:
             return books.status()
 
+    def ledger(self):
+        with closing(Books(self.folder / "run", None)) as books:
+            return books.database.last_turn()[0]
+
     def run(self, *arguments):
         process = self.swarmpulse(*arguments)
         assert process.wait() == 0, process.err

@@ -19,10 +19,11 @@ from swarmpulse.peers.observer.display import panel, watching
 from swarmpulse.peers.observer.observer import ObserverOptions, observe
 from swarmpulse.peers.peer.peer import Peer
 from swarmpulse.peers.training.options import TrainerOptions
+from swarmpulse.schemas.base import RunId
 from swarmpulse.schemas.decision import Action
 from swarmpulse.schemas.status import RunStatus
 from swarmpulse.swarm.errors import ConfigError
-from swarmpulse.swarm.options import NetworkOptions, Seconds
+from swarmpulse.swarm.options import Options, Seconds, UserPath
 
 _TABLE_ROWS = 50
 _WATCH_PERIOD = 1.0
@@ -39,7 +40,9 @@ class StatusOptions(ObserverOptions):
     watch: bool = Field(False, description="keep showing it until the run ends")
 
 
-class SteerOptions(NetworkOptions):
+class SteerOptions(Options):
+    state_dir: UserPath | None = Field(None, description="the coordinator's state folder, which holds the key")
+    run_id: RunId | None = Field(None, description="the run, if its state is in the default place")
     reason: str | None = Field(None, description="what peers are told")
     now: bool = Field(False, description="do not wait for peers that average weights to reach an agreed step")
     ack_timeout: Seconds = Field(30.0, description="how long to wait for peers to acknowledge (default: 30s)")
@@ -115,10 +118,10 @@ def _print_table(current: RunStatus) -> None:
 def steering(action: Action, flags: dict[str, Any]) -> int:
     options = SteerOptions.parse(flags, as_flag)
     reason = options.reason or f"{_DEFAULT_REASONS[action]} by the organiser"
-    with closing(Books(options.state_dir, options.run_id)) as books:
-        call = steer(
-            books, action, reason, at_once=options.now, ack_timeout=options.ack_timeout, seeds=options.initial_peers
-        )
-    decision = call.decision
-    print(f"Decision {decision.number}: {decision.action} ({decision.reason}). {call}.")
+    with (
+        closing(Books(options.state_dir, options.run_id)) as books,
+        steer(books, action, reason, at_once=options.now, ack_timeout=options.ack_timeout) as call,
+    ):
+        decision = call.decision
+        print(f"Decision {decision.number}: {decision.action} ({decision.reason}). {call}.", flush=True)
     return 0

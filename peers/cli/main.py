@@ -19,7 +19,6 @@ from swarmpulse.swarm.errors import SwarmpulseError
 from swarmpulse.swarm.logs import setup_logging
 from swarmpulse.swarm.options import Options
 
-_NOT_FOR_STEERING = ("use_ipfs", "join_timeout")
 _COMMANDS: tuple[tuple[str, Callable[[dict[str, Any]], int], type[Options], tuple[str, ...], str], ...] = (
     ("demo", commands.demo, DemoOptions, (), "run a coordinator and three training peers on this machine"),
     ("coordinator", commands.coordinator, CoordinatorOptions, (), "start or resume a run, and aggregate it"),
@@ -27,7 +26,7 @@ _COMMANDS: tuple[tuple[str, Callable[[dict[str, Any]], int], type[Options], tupl
     ("bootstrap", commands.bootstrap, BootstrapOptions, (), "be an always-on entry point and relay"),
     ("status", commands.status, commands.StatusOptions, (), "show a run, from --state_dir or from --initial_peers"),
     *(
-        (action, partial(commands.steering, action), commands.SteerOptions, (*_NOT_FOR_STEERING, *unused), summary)
+        (action, partial(commands.steering, action), commands.SteerOptions, unused, summary)
         for action, unused, summary in commands.STEERING
     ),
 )

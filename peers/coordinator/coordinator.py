@@ -13,7 +13,7 @@ from swarmpulse.peers.coordinator.announcer import Announcer
 from swarmpulse.peers.coordinator.books import last_status
 from swarmpulse.peers.coordinator.founding import open_run, store_spec
 from swarmpulse.peers.coordinator.options import CoordinatorOptions
-from swarmpulse.peers.coordinator.steering import order
+from swarmpulse.peers.coordinator.organiser import order
 from swarmpulse.schemas.calls import Offer
 from swarmpulse.schemas.status import RunStatus
 from swarmpulse.swarm.core.ledger import Launch
@@ -36,7 +36,7 @@ _ROLL_CALL_PERIOD = 0.25
 class Coordinator:
     """It works in the background. Get one from `swarmpulse.coordinate`, and close it, best with `with`."""
 
-    def __init__(self, options: CoordinatorOptions) -> None:
+    def __init__(self, options: CoordinatorOptions, *, standing_in: bool = False) -> None:
         self._options, self._policy = options, Policy()
         self._finished = threading.Event()
         self._unsaved: dict[tuple[str, str], Launch] = {}
@@ -44,6 +44,7 @@ class Coordinator:
         self._read_at = self._summary_at = -float("inf")
         with ExitStack() as stack:
             self._open(stack)
+            self.join_line: str = "" if standing_in else announce(self._node, use_ipfs=options.use_ipfs)
             self._turns, self._announcements = Worker("refresh", self._turn), Worker("announcer", self._announce)
             stack.callback(self._sign_off)
             for worker in self._turns, self._announcements:
@@ -80,7 +81,6 @@ class Coordinator:
             self._announcer.repeat_soon()
         verb = "Resumed" if resumed else "Started"
         logger.info("{} run {} as coordinator {}. Its state is in {}.", verb, self.run_id, self.id, self.state_dir)
-        self.join_line: str = announce(self._node, use_ipfs=options.use_ipfs)
 
     def status(self) -> RunStatus:
         """The figures of the last refresh."""

@@ -1,6 +1,6 @@
 """The model that a task starts from."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -17,8 +17,9 @@ def initial_model(task: Task, config: PreTrainedConfig) -> PreTrainedModel:
     torch.manual_seed(task.seed)
     choice = task.model
     if choice.name is None or not choice.pretrained:
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
-        return model
+        return cast(
+            PreTrainedModel, AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        )
     # The tensors are read here, because a folder's index and adapter files can point the loader at other files.
     files = hub.fetch_weights(choice.name, choice.revision)
     try:
@@ -27,4 +28,4 @@ def initial_model(task: Task, config: PreTrainedConfig) -> PreTrainedModel:
         model = model_class.from_pretrained(None, config=config, state_dict=weights, dtype=torch.float32)
     except Exception as error:  # safetensors and each architecture raise their own
         raise ConfigError(f"The weights of {choice.name} do not fit the task: {gist(error)}") from None
-    return model
+    return cast(PreTrainedModel, model)

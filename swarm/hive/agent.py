@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from hivemind import DHT
@@ -91,7 +92,7 @@ class Agent:
 
     async def publish(self, record: Record, urgent: bool) -> int:
         if record.kind == Kind.REPORT:
-            direct = [self._contact] if urgent and self._contact in self._relay.listening_to else []
+            direct = [self._contact] if urgent and self._contact else []
             return await self._replicas.store(record, REPORT_REPLICAS, also=direct)
         self._shelf.offer(record.key, record.raw, time.time())  # wakes those who watch us
         seeds = [seed.peer for seed in self._seeds.values() if seed.connected]
@@ -117,11 +118,17 @@ class Agent:
     async def follow(self, keys: list[bytes], contact: str) -> None:
         self._contact = PeerID.from_base58(contact)
         for source in self._sources([contact]):
-            self._start(source, self._relay.listen_to(source, keys))
+            self._start(source, self._relay.listen_to(source, keys, partial(self._await_return, source)))
         self._start("poll", self._poll(keys))
 
     async def news(self, known: dict[bytes, float], timeout: float) -> list[Record]:
         return await self._relay.news(known, timeout)
+
+    async def _await_return(self, source: PeerID) -> None:
+        for seed in self._seeds.values():
+            if seed.peer == source:
+                await seed.await_return()
+                return
 
     def _sources(self, peer_ids: list[str]) -> set[PeerID]:
         seeds = [seed.peer for seed in self._seeds.values() if seed.connected][:_SEEDS_TO_WATCH]

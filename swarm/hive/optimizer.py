@@ -1,13 +1,17 @@
 """hivemind.Optimizer with its traps removed."""
 
+import asyncio
 import contextlib
 import signal
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import hivemind
 import torch
 from hivemind.compression import Float16Compression, NoCompression, Uniform8BitQuantization
+from hivemind.optim.grad_averager import GradientAverager
+from hivemind.optim.progress_tracker import ProgressTracker
 from hivemind.utils.timed_storage import get_dht_time
 from loguru import logger
 
@@ -24,6 +28,17 @@ class _Abandoned(Exception):
     """Leaves a global step before it touches the weights."""
 
 
+class _Tracker(ProgressTracker):
+    def run(self) -> None:
+        """hivemind's drops its event loop with tasks pending, and Python complains of each at exit."""
+
+        async def track() -> None:
+            await asyncio.gather(self._progress_reporter(), self._progress_fetcher())
+            self.shutdown_complete.set()
+
+        asyncio.run(track())
+
+
 def _settings(task: Task, overrides: dict[str, Any]) -> dict[str, Any]:
     """The shorter waits follow from `matchmaking_time`. At its default they are hivemind's own."""
     settings = {
@@ -37,6 +52,9 @@ def _settings(task: Task, overrides: dict[str, Any]) -> dict[str, Any]:
     matchmaking, timeout = settings["matchmaking_time"], settings["averaging_timeout"]
     settings.setdefault("next_chunk_timeout", max(matchmaking, min(15, timeout / 2)))
     settings["averager_opts"] = {"request_timeout": min(3, matchmaking / 2), **settings.get("averager_opts", {})}
+    if not settings.get("use_local_updates"):  # hivemind gives `averager_opts` to the state averager only
+        request_timeout = settings["averager_opts"]["request_timeout"]
+        settings.setdefault("grad_averager_factory", partial(GradientAverager, request_timeout=request_timeout))
     settings["tracker_opts"] = {
         "min_refresh_period": min(0.5, matchmaking / 10),
         "default_refresh_period": min(3, matchmaking / 2),
@@ -67,7 +85,7 @@ class SwarmOptimizer(hivemind.Optimizer):
         finally:
             signal.signal(signal.SIGINT, on_sigint)  # starting an averager makes this process ignore SIGINT
         self._averagers = [make_interruptible(each) for each in (self.state_averager, self.grad_averager) if each]
-        self._take_model_weights()  # hivemind's trial step has decayed its copy
+        self.take_model_weights()  # hivemind's trial step has decayed its copy
         self.opt._opt_called = True  # or the scheduler warns when it catches up with a downloaded step
 
     def step(self, closure: Callable[[], Any] | None = None, batch_size: int | None = None, **kwargs: Any) -> Any:
@@ -78,7 +96,7 @@ class SwarmOptimizer(hivemind.Optimizer):
         if self._giving_up:
             return loss
         if self._model_versions() != self._versions:
-            self._take_model_weights()
+            self.take_model_weights()
         if "grad_scaler" not in kwargs and not self._gradients_are_finite():
             self.skipped_in_a_row += 1
             if self.skipped_in_a_row == 1:
@@ -103,7 +121,7 @@ class SwarmOptimizer(hivemind.Optimizer):
         self.state_averager.local_epoch = state.pop("local_epoch", self.local_epoch)
         self.state_averager._update_scheduler()  # first, so that the saved learning rate is the one that stays
         self.opt.load_state_dict({**state_dict, "state": state})
-        self._take_model_weights()
+        self.take_model_weights()
         self.tracker.report_local_progress(self.local_epoch, samples_accumulated=0)
         if not self.client_mode:
             self.state_averager.state_sharing_priority = self.local_epoch
@@ -140,6 +158,10 @@ class SwarmOptimizer(hivemind.Optimizer):
     def __del__(self) -> None:
         """Lightning's wrapper inherits this method, and hivemind's would shut us down when a wrapper is dropped."""
 
+    def _make_progress_tracker(self, target_batch_size: int, **options: Any) -> _Tracker:
+        options |= {"client_mode": self.client_mode, "status_loglevel": self.status_loglevel}
+        return _Tracker(self.dht, self.run_id, target_batch_size, start=True, **options)
+
     def _say_goodbye(self) -> None:
         """Others wait for us at each step until our progress record is cleared. hivemind does not see that through."""
         tracker = self.tracker
@@ -168,7 +190,7 @@ class SwarmOptimizer(hivemind.Optimizer):
     def _model_versions(self) -> list[int]:
         return [parameter._version for parameter in self.state_averager.main_parameters]
 
-    def _take_model_weights(self) -> None:
+    def take_model_weights(self) -> None:
         """hivemind steps its own copy of the weights, and would overwrite a checkpoint loaded into the model."""
         copies = (parameter for group in self.opt.param_groups for parameter in group["params"])
         with torch.no_grad(), self.state_averager.lock_averaged_tensors:

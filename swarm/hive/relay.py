@@ -6,7 +6,7 @@ These are unary calls: under load the daemon loses streams, and polling does not
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
 from hivemind.p2p import P2P, PeerID
 
@@ -52,7 +52,7 @@ class Relay:
                 self.shelf.offer(key, raw, time.time())
         return True
 
-    async def listen_to(self, source: PeerID, keys: list[bytes]) -> None:
+    async def listen_to(self, source: PeerID, keys: list[bytes], await_return: Callable[[], Awaitable[None]]) -> None:
         pause = 0.25
         while True:
             before, began = self.expiries(keys), time.monotonic()
@@ -63,6 +63,7 @@ class Relay:
                 continue
             self.listening_to.discard(source)  # it is down, or answers at once with nothing
             await asyncio.sleep(pause)
+            await await_return()
             pause = min(2 * pause, _LONGEST_RETRY)
 
     def expiries(self, keys: list[bytes]) -> dict[bytes, float]:

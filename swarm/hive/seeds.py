@@ -5,6 +5,7 @@ The daemon's own bootstrap gives one message for every kind of failure, dies if 
 
 import asyncio
 import re
+import socket
 
 from hivemind.dht.node import DHTNode
 from hivemind.dht.protocol import ValidationError
@@ -34,9 +35,17 @@ class Seed:
                 if not self.connected or not self._node.protocol.routing_table.uid_to_peer_id:
                     break
 
-    async def dial(self) -> None:
+    async def await_return(self) -> None:
+        """For a caller whose call has failed: check on the seed now, and come back once it answers."""
+        await self.dial(in_doubt=True)
+        while not self.connected:
+            await asyncio.sleep(_RETRY_PERIOD / 10)
+
+    async def dial(self, in_doubt: bool = False) -> None:
         try:
             route = self.address.rsplit("/p2p/", 1)[0]
+            if in_doubt or not self.connected:
+                await _knock(route)
             await asyncio.wait_for(
                 self._node.p2p._client.connect(self.peer, [Multiaddr(route)] if route else []), _DIAL_TIMEOUT
             )
@@ -51,6 +60,13 @@ class Seed:
                 self.problem = _explain(error)
 
 
+async def _knock(route: str) -> None:
+    """After each failed dial the daemon shuns the address for longer, up to five minutes. So we try the port first."""
+    if endpoint := re.fullmatch(r"/(?:ip4|ip6|dns4?|dns6)/([^/]+)/tcp/(\d+)", route):
+        _, writer = await asyncio.wait_for(asyncio.open_connection(endpoint[1], int(endpoint[2])), _DIAL_TIMEOUT)
+        writer.close()
+
+
 def _explain(error: Exception) -> str:
     text = str(error)
     if isinstance(error, ValidationError) and (clocks := re.search(r"local: ([\d.]+), peer: ([\d.]+)", text)):
@@ -63,7 +79,9 @@ def _explain(error: Exception) -> str:
         return "it cannot call this machine back. Open this machine's port, or add --client_mode"
     if "mismatch" in text:
         return "another peer ID answers at that port. Ask for a fresh join line"
-    if "connection refused" in text:
+    if isinstance(error, socket.gaierror):
+        return "its host name is unknown. Check the spelling, and this machine's connection"
+    if "connection refused" in text.lower():
         return "its port is closed. Check that it is running, and that the port is right"
     if "dial to self" in text:
         return "it has our own identity. Give each process its own --state_dir or --identity_path"

@@ -15,6 +15,7 @@ from swarmpulse.swarm.hive.optimizer import SwarmOptimizer
 from swarmpulse.swarm.weights import fingerprint
 
 _DHT_TIMEOUT = 5.0
+_MAX_DOWNLOADS = 4
 
 
 class _Mark(NamedTuple):
@@ -32,7 +33,8 @@ class _Mark(NamedTuple):
 def settle(optimizer: SwarmOptimizer, timeout: float) -> bool:
     """Whether all peers that were still there agreed within `timeout`."""
     give_up = time.monotonic() + timeout
-    mine = _own_mark(optimizer, optimizer.group_size)
+    optimizer.take_model_weights()  # what we serve must be what we mark
+    mine, downloads = _own_mark(optimizer, optimizer.group_size), 0
     while time.monotonic() < give_up and not optimizer.state_averager.abandoned.is_set():
         with contextlib.suppress(OSError):  # a timeout is one
             marks = _exchange(optimizer, mine)
@@ -44,6 +46,8 @@ def settle(optimizer: SwarmOptimizer, timeout: float) -> bool:
                 if best is None:
                     return False  # peers in client mode cannot send each other anything
                 if (best.step, best.fingerprint) != (mine.step, mine.fingerprint):
+                    if (downloads := downloads + 1) > _MAX_DOWNLOADS:
+                        return False
                     mine = _download(optimizer, mine, best, give_up - time.monotonic())
                     continue
         time.sleep(optimizer.tracker.min_refresh_period)
@@ -65,7 +69,7 @@ def _download(optimizer: SwarmOptimizer, mine: _Mark, best: _Mark, timeout: floa
     if fingerprint(averager.main_parameters) == best.fingerprint:
         averager.local_epoch = best.step
         return _own_mark(optimizer, best.group_size)
-    time.sleep(optimizer.tracker.min_refresh_period)
+    time.sleep(optimizer.tracker.default_refresh_period)  # the best peer's priority may not be in the DHT yet
     return _own_mark(optimizer, 0)
 
 

@@ -1,9 +1,9 @@
 """The commands, as processes, around peers that only count."""
 
-import json
 import signal
 
 from support import LOOPBACK, wait_until
+from swarmpulse.swarm.identity import Identity
 
 STATUS_KEYS = {
     *("run_id", "state", "reason", "step", "loss", "samples_per_second", "tokens_per_second", "samples_total"),
@@ -42,12 +42,13 @@ def test_a_run_from_start_to_stop_leaves_nothing_behind(machine):
 
 def test_peers_end_at_the_deadline_although_the_coordinator_was_killed(machine):
     seed = machine.swarmpulse("bootstrap", "--host_maddrs", LOOPBACK)
-    coordinator = machine.coordinator(
-        "--initial_peers", seed.address, "--time_limit", "1h", "--pre_terminate_time", "3575s"
-    )
+    pinned = {"run_id": "run", "coordinator": Identity.load_or_create(machine.folder / "run/identity.key").id}
+    peers = [machine.loop(seed.address, **pinned), machine.loop(seed.address, client_mode=True, **pinned)]
+    for peer in peers:  # they come first, so that their start-up cannot use up the time limit
+        peer.join_arguments()
+    coordinator = machine.coordinator("--initial_peers", seed.address, "--time_limit", "10s")
     coordinator.join_arguments()
-    peers = [machine.loop(seed.address), machine.loop(seed.address, client_mode=True)]
-    training(machine, 2)
+    wait_until(lambda: [each.latest.report.instance is not None for each in machine.ledger()] == [True, True])
     coordinator.popen.kill()
     coordinator.wait()
     counted = machine.books().samples_total
@@ -67,9 +68,8 @@ def test_peers_end_at_the_deadline_although_the_coordinator_was_killed(machine):
 
 def test_stop_works_while_the_coordinator_is_down_and_its_restart_resumes(machine):
     coordinator = machine.coordinator("--time_limit", "1h")
-    peers = [machine.loop(coordinator.address), machine.loop(coordinator.address)]
+    peers = [machine.loop(coordinator.address), machine.loop(coordinator.address, client_mode=True)]
     training(machine, 2)
-    wait_until(lambda: len(json.loads((machine.folder / "run/node.json").read_text())["neighbours"]) == 2)
     before = machine.books()
     coordinator.popen.kill()
     coordinator.wait()
@@ -84,6 +84,7 @@ def test_stop_works_while_the_coordinator_is_down_and_its_restart_resumes(machin
 
     assert "2 of 2 peers acknowledged" in machine.run("stop", "--state_dir", "run", "--reason", "offline")
     assert [(peer.wait(), peer.result["reason"]) for peer in peers] == [(0, "offline")] * 2
+    assert machine.books().samples_total == sum(peer.result["samples"] for peer in peers)
     assert machine.swarmpulse("coordinator", "--state_dir", "run").wait() == 0
     assert (machine.books().state, machine.books().reason) == ("stopped", "offline")
 

@@ -20,7 +20,8 @@ from swarmpulse.schemas.task import Task
 def attempt(task):
     try:
         if task.data.source == "dataset":
-            return [[text for text, _ in itertools.islice(documents(task, [], random.Random(seed)), 20)] for seed in (1, 2)]
+            streams = [documents(task, [], random.Random(seed)) for seed in (1, 2)]
+            return [[text for text, _ in itertools.islice(stream, 20)] for stream in streams]
         model = initial_model(task, load_config(task, load_tokenizer(task.model)))
         return [type(model).__module__, model.config._attn_implementation]
     except ConfigError as error:
@@ -81,7 +82,7 @@ def test_a_dataset_streams_and_peers_see_different_rows(outcomes):
         ("pickle", "a pickle could run code"),
         ("huge", "GiB of main memory"),
         ("local", "Cannot fetch org/local from the Hugging Face hub"),
-        ("thief", "it names files outside the hub"),
+        ("thief", "Cannot stream the dataset org/thief"),
         ("column", "has no column body. It has: ['text']"),
         ("local_data", "would be read in place of the run's dataset"),
     ],
