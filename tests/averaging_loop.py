@@ -29,6 +29,11 @@ with swarmpulse.join(host_maddrs="/ip4/127.0.0.1/tcp/0", **options) as peer:
         if optimizer.group_size > largest_group:
             largest_group = optimizer.group_size
             print(f"group of {largest_group}", flush=True)
+        if fault == "slip" and optimizer.group_size == 2:
+            # As after a download during the others' round. hivemind's own check has just passed.
+            optimizer.state_averager.local_epoch -= 1
+            optimizer._should_load_state_from_peers, fault = lambda: False, None
+            print("slipped", flush=True)
         if fault == "drift":
             model.bias.data += 0.001
         if fault == "raise" and optimizer.local_epoch:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import signal
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -22,10 +23,15 @@ from swarmpulse.swarm.hive.rounds import make_interruptible
 
 _COMPRESSIONS = {"none": NoCompression, "float16": Float16Compression, "uniform8bit": Uniform8BitQuantization}
 _GOODBYE_TIMEOUT = 3.0
+_CATCH_UP_TRIES = 3
 
 
 class _Abandoned(Exception):
     """Leaves a global step before it touches the weights."""
+
+
+class _Behind(Exception):
+    """The same, because our group turned out to be at the later step in `args[0]`."""
 
 
 class _Tracker(ProgressTracker):
@@ -84,7 +90,9 @@ class SwarmOptimizer(hivemind.Optimizer):
                 super().__init__(dht=node.dht, run_id=prefix, client_mode=node.client_mode, **_settings(task, options))
         finally:
             signal.signal(signal.SIGINT, on_sigint)  # starting an averager makes this process ignore SIGINT
-        self._averagers = [make_interruptible(each) for each in (self.state_averager, self.grad_averager) if each]
+        self._averagers = [
+            make_interruptible(each, self._own_step) for each in (self.state_averager, self.grad_averager) if each
+        ]
         self.take_model_weights()  # hivemind's trial step has decayed its copy
         self.opt._opt_called = True  # or the scheduler warns when it catches up with a downloaded step
 
@@ -103,8 +111,11 @@ class SwarmOptimizer(hivemind.Optimizer):
                 logger.warning("Skipped a batch whose gradient is not finite: it would ruin every peer's weights.")
             return loss
         self.skipped_in_a_row = 0
-        with contextlib.suppress(_Abandoned):
-            super().step(batch_size=batch_size, **kwargs)
+        try:
+            with contextlib.suppress(_Abandoned):
+                super().step(batch_size=batch_size, **kwargs)
+        except _Behind as behind:
+            self._catch_up_beyond(behind.args[0])
         self.completed_step, self._versions = self.local_epoch, self._model_versions()
         return loss
 
@@ -173,7 +184,25 @@ class SwarmOptimizer(hivemind.Optimizer):
     def _average_gradients_and_load_into_optimizer(self, control: Any) -> None:
         self.group_size = 0
         super()._average_gradients_and_load_into_optimizer(control)
-        self.group_size = self.group_size or len(control.result())
+        if self.group_size == 0:
+            steps = control.result().values()
+            self.group_size = len(steps)
+            # Matchmaking ignores steps. A peer that downloads weights during a round can join the next one a step
+            # late, and hivemind lets it stay there: one update short, and with no time to contribute.
+            latest = max((step for step in steps if type(step) is int), default=0)
+            if latest > self.local_epoch and not self.delay_grad_averaging:
+                raise _Behind(latest)
+
+    def _own_step(self) -> int | None:
+        """What we tell a group. Like hivemind, nobody follows a client: its weights cannot be downloaded."""
+        return None if self.client_mode else int(self.local_epoch)
+
+    def _catch_up_beyond(self, step: int) -> None:
+        for _ in range(_CATCH_UP_TRIES):
+            time.sleep(self.tracker.min_refresh_period)  # the others are still applying that step
+            self.load_state_from_peers()
+            if self.local_epoch > step or self._giving_up:
+                return
 
     def _load_local_gradients_into_optimizer(self) -> None:
         if self._giving_up:

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from hivemind import DecentralizedAverager
@@ -16,8 +17,10 @@ from loguru import logger
 class _Interruptible(DecentralizedAverager):
     abandoned: threading.Event
     rounds: list[StepControl]
+    own_step: Callable[[], int | None]
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
+        kwargs.setdefault("gather", self.own_step())
         control = super().step(*args, **kwargs)
         if isinstance(control, StepControl):
             self.rounds = [*(each for each in self.rounds if not each.done()), control]
@@ -51,9 +54,9 @@ class _GradientAverager(GradientAverager, _Interruptible):
         """hivemind would download another peer's stale gradients, as large as the model, and drop them."""
 
 
-def make_interruptible(averager: DecentralizedAverager) -> _Interruptible:
+def make_interruptible(averager: DecentralizedAverager, own_step: Callable[[], int | None]) -> _Interruptible:
     """The class changes after the fork, because the names of an averager's handlers come from its class."""
-    averager.abandoned, averager.rounds = threading.Event(), []
+    averager.abandoned, averager.rounds, averager.own_step = threading.Event(), [], own_step
     if isinstance(averager, TrainingStateAverager):
         averager.__class__ = _StateAverager
     elif type(averager) is GradientAverager:

@@ -86,3 +86,12 @@ def test_the_plain_loop_example(machine):
     status = machine.status()
     assert (status["step"], status["state"]) == (30, "stopped")
     assert status["loss"] < 1
+
+
+def test_a_peer_that_averages_one_step_behind_catches_up(coordinate, averaging):
+    coordinator = coordinate(task=TASK)
+    averaging(coordinator)
+    behind = averaging(coordinator, fault="slip", client_mode=True)
+    behind.wait_for("slipped")
+    downloads = behind.err.count("Finished downloading")
+    wait_until(lambda: behind.err.count("Finished downloading") > downloads, timeout=60)
