@@ -55,9 +55,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         runs = [one_run(Path(folder, str(number)), args.peers) for number in range(args.runs)]
     delays = [1000 * delay for run, _ in runs for delay in run]
-    print(
-        f"stop to should_stop(), {len(delays)} peers: median {statistics.median(delays):.0f} ms, max {max(delays):.0f} ms"
-    )
+    print(f"stop, {len(delays)} peers: median {statistics.median(delays):.0f} ms, max {max(delays):.0f} ms")
     print(f"report() plus should_stop(): {1e6 * statistics.median(call for _, call in runs):.1f} microseconds")
 
 

@@ -1,14 +1,27 @@
 """What a peer says about itself."""
 
-from typing import Literal
+import math
+from typing import Annotated, Any, Literal, Self
 
-from swarmpulse.schemas.base import Count, Label, Message, Number, Period, Rate, Timestamp, Token
+from pydantic import Field
+
+from swarmpulse.schemas.base import Count, Label, Message, Number, PeerId, Period, Rate, Timestamp, Token
 from swarmpulse.schemas.decision import Cause
 
 PeerState = Literal["syncing", "training", "paused", "stopping", "left"]
 
 # Why a peer's training ended: the cause of a stop, or something of its own.
 Ending = Cause | Literal["finished", "already_ended", "interrupted", "terminated", "disconnected", "failed"]
+
+
+MAX_USER_METRICS = 8
+MetricName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_./-]{1,32}$")]
+UserMetrics = Annotated[dict[MetricName, Number], Field(max_length=MAX_USER_METRICS)]
+
+
+def perplexity_of(loss: float) -> float | None:
+    """None where it would overflow."""
+    return math.exp(loss) if loss < 700 else None
 
 
 class LocalMetrics(Message):
@@ -25,6 +38,21 @@ class LocalMetrics(Message):
     def mean_loss(self) -> float | None:
         return self.loss / self.mini_steps if self.mini_steps else None
 
+    # pydantic 1's names, which code written for hivemind's examples calls.
+
+    def dict(self, **options: Any) -> Any:
+        return self.model_dump(**options)
+
+    @classmethod
+    def parse_obj(cls, obj: Any) -> Self:
+        return cls.model_validate(obj)
+
+
+class Evaluation(Message):
+    step: Count
+    loss: Number
+    samples: Count = 0
+
 
 class Report(Message):
     """One heartbeat. Its counters run from the start of the launch, so only the newest report matters."""
@@ -39,11 +67,15 @@ class Report(Message):
     name: Label | None = None
     device: Label | None = None
     averaging: bool = False
+    stock_id: PeerId | None = None
+    """The signer of its records in hivemind's stock formats, which are therefore not another peer."""
     metrics: LocalMetrics | None = None
     samples_total: Count = 0
     tokens_total: Count | None = None
     steps_per_second: Rate | None = None
     tokens_per_second: Rate | None = None
+    evaluation: Evaluation | None = None
+    user_metrics: UserMetrics | None = None
     obeyed: Count = 0
     """The number of the last decision that the peer obeyed."""
     ending: Ending | None = None

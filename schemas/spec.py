@@ -3,6 +3,8 @@
 from swarmpulse.schemas.base import Message, Number, PeerId, Period, Positive, Rate, RunId, Timestamp, Token
 from swarmpulse.schemas.task import Task
 
+DEFAULT_REPORT_PERIOD = 10.0
+
 
 class RunSpec(Message):
     run_id: RunId
@@ -19,7 +21,7 @@ class RunSpec(Message):
     time_limit: Rate | None = None
     pre_terminate_time: Rate = 0.0
     stall_timeout: Rate | None = None
-    report_period: Period = 10.0
+    report_period: Period = DEFAULT_REPORT_PERIOD
     refresh_period: Period = 5.0
     task: Task = Task()
 

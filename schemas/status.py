@@ -3,7 +3,7 @@
 from typing import Literal
 
 from swarmpulse.schemas.base import Label, Message, PeerId, RunId, Sentence, Token
-from swarmpulse.schemas.report import Ending, PeerState
+from swarmpulse.schemas.report import Ending, MetricName, PeerState
 
 RunState = Literal["running", "paused", "stopped", "timed_out"]
 
@@ -29,11 +29,15 @@ class RunStatus(Message):
     reason: Sentence | None = None
     step: int | None = None
     loss: float | None = None
+    eval_loss: float | None = None
+    eval_perplexity: float | None = None
+    user_metrics: dict[MetricName, float] = {}
     steps_per_second: float | None = None
     samples_per_second: float | None = None
     tokens_per_second: float | None = None
     samples_total: int = 0
     tokens_total: int | None = None
+    totals_estimated: bool = False
     progress: float | None = None
     eta_seconds: float | None = None
     deadline: float | None = None

@@ -1,6 +1,8 @@
-"""The JSON files in a state folder."""
+"""The JSON files in a state folder, and what users put in their own checkpoints."""
 
-from swarmpulse.schemas.base import Count, Message, PeerId, RunId
+from typing import Literal
+
+from swarmpulse.schemas.base import Count, Message, PeerId, Rate, RunId
 
 
 class Stored(Message):
@@ -24,3 +26,12 @@ class CheckpointInfo(Stored):
     run_id: RunId
     step: Count
     fingerprint: str
+
+
+class SavedTrainState(Message):
+    format: Literal[1] = 1
+    step: Count
+    elapsed_time: Rate
+    n_seen_tokens: Count
+    timed_steps: Count
+    eval_loss: float | None = None

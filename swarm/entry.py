@@ -38,6 +38,10 @@ def start_fixed_node(folder: StateFolder, options: NodeOptions) -> tuple["Node",
     return _start(folder, options.model_copy(update={"announce_maddrs": announce_maddrs}), host_maddrs), seeds
 
 
+def attach_node(dht: object) -> "Node":
+    return _node_class()(dht=dht)
+
+
 def start_visitor_node(*, use_ipfs: bool = False) -> "Node":
     """A passing client that stores nothing for others and has no lasting identity."""
     return _node_class()(use_ipfs=use_ipfs)

@@ -1,47 +1,127 @@
-"""Logging to standard error, through loguru. Importing swarmpulse changes nobody's logging: `setup_logging` does."""
+"""Logging through loguru. Importing swarmpulse changes nobody's logging: `setup_logging` does."""
 
 import logging
 import os
+import platform
 import sys
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
 from swarmpulse.schemas.base import printable
+from swarmpulse.swarm.errors import ConfigError
+from swarmpulse.swarm.rank import rank
 
-_FORMAT = "<dim>{time:HH:mm:ss}</dim> <level>{level: <7}</level> {message}"
+if TYPE_CHECKING:
+    from loguru import Record
+
+ROTATE_AT = 100 * 10**6
+_OLD_FILES = 9
+_COMMAND_FORMAT = "<dim>{time:HH:mm:ss}</dim> <level>{level: <7}</level> {message}"
+_FULL_FORMAT = (
+    "<dim>{time:YYYY-MM-DD HH:mm:ss.SSS}</dim> <level>{level: <7}</level> "
+    "<dim>{extra[node]} rank {extra[rank]}</dim> <cyan>{extra[place]}</cyan> {message}"
+)
 _LIBRARIES = ("hivemind", "transformers", "huggingface_hub", "datasets")
-_is_set_up = False
+_SAFE: dict[str, Any] = {"backtrace": False, "diagnose": False}  # or tracebacks print local values, keys among them
+_bridge: logging.Handler | None = None
 
 
-def setup_logging(level: str | None = None) -> None:
-    global _is_set_up
-    logger.remove()
-    logger.add(
-        _write,
-        level=level or os.environ.get("LOGURU_LEVEL", "INFO"),
-        format=_FORMAT,
-        colorize=sys.stderr.isatty(),
-        backtrace=False,
-        diagnose=False,  # tracebacks would print local values, keys among them
-    )
-    _is_set_up = True
+def setup_logging(level: str | None = None, file: str | os.PathLike[str] | None = None) -> None:
+    """Send loguru's, hivemind's and transformers' logs to standard error, and to `file` if given.
+
+    Only rank 0 logs, except through `logger.bind(all_ranks=True)`. `level` defaults to LOGURU_LEVEL, then to INFO.
+    """
+    import transformers
+
+    level = _checked(level)
+    file_sink = None if file is None else _shared_file(Path(file))
+    _start(level, _FULL_FORMAT, _Bridge(hush=False))
+    if file_sink is not None:
+        logger.add(file_sink, level=level, format=_FULL_FORMAT, filter=_for_this_rank, colorize=False, **_SAFE)
+    transformers.logging.set_verbosity(logging.INFO if rank() == 0 else logging.ERROR)
+    if os.name == "posix":
+        import swarmpulse.swarm.hive  # noqa: F401  (hivemind installs its handler at import; that must come first)
+    adopt_library_logs()
 
 
-def _write(line: str) -> None:
-    sys.stderr.write(line)  # looked up each time, because a live display redirects it
+def setup_command_logging() -> None:
+    _start(_checked(None), _COMMAND_FORMAT, _Bridge(hush=True))
 
 
 def adopt_library_logs() -> None:
     """Call after importing a library: each installs a handler of its own."""
-    if _is_set_up:
+    if _bridge is not None:
         for name in _LIBRARIES:
             library = logging.getLogger(name)
-            library.handlers, library.propagate = [_Bridge()], False
+            library.handlers, library.propagate = [_bridge], False
+
+
+def _checked(level: str | None) -> str:
+    level = (level or os.environ.get("LOGURU_LEVEL") or "INFO").upper()
+    try:
+        return logger.level(level).name
+    except ValueError:
+        raise ConfigError(f"{level!r:.40} is not a log level. Choose TRACE, DEBUG, INFO, WARNING or ERROR.") from None
+
+
+def _start(level: str, layout: str, bridge: logging.Handler) -> None:
+    global _bridge
+    _bridge = bridge
+    logger.remove()
+    logger.add(_write, level=level, format=layout, filter=_for_this_rank, colorize=sys.stderr.isatty(), **_SAFE)
+
+
+def _shared_file(path: Path) -> logging.Handler:
+    """loguru's own file sink is safe only among a process's children, and torchrun's ranks are not that."""
+    from concurrent_log_handler import ConcurrentRotatingFileHandler
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    except OSError as error:
+        raise ConfigError(f"Cannot write the log file {path}: {error.strerror}. Choose another path.") from None
+    return ConcurrentRotatingFileHandler(path.absolute(), maxBytes=ROTATE_AT, backupCount=_OLD_FILES, encoding="utf-8")
+
+
+def _for_this_rank(record: "Record") -> bool:
+    extra = record["extra"]
+    path, line, function = extra.get("origin") or (record["file"].path, record["line"], record["function"])
+    extra.update(node=platform.node(), rank=rank(), place=f"{_relative(path)}:{line}:{function}")
+    return bool(extra["rank"] == 0 or extra.get("all_ranks"))
+
+
+@lru_cache(maxsize=1024)
+def _relative(path: str) -> str:
+    """From the nearest of the working folder and the import path's folders."""
+    file = Path(path).absolute()
+    roots = [Path(root).absolute() for root in ("", *sys.path)]
+    return min((str(file.relative_to(root)) for root in roots if file.is_relative_to(root)), key=len, default=path)
+
+
+def _write(line: str) -> None:
+    # tqdm lifts its bars out of the way. rich does so by replacing sys.stderr, which is why it is looked up each time.
+    if tqdm := getattr(sys.modules.get("tqdm"), "tqdm", None):
+        tqdm.write(line, file=sys.stderr, end="", nolock=True)  # a forked child could inherit its lock while held
+    else:
+        sys.stderr.write(line)
 
 
 class _Bridge(logging.Handler):
+    """`hush` is for our commands: hivemind warns of each hiccup that it retries, and we report those that matter."""
+
+    def __init__(self, *, hush: bool) -> None:
+        super().__init__()
+        self._hush = hush
+
     def emit(self, record: logging.LogRecord) -> None:
-        # hivemind warns, with a traceback, of each hiccup that it then retries. We report the ones that matter.
-        chatter = record.name.startswith("hivemind") or record.levelno < logging.WARNING
-        level = "DEBUG" if chatter else "ERROR" if record.levelno >= logging.ERROR else "WARNING"
-        logger.opt(exception=record.exc_info).log(level, "{}: {}", record.name, printable(record.getMessage().strip()))
+        level = ("DEBUG", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")[min(record.levelno // 10, 5)]
+        if self._hush and (record.name.startswith("hivemind") or record.levelno < logging.WARNING):
+            level = "DEBUG"
+        text = record.getMessage().strip()
+        if record.name.startswith("hivemind"):  # it quotes other peers
+            text = printable(text)
+        origin = record.pathname, record.lineno, record.funcName
+        logger.bind(origin=origin).opt(exception=record.exc_info).log(level, "{}", text)

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Self, cast, get_args
@@ -21,6 +22,7 @@ def _check_owner(peer_id: str) -> str:
     return peer_id
 
 
+Duration = float | str | timedelta
 Seconds = Annotated[float, BeforeValidator(partial(parse_duration, bare_unit=SECONDS))]
 Minutes = Annotated[float, BeforeValidator(partial(parse_duration, bare_unit=MINUTES))]
 PeerAddresses = Annotated[list[str], BeforeValidator(partial(parse_addresses, of_peers=True))]

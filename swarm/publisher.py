@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 LIFETIME = 15 * 60.0
 GOODBYE_LIFETIME = MAX_LIFETIME[Kind.REPORT]
 _GOODBYE_TIMEOUT = 5.0
+_STOCK_LIFETIME = 60.0
 _RETRY_PERIOD = 2.0
 _FAILURES_BEFORE_WARNING = 2
 
@@ -37,7 +38,10 @@ def seal_report(identity: Identity, run_id: str, report: Report, after: float = 
 class Publisher:
     """`compose(periodic)` builds the next report. `periodic` is false for the extra ones that `nudge` asks for."""
 
-    def __init__(self, node: "Node", identity: Identity, run_id: str, compose: Callable[[bool], Report]) -> None:
+    def __init__(
+        self, node: "Node", identity: Identity, run_id: str, compose: Callable[[bool], Report], *, stock_too: bool
+    ) -> None:
+        self._stock_too = stock_too
         self._node, self._identity, self._run_id, self._compose = node, identity, run_id, compose
         self._expires_at = self._due = 0.0
         self._failures = 0
@@ -60,11 +64,17 @@ class Publisher:
 
     def _turn(self) -> float:
         periodic = time.monotonic() >= self._due
-        record, period = self._next_record(periodic)
+        record, report = self._next_record(periodic)
+        period = report.period
         self._due = min(self._due, time.monotonic() + period)
         if periodic:
             self._due = time.monotonic() + period * random.uniform(0.9, 1.0)  # keeps peers out of lockstep
-        if self._node.publish(record, urgent=not periodic):
+        stored = self._node.publish(record, urgent=not periodic)
+        if self._stock_too and report.state == "training" and report.metrics and report.metrics.mini_steps:
+            # The stock monitor divides by mini_steps, and counts a peer as alive until its record expires.
+            expiry = report.sent_at + max(_STOCK_LIFETIME, 3 * period)
+            self._node.publish_stock(self._node.stock_signer.seal(self._run_id, report.metrics, expiry))
+        if stored:
             if self._failures >= _FAILURES_BEFORE_WARNING:
                 logger.info("Reports reach the swarm again.")
             self._failures = 0
@@ -74,9 +84,9 @@ class Publisher:
             logger.warning("No other node takes our reports. Training goes on, and they count once one does.")
         return min(_RETRY_PERIOD, self._due - time.monotonic())
 
-    def _next_record(self, periodic: bool) -> tuple[Record, float]:
+    def _next_record(self, periodic: bool) -> tuple[Record, Report]:
         with self._sealing:  # the goodbye may overlap a turn, and the later report must get the later expiry
             report = self._compose(periodic)
             record = seal_report(self._identity, self._run_id, report, after=self._expires_at)
             self._expires_at = record.expires_at
-        return record, report.period
+        return record, report

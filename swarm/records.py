@@ -66,8 +66,12 @@ class Record(NamedTuple):
         try:
             return model.model_validate_json(self.raw[_RUN_ID_OFFSET + len(self.run_id) :])
         except ValidationError as error:
-            non_finite = any(each["type"] == "finite_number" for each in error.errors(include_url=False))
-            raise Rejected("non_finite" if non_finite else "invalid") from None
+            raise Rejected(reason_for(error)) from None
+
+
+def reason_for(error: ValidationError) -> str:
+    non_finite = any(each["type"] == "finite_number" for each in error.errors(include_url=False))
+    return "non_finite" if non_finite else "invalid"
 
 
 def key_for(kind: Kind, run_id: str, signer: bytes) -> bytes:

@@ -1,6 +1,7 @@
 """Background work that repeats, and whose failures reach the log instead of the training loop."""
 
 import threading
+import traceback
 from collections.abc import Callable
 
 from loguru import logger
@@ -39,7 +40,9 @@ class Worker:
             except Exception as error:
                 if not self._closing and repr(error) != last_failure:
                     unexpected = not isinstance(error, SwarmpulseError | OSError)
-                    logger.opt(exception=unexpected).warning("The {} failed and will try again: {}", self._name, error)
+                    # loguru's default traceback would print local values.
+                    detail = traceback.format_exc() if unexpected else error
+                    logger.warning("The {} failed and will try again: {}", self._name, detail)
                 pause, last_failure = _RETRY_PERIOD, repr(error)
             if self._nudged.wait(max(0.0, pause)):
                 self._nudged.clear()

@@ -6,7 +6,7 @@ import shlex
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -163,6 +163,12 @@ class Machine:
 
     def close(self):
         for number, process in enumerate(self.processes):
-            process.popen.kill()
+            if process.popen.poll() is None:
+                for each in [
+                    *psutil.Process(process.popen.pid).children(recursive=True),
+                    process.popen,
+                ]:  # such as torchrun's ranks
+                    with suppress(psutil.NoSuchProcess):
+                        each.kill()
             process.popen.wait()
             print(f"--- process {number}: {process.popen.args[1:]}\n{process.out[-3000:]}\n{process.err[-6000:]}")

@@ -16,7 +16,7 @@ from swarmpulse.peers.demo import DemoOptions
 from swarmpulse.peers.training.options import TrainerOptions
 from swarmpulse.swarm.core.orders import EXIT_CODES
 from swarmpulse.swarm.errors import SwarmpulseError
-from swarmpulse.swarm.logs import setup_logging
+from swarmpulse.swarm.logs import setup_command_logging
 from swarmpulse.swarm.options import Options
 
 _COMMANDS: tuple[tuple[str, Callable[[dict[str, Any]], int], type[Options], tuple[str, ...], str], ...] = (
@@ -56,7 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if run is None:
             parser.print_help()
             return 2
-        setup_logging()
+        setup_command_logging()
         if run is not commands.peer:  # a peer saves first
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(EXIT_CODES["terminated"]))
         return int(run(flags))

@@ -1,12 +1,10 @@
 from collections.abc import Mapping, Sequence
-from datetime import timedelta
 from os import PathLike
 from typing import Any
 
 from swarmpulse.peers.coordinator.coordinator import Coordinator
 from swarmpulse.peers.coordinator.options import load_options
-
-Duration = float | str | timedelta
+from swarmpulse.swarm.options import Duration
 
 
 def coordinate(

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import Counter
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
@@ -16,16 +15,17 @@ from swarmpulse.peers.coordinator.options import CoordinatorOptions
 from swarmpulse.peers.coordinator.organiser import order
 from swarmpulse.schemas.calls import Offer
 from swarmpulse.schemas.status import RunStatus
+from swarmpulse.swarm.census import Census
+from swarmpulse.swarm.closing import before_exit, quietly_closing
 from swarmpulse.swarm.core.ledger import Launch
 from swarmpulse.swarm.core.observation import summarise
 from swarmpulse.swarm.core.orders import EXIT_CODES, Orders
 from swarmpulse.swarm.core.policy import Policy, decide
-from swarmpulse.swarm.core.progress import fold, with_orders
+from swarmpulse.swarm.core.progress import with_orders
 from swarmpulse.swarm.core.rollcall import RollCall
 from swarmpulse.swarm.entry import announce, enter, reenter, remember_neighbours, start_fixed_node
 from swarmpulse.swarm.errors import NodeDown
 from swarmpulse.swarm.follower import adopt
-from swarmpulse.swarm.reader import Reader
 from swarmpulse.swarm.records import Kind
 from swarmpulse.swarm.worker import Worker
 
@@ -41,7 +41,7 @@ class Coordinator:
         self._finished = threading.Event()
         self._unsaved: dict[tuple[str, str], Launch] = {}
         self._roll_call: RollCall | None = None
-        self._read_at = self._summary_at = -float("inf")
+        self._summary_at = -float("inf")
         with ExitStack() as stack:
             self._open(stack)
             self.join_line: str = "" if standing_in else announce(self._node, use_ipfs=options.use_ipfs)
@@ -51,8 +51,6 @@ class Coordinator:
                 worker.start()
                 stack.callback(worker.close, timeout=15)
             self._stack = stack.pop_all()
-        from swarmpulse.swarm.hive.children import before_exit
-
         before_exit(self.close)
 
     def _open(self, stack: ExitStack) -> None:
@@ -60,7 +58,7 @@ class Coordinator:
         self._folder, self._database, draft = open_run(options, stack)
         identity = self._folder.identity(options.identity_path)
         self._node, seeds = start_fixed_node(self._folder, options)
-        stack.callback(self._node.close)
+        stack.enter_context(quietly_closing(self._node, "the DHT node"))
         resumed = self._database.orders().spec is not None
         if seeds and not resumed:
             enter(self._node, seeds, options.join_timeout)
@@ -71,8 +69,8 @@ class Coordinator:
         self.state_dir: Path = self._folder.path
         self.addresses: list[str] = self._node.addresses()
         self._folder.remember(owners={self.run_id: self.id})
-        self._ledger, self._status = last_status(self._database, self._database.orders())
-        self._reader = Reader(self._node, self.run_id, self._spec.instance)
+        ledger, self._status = last_status(self._database, self._database.orders())
+        self._census = Census(self._node, self.run_id, self._spec, ledger)
         self._announcer = Announcer(self._node, identity, self.run_id, self._database)
         adopt(self._node, Offer(run_id=self.run_id, owner=self.id))
         self._announcer.announce_orders()
@@ -118,7 +116,8 @@ class Coordinator:
         if not self._node.alive:
             self._finished.set()
         began, before = time.monotonic(), self._status
-        status = self._read_and_fold()
+        status, changed = self._census.take(before)
+        self._unsaved |= {(launch.peer_id, launch.report.launch): launch for launch in changed}
         orders = self._decide(status)
         self._status = with_orders(status, orders, status.updated_at)
         self._database.save_turn(self._unsaved.values(), self._status)
@@ -131,17 +130,6 @@ class Coordinator:
         if orders.stop is None and self._spec.stop_time is not None:
             pause = min(pause, self._spec.stop_time - time.time())
         return pause
-
-    def _read_and_fold(self) -> RunStatus:
-        reading, now = self._reader.read(), time.time()
-        watching = now - self._read_at < 2 * self._spec.refresh_period + self._spec.report_period
-        self._read_at = now
-        for peer_id, report in reading.reports:
-            if launch := self._ledger.record(peer_id, report, now, watching=watching):
-                self._unsaved[peer_id, report.launch] = launch
-        rejected = dict(Counter(self._status.rejected) + reading.rejected)
-        facts = {"complete": reading.complete, "rejected": rejected}
-        return fold(self._ledger, self._status.model_copy(update=facts), now)
 
     def _decide(self, status: RunStatus) -> Orders:
         orders = self._database.orders()

@@ -12,12 +12,11 @@ from swarmpulse.schemas.base import MAX_COUNT, Number, printable
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.task import Task
 from swarmpulse.swarm.core.durations import format_duration
+from swarmpulse.swarm.core.time_limit import default_pre_terminate_time
 from swarmpulse.swarm.errors import ConfigError
 from swarmpulse.swarm.files import read_text
 from swarmpulse.swarm.options import Minutes, NodeOptions, Seconds, UserPath
 from swarmpulse.swarm.records import MAX_SIZE, Kind, encode
-
-_DEFAULT_PRE_TERMINATE_TIME = 600.0
 
 
 def _scientific(value: object) -> object:
@@ -79,7 +78,7 @@ def next_spec(options: CoordinatorOptions, run_id: str, old: RunSpec | None, now
     settings = RunSpec.model_fields.keys() & CoordinatorOptions.model_fields.keys()
     given = {key: value for key in settings if (value := getattr(options, key)) is not None}
     if options.time_limit and not (old and old.time_limit):
-        given.setdefault("pre_terminate_time", min(_DEFAULT_PRE_TERMINATE_TIME, options.time_limit / 10))
+        given.setdefault("pre_terminate_time", default_pre_terminate_time(options.time_limit))
     spec = old or RunSpec(run_id=run_id, instance=secrets.token_hex(8), revision=1, started_at=now)
     if old is None and options.stall_timeout:  # a short timeout needs frequent reports to be judged by
         given.setdefault("report_period", max(0.05, min(spec.report_period, options.stall_timeout / 4)))

@@ -40,7 +40,10 @@ def _figures(status: RunStatus) -> list[tuple[str, str]]:
         ("step", _figure(status.step, ",")),
         ("loss", _figure(status.loss, ".4f")),
         ("samples/s", _rate(status.samples_per_second)),
-        ("samples", _figure(status.samples_total, ",")),
+        ("samples", "~" * status.totals_estimated + _figure(status.samples_total, ",")),
+        *([("eval loss", _figure(status.eval_loss, ".4f"))] if status.eval_loss is not None else []),
+        *([("perplexity", _rate(status.eval_perplexity))] if status.eval_perplexity and status.tokens_total else []),
+        *((name, _figure(value, ".4g")) for name, value in status.user_metrics.items()),
     ]
 
 
@@ -94,7 +97,7 @@ def _peer_table(status: RunStatus, max_rows: int) -> Table:
     for peer in status.peers[:max_rows]:
         table.add_row(
             Text(label(peer)),
-            Text(" ".join([peer.state, *peer.flags]), "red" if peer.flags else _STYLES.get(peer.state, "")),
+            Text(" ".join([peer.state, *peer.flags]), "yellow" if peer.flags else _STYLES.get(peer.state, "")),
             _figure(peer.step, ","),
             _figure(peer.loss, ".4f"),
             _rate(peer.samples_per_second),

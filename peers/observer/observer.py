@@ -1,7 +1,6 @@
 """A run's status from any machine: the peers' own reports, completed by the coordinator's signed summary."""
 
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING
@@ -10,14 +9,14 @@ from pydantic import Field
 
 from swarmpulse.schemas.calls import Offer
 from swarmpulse.schemas.status import RunStatus, Summary
+from swarmpulse.swarm.census import Census
 from swarmpulse.swarm.core.ledger import CLOCK_TOLERANCE, Ledger
 from swarmpulse.swarm.core.observation import add_history
-from swarmpulse.swarm.core.progress import fold, with_orders
+from swarmpulse.swarm.core.progress import with_orders
 from swarmpulse.swarm.discovery import discover
 from swarmpulse.swarm.entry import enter, start_visitor_node
 from swarmpulse.swarm.follower import Follower, control_keys
 from swarmpulse.swarm.options import NetworkOptions, OwnerId
-from swarmpulse.swarm.reader import Reader
 from swarmpulse.swarm.records import Kind, Rejected
 
 if TYPE_CHECKING:
@@ -33,17 +32,13 @@ class Observer:
         self._node, self._run = node, run
         self._follower = Follower(node, run)
         self._follower.start()
-        spec = self._follower.orders.spec
-        self._reader, self._ledger = Reader(node, run.run_id, spec.instance if spec else None), Ledger()
+        self._census = Census(node, run.run_id, self._follower.orders.spec, Ledger())
         self._seen = RunStatus(run_id=run.run_id, coordinator_alive=False, updated_at=time.time())
 
     def status(self) -> RunStatus:
         summary = self._summary()
-        reading, now = self._reader.read(), time.time()
-        for peer_id, report in reading.reports:
-            self._ledger.record(peer_id, report, now, watching=False)
-        facts = {"complete": reading.complete, "rejected": dict(Counter(self._seen.rejected) + reading.rejected)}
-        status = self._seen = fold(self._ledger, self._seen.model_copy(update=facts), now)
+        status = self._seen = self._census.take(self._seen)[0]
+        now = status.updated_at
         orders = self._follower.orders
         if summary is not None and orders.spec is not None and summary.instance == orders.spec.instance:
             patience = 3 * (orders.spec.report_period + orders.spec.refresh_period) + CLOCK_TOLERANCE

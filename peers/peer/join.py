@@ -1,8 +1,10 @@
 from collections.abc import Sequence
 from os import PathLike
 
+from swarmpulse.peers.guards.hardware import log_hardware
 from swarmpulse.peers.peer.options import PeerOptions
 from swarmpulse.peers.peer.peer import Peer
+from swarmpulse.swarm.options import Duration
 
 
 def join(
@@ -19,11 +21,20 @@ def join(
     use_auto_relay: bool = False,
     use_ipfs: bool = False,
     nat_port_map: bool = False,
-    join_timeout: float | str | None = None,
+    join_timeout: Duration | None = None,
+    time_limit: Duration | None = None,
+    pre_terminate_time: Duration | None = None,
+    stock_records: bool = False,
+    stop_on_nan: bool = True,
+    dht: object = None,
 ) -> Peer:
-    """Join a run. The keywords are the flags of `swarmpulse peer`.
+    """Join a run. The keywords are the flags of `swarmpulse peer`. Under torchrun, every rank must call this.
+
+    `dht` is a running `hivemind.DHT` of your own, to use instead of a new one.
 
     Raises `ConfigError` for a bad argument and `JoinError` if the run cannot be reached. Once it has returned, no
     network failure raises.
     """
-    return Peer(PeerOptions.parse(locals()))
+    peer = Peer(PeerOptions.parse(locals()))
+    log_hardware()
+    return peer

@@ -7,8 +7,9 @@ from contextlib import ExitStack
 from loguru import logger
 
 from swarmpulse.peers.peer.options import PeerOptions
+from swarmpulse.swarm.closing import quietly_closing
 from swarmpulse.swarm.discovery import discover, flags_for
-from swarmpulse.swarm.entry import announce, enter, print_join_line, start_peer_node
+from swarmpulse.swarm.entry import announce, attach_node, enter, print_join_line, start_peer_node
 from swarmpulse.swarm.errors import JoinError
 from swarmpulse.swarm.folder import StateFolder
 from swarmpulse.swarm.follower import Follower
@@ -22,16 +23,20 @@ class Membership:
         self.folder = StateFolder.claim(options.state_dir, "peer")
         stack.callback(self.folder.close)
         self.identity = self.folder.identity(options.identity_path)
-        self.node = start_peer_node(self.folder, options, client_mode=options.client_mode)
-        stack.callback(self.node.close)
-        self._seeds = enter(self.node, options.initial_peers, options.join_timeout)
+        if options.dht is None:
+            node = start_peer_node(self.folder, options, client_mode=options.client_mode)
+        else:
+            node = attach_node(options.dht)
+        self.node = stack.enter_context(quietly_closing(node, "the DHT node"))
+        seeds = options.initial_peers or [str(address) for address in node.dht.initial_peers or ()]
+        self._seeds = enter(node, seeds, options.join_timeout) if seeds else []
         self.run = discover(
             self.node,
             self._seeds,
             run_id=options.run_id,
             owner=options.coordinator,
             remembered=self.folder.memory.owners,
-            timeout=options.join_timeout,
+            timeout=options.join_timeout if seeds else 0,
             need_owner=need_spec,
         )
         self.follower = Follower(self.node, self.run, on_orders)

@@ -1,17 +1,25 @@
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
+from swarmpulse.peers.guards.limits import LimitOptions
 from swarmpulse.swarm.options import NodeOptions, OwnerId
 
 
-class PeerOptions(NodeOptions):
+class PeerOptions(LimitOptions, NodeOptions):
     coordinator: OwnerId | None = Field(None, description="the ID of the only coordinator to obey")
     name: Annotated[str, StringConstraints(max_length=64)] | None = Field(None, description="how others see you")
     client_mode: bool = Field(False, description="accept no incoming connections, as behind a firewall")
+    stock_records: bool = Field(False, description="also write the record that hivemind's stock monitor reads")
+    stop_on_nan: bool = True
+    dht: Any = None
 
     @model_validator(mode="after")
     def _joins_something(self) -> Self:
-        if not self.initial_peers:
+        if self.dht is not None:
+            for name in "host_maddrs", "announce_maddrs", "client_mode", "use_auto_relay", "nat_port_map":
+                if getattr(self, name):
+                    raise ValueError(f"{name} has no effect beside dht. Give it to hivemind.DHT instead")
+        elif not self.initial_peers:
             raise ValueError("--initial_peers is required. Paste the join line that the coordinator or a peer prints")
         return self

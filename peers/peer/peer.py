@@ -1,122 +1,104 @@
 """The handle that a training loop holds."""
 
+import hashlib
 import time
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, SupportsFloat, SupportsInt
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 from loguru import logger
 
-from swarmpulse.peers.peer.batches import Batch
-from swarmpulse.peers.peer.membership import Membership
+from swarmpulse.peers.guards.guard import OUT_OF_TIME, Guard, open_limits, open_peers
+from swarmpulse.peers.peer.delegate import Delegate
 from swarmpulse.peers.peer.options import PeerOptions
 from swarmpulse.peers.peer.reporter import Reporter
-from swarmpulse.peers.peer.signals import INTERRUPTED, halting_on_signals
-from swarmpulse.schemas.report import PeerState, Report
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.task import Task
-from swarmpulse.swarm.core.orders import EXIT_CODES, Halt, Orders
-from swarmpulse.swarm.errors import ConfigError
-from swarmpulse.swarm.publisher import Publisher
-from swarmpulse.swarm.worker import Worker
+from swarmpulse.swarm.closing import before_exit
+from swarmpulse.swarm.core.orders import Halt
+from swarmpulse.swarm.errors import ConfigError, JoinError, SwarmpulseError, gist
 
 if TYPE_CHECKING:
     import torch
 
-    from swarmpulse.swarm.hive.optimizer import SwarmOptimizer
 
-_SENTRY_PERIOD = 0.2
-_MAX_SKIPPED_BATCHES = 20  # a gradient scaler needs fewer to find its scale
+@dataclass(frozen=True)
+class _Joined:
+    """What rank 0 tells the others. It stays empty on those that Lightning launches after the join."""
+
+    id: str = ""
+    run_id: str = ""
+    state_dir: Path = Path()
+    addresses: tuple[str, ...] = ()
+    join_line: str | None = None
+    spec: RunSpec | None = None
+    already_ended: str | None = None
 
 
-class Peer:
+class Peer(Guard):
     """A member of a run. Get one from `swarmpulse.join`, and close it, best with `with`."""
 
     def __init__(self, options: PeerOptions, *, need_spec: bool = False) -> None:
-        self._reporter = Reporter(options.name)
-        self._state: PeerState = "syncing"
-        self._halt: Halt | None = None
-        self._optimizer: SwarmOptimizer | None = None
-        self._publisher: Publisher | None = None
-        with ExitStack() as stack:
-            self._member = member = Membership(options, stack, self._report_now, need_spec)
-            self.id: str = member.identity.id
-            self.run_id: str = member.run.run_id
-            self.state_dir: Path = member.folder.path
-            self.addresses: list[str] = member.node.addresses()
-            self.join_line: str | None = None
-            if reason := member.ended_reason():
-                self._halt, self._state = Halt("already_ended", f"the run had already ended: {reason}"), "stopping"
-                logger.info("There is nothing to do, because {}.", self._halt.reason)
+        super().__init__(options.own_limit(), stop_on_nan=options.stop_on_nan)
+        self._reporter = Reporter(self._tally, options.name)
+        self._delegate: Delegate | None = None
+        self._optimizer: Any = None
+        self._sync_ranks: Callable[[], object] = lambda: None
+        self._was_paused = False
+        with self._stack as stack:
+            joined = self._ranks.share(self._join(options, need_spec) if self._ranks.rank == 0 else _Joined())
+            if isinstance(joined, SwarmpulseError):
+                raise joined
+            if joined.already_ended is None:
+                self.halt_on_signals()
             else:
-                stack.enter_context(halting_on_signals(self._end))
-                self.join_line = member.announce()
-                self._publisher = Publisher(member.node, member.identity, self.run_id, self._compose)
-                self._publisher.start()
-                stack.callback(self._publisher.close)
+                self._halt = self._cause = Halt("already_ended", f"the run had already ended: {joined.already_ended}")
+                logger.info("There is nothing to do, because {}.", self._halt.reason)
+            open_peers.append(self)
+            stack.callback(open_peers.remove, self)
             self._stack = stack.pop_all()
-        from swarmpulse.swarm.hive.children import before_exit
+        self.id, self.run_id, self.state_dir = joined.id, joined.run_id, joined.state_dir
+        self.addresses, self.join_line, self._first_spec = list(joined.addresses), joined.join_line, joined.spec
+        self.train_state.max_steps = joined.spec.max_steps if joined.spec else None
+        before_exit(lambda: self._close(in_step=self._halt is not None))
 
-        before_exit(self.close)
+    def _join(self, options: PeerOptions, need_spec: bool) -> _Joined | SwarmpulseError:
+        """A failure is returned, so that it can be raised on every rank."""
+        try:
+            self._delegate = delegate = Delegate(options, self._reporter, self._tally, self._stack, need_spec)
+            member = delegate.member
+            place = member.identity.id, member.run.run_id, member.folder.path, tuple(member.node.addresses())
+            return _Joined(*place, delegate.join_line, delegate.orders.spec, delegate.already_ended)
+        except SwarmpulseError as error:
+            return error
+        except Exception as error:
+            if self._ranks.size == 1:
+                raise
+            return JoinError(f"Rank 0 could not join: {type(error).__name__}: {gist(error)}")
 
-    def report(
-        self,
-        *,
-        step: SupportsInt,
-        loss: SupportsFloat | None = None,
-        samples: SupportsInt = 0,
-        tokens: SupportsInt | None = None,
-    ) -> None:
-        """Count one batch, whose mean loss is `loss`. This waits neither for the network nor for a GPU."""
-        self._reporter.add(Batch.capture(step, loss, samples, tokens, time.monotonic()))
-        if self._state == "syncing":
-            self._become("training")
+    def report_evaluation(self, loss: SupportsFloat, *, samples: int = 0) -> None:
+        """Publish the mean loss of an evaluation over `samples`. Under several ranks, rank 0's counts."""
+        self._reporter.add_evaluation(float(loss), int(samples))
 
-    def should_stop(self) -> bool:
-        """Whether to leave the training loop. It waits here while the run is paused."""
-        if self._state in ("stopping", "left"):
-            return True
-        while self._review() is None and self._orders.paused:
-            self._become("paused")
-            self._member.follower.wait_for(lambda orders: not orders.paused, _SENTRY_PERIOD)
-        if self._halt is not None:
-            self._wind_up(self._halt)
-            return True
-        if self._state == "paused":
-            self._reporter.forget_pace()
-            self._become("training")
-        self._acknowledge()
-        return False
-
-    @property
-    def should_save(self) -> bool:
-        """False when saving would put something worse in the place of the last checkpoint."""
-        self._reporter.wait_for_device()
-        if self._reporter.non_finite_at is not None:
-            self._review()
-            return False
-        return self._halt is None or self._halt.ending not in ("diverged", "already_ended")
-
-    @property
-    def exit_code(self) -> int:
-        return EXIT_CODES[self._halt.ending] if self._halt else 0
-
-    @property
-    def reason(self) -> str | None:
-        """Why training ended, once it has."""
-        return self._halt.reason if self._halt else None
+    def report_metrics(self, metrics: Mapping[str, SupportsFloat]) -> None:
+        """Publish up to eight numbers of your own. Each stands until it is reported again."""
+        self._reporter.add_metrics(metrics)
 
     @property
     def spec(self) -> RunSpec | None:
         """The coordinator's description of the run, if there is one."""
-        return self._orders.spec
+        return self._delegate.orders.spec if self._delegate else self._first_spec
+
+    @property
+    def seed(self) -> int:
+        """A seed for this peer's data order. It lasts across restarts, and is the same on all its ranks."""
+        return int.from_bytes(hashlib.sha256(self.id.encode()).digest()[:4]) // 2
 
     @property
     def device(self) -> str | None:
-        """What this peer trains on, as others see it. It is None unless you set it."""
+        """What this peer trains on, as others see it. It is None until you or a callback sets it."""
         return self._reporter.device
 
     @device.setter
@@ -132,8 +114,8 @@ class Peer:
         params: Iterable[Any] | None = None,
         state_dict: dict[str, Any] | None = None,
         **options: Any,
-    ) -> "SwarmOptimizer":
-        """A `hivemind.Optimizer` for `model`, which now holds the swarm's current weights.
+    ) -> Any:
+        """A `hivemind.Optimizer` for `model`, which now holds the swarm's current weights. Every rank must ask.
 
         `optimizer` and `scheduler` are factories; the default is AdamW at the task's learning rate. `options` go to
         hivemind, such as `batch_size_per_step`. The run's task gives the target batch size, compression and timing.
@@ -141,123 +123,69 @@ class Peer:
         """
         import torch
 
-        from swarmpulse.swarm.hive.optimizer import SwarmOptimizer
+        from swarmpulse.peers.peer.mirror import Mirror, MirrorOptimizer
 
         if self._optimizer is not None:
             raise ConfigError("This peer already has an optimizer. To train two models, join once for each.")
         if isinstance(optimizer, torch.optim.Optimizer):
             raise ConfigError("Pass a function that builds the optimizer: lambda params: torch.optim.SGD(params, 0.1)")
-        task = self.spec.task if self.spec else Task()
-        settings: dict[str, Any] = {"lr": task.optimizer.learning_rate, "weight_decay": task.optimizer.weight_decay}
-        self._optimizer = SwarmOptimizer(
-            self._member.node,
-            self.run_id,
-            task,
-            self._on_download,
-            params=[each for each in model.parameters() if each.requires_grad] if params is None else list(params),
-            optimizer=optimizer or partial(torch.optim.AdamW, **settings),
-            scheduler=scheduler,
-            **options,
-        )
-        self._stack.callback(self._optimizer.shutdown)
-        self._reporter.averaging = True
-        sentry = Worker("sentry", self._stand_sentry)
-        sentry.start()
-        self._stack.callback(sentry.close)
-        if state_dict is not None:
-            self._optimizer.load_state_dict(state_dict)
-        self._optimizer.load_state_from_peers()
-        return self._optimizer
+        groups = [each for each in model.parameters() if each.requires_grad] if params is None else list(params)
+        groups = [{**each, "params": list(each["params"])} if isinstance(each, dict) else each for each in groups]
+        flat = [tensor for each in groups for tensor in (each["params"] if isinstance(each, dict) else [each])]
+        mirror = Mirror(self._ranks, flat) if self._ranks.connect() else None
+        if mirror is not None and self._ranks.rank != 0:
+            made: Any = MirrorOptimizer(groups, mirror)
+            self._sync_ranks = made.sync
+        else:
+            assert self._delegate is not None
+            choice = (self.spec.task if self.spec else Task()).optimizer
+            adamw = partial(torch.optim.AdamW, lr=choice.learning_rate, weight_decay=choice.weight_decay)
+            options |= {"params": groups, "optimizer": optimizer or adamw, "scheduler": scheduler}
+            made = self._delegate.start_averaging(self._find_cause, ranks=self._ranks.size, **options)
+            if state_dict is not None:
+                made.load_state_dict(state_dict)
+            made.load_state_from_peers()
+            if mirror is not None:
+                made.after_step = self._sync_ranks = lambda: mirror.sync(made.local_epoch)
+        self._optimizer = made
+        self._sync_ranks()
+        return made
 
-    def close(self) -> None:
-        """Say goodbye, and end every process and thread that the peer started."""
-        if self._state == "left":
-            return
-        with self._stack:
-            self._reporter.wait_for_device()
-            if self._reporter.non_finite_at is not None:
-                self._review()
-            self._reporter.ending = self._halt.ending if self._halt else "finished"
-            self._state = "left"
+    def _find_cause(self) -> Halt | None:
+        if any(time.time() >= limit.stop_time for limit in open_limits):
+            self._end(OUT_OF_TIME)
+        self._review()
+        return self._halt or self._cause
 
-    def __enter__(self) -> Self:
-        return self
+    def _counted(self) -> None:
+        if self._delegate is not None and self._delegate.state == "syncing":
+            self._delegate.become("training")
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if isinstance(error, KeyboardInterrupt):
-            self._end(INTERRUPTED)
-        elif isinstance(error, Exception):
-            self._end(Halt("failed", f"training raised {type(error).__name__}"))
-        self.close()
-
-    @property
-    def _orders(self) -> Orders:
-        return self._member.follower.orders
-
-    def _end(self, halt: Halt) -> None:
-        """The first cause stands. Signal handlers call this, so it takes no lock."""
-        self._halt = self._halt or halt
-
-    def _review(self) -> Halt | None:
-        optimizer = self._optimizer
-        if self._reporter.non_finite_at is not None:
-            self._end(Halt("diverged", f"the loss was not finite at step {self._reporter.non_finite_at}"))
-        elif optimizer is not None and optimizer.skipped_in_a_row >= _MAX_SKIPPED_BATCHES:
-            self._end(Halt("diverged", f"{_MAX_SKIPPED_BATCHES} gradients in a row were not finite"))
-        elif optimizer is not None and not self._member.node.alive:
-            self._end(Halt("disconnected", "the network process died, so averaging cannot go on"))
-        elif halt := self._orders.halt(time.time(), optimizer.completed_step if optimizer else None):
+    def _review(self) -> None:
+        super()._review()
+        if self._delegate is not None and (halt := self._delegate.review()):
             self._end(halt)
-        return self._halt
 
-    def _stand_sentry(self) -> float:
-        """An averaging round can hold the training thread for minutes, so the orders are also watched from here."""
-        assert self._optimizer is not None
-        if halt := self._review():
-            self._optimizer.give_up(at_once=not halt.shared or self._orders.time_to_settle(time.time()) <= 0)
-        if self._orders.stop is not None:
-            self._acknowledge()
-        return _SENTRY_PERIOD
+    def _is_paused(self) -> bool:
+        return self._delegate is not None and self._delegate.orders.paused
+
+    def _carry_on(self, paused: bool) -> None:
+        if paused:
+            self._find_cause()
+        if self._was_paused and not paused:
+            with self._tally.current() as meter:
+                meter.forget_pace()
+        if (delegate := self._delegate) is not None:
+            delegate.become("paused" if paused else "training" if self._was_paused else delegate.state)
+        self._was_paused = paused
 
     def _wind_up(self, halt: Halt) -> None:
-        logger.info("Stopping: {}.", halt.reason)
-        self._reporter.ending = halt.ending
-        self._become("stopping")
-        optimizer, spec = self._optimizer, self.spec
-        if optimizer is None or spec is None or not halt.shared:
-            return
-        from swarmpulse.swarm.hive.settling import settle
+        if self._delegate is not None:
+            self._delegate.wind_up(halt)
+        if halt.shared:
+            self._sync_ranks()
 
-        optimizer.give_up(at_once=False)
-        # A straggler's last step may wait out two rounds.
-        if not settle(optimizer, min(3 * optimizer.averaging_timeout, self._orders.time_to_settle(time.time()))):
-            logger.warning("Not every peer confirmed the final weights in time, so theirs may differ from ours.")
-        self._reporter.jump_to(optimizer.local_epoch)
-        if halt.ending == "target":  # we may have seen it before the coordinator did
-            self._member.follower.wait_for(lambda orders: orders.stop, 2 * spec.refresh_period + 1)
-        self._acknowledge()
-
-    def _become(self, state: PeerState) -> None:
-        if state != self._state:
-            self._state = state
-            self._report_now()
-        self._acknowledge()
-
-    def _acknowledge(self) -> None:
-        decision = self._orders.decision
-        if decision is not None and decision.number > self._reporter.obeyed:
-            self._reporter.obeyed = decision.number
-            logger.info("The coordinator says {}: {}.", decision.action, decision.reason)
-            self._report_now()
-
-    def _report_now(self) -> None:
-        if self._publisher is not None:
-            self._publisher.nudge()
-
-    def _on_download(self) -> None:
-        if self._optimizer is not None:
-            self._reporter.jump_to(self._optimizer.local_epoch)
-
-    def _compose(self, periodic: bool) -> Report:
-        downloading = self._state == "training" and self._optimizer is not None and self._optimizer.downloading
-        return self._reporter.compose("syncing" if downloading else self._state, self.spec, periodic)
+    def _leave(self) -> None:
+        self._reporter.ending = self._halt.ending if self._halt else "finished"
+        if self._delegate is not None:
+            self._delegate.state = "left"

@@ -2,55 +2,51 @@
 
 import math
 import secrets
-import threading
 import time
-from collections import deque
+from collections.abc import Mapping
+from typing import SupportsFloat
 
-from swarmpulse.peers.peer.batches import Batch
-from swarmpulse.schemas.report import Ending, PeerState, Report
-from swarmpulse.schemas.spec import RunSpec
-from swarmpulse.swarm.core.meter import Meter
+from pydantic import TypeAdapter, ValidationError
 
-_DEFAULT_PERIOD: float = RunSpec.model_fields["report_period"].default
+from swarmpulse.peers.guards.tally import Tally
+from swarmpulse.schemas.base import MAX_MAGNITUDE
+from swarmpulse.schemas.report import MAX_USER_METRICS, Ending, Evaluation, PeerState, Report, UserMetrics
+from swarmpulse.schemas.spec import DEFAULT_REPORT_PERIOD, RunSpec
+
+_USER_METRICS: TypeAdapter[UserMetrics] = TypeAdapter(UserMetrics)
 
 
 class Reporter:
-    def __init__(self, name: str | None) -> None:
-        self.name = name
+    def __init__(self, tally: Tally, name: str | None) -> None:
         self.device: str | None = None
         self.averaging = False
+        self.stock_id: str | None = None
         self.obeyed = 0
         self.ending: Ending | None = None
-        self.non_finite_at: int | None = None
-        """The first step whose loss was NaN or infinite."""
-        self._meter = Meter(_DEFAULT_PERIOD)
-        self._arriving: deque[Batch] = deque()
+        self._tally, self._name = tally, name
+        self._evaluation: Evaluation | None = None
+        self._user_metrics: dict[str, float] = {}
         self._launch, self._sequence = secrets.token_hex(8), 0
-        self._lock = threading.Lock()  # never held across I/O or a wait for the GPU
 
-    def add(self, batch: Batch) -> None:
-        with self._lock:
-            self._arriving.append(batch)
-            self._count_arrived()
+    def add_evaluation(self, loss: float, samples: int) -> None:
+        with self._tally.current() as state:
+            state.end_evaluation(loss)
+            self._evaluation = Evaluation(step=state.step, loss=loss, samples=samples) if _travels(loss) else None
 
-    def wait_for_device(self) -> None:
-        for batch in list(self._arriving):
-            batch.wait()
-        with self._lock:
-            self._count_arrived()
-
-    def jump_to(self, step: int) -> None:
-        with self._lock:
-            self._meter.jump_to(step)
-
-    def forget_pace(self) -> None:
-        with self._lock:
-            self._meter.forget_pace()
+    def add_metrics(self, metrics: Mapping[str, SupportsFloat]) -> None:
+        """A value that is not finite withdraws its metric."""
+        merged = self._user_metrics | {name: float(value) for name, value in metrics.items()}
+        try:
+            self._user_metrics = _USER_METRICS.validate_python({k: v for k, v in merged.items() if _travels(v)})
+        except ValidationError:
+            raise ValueError(
+                f"A peer reports up to {MAX_USER_METRICS} metrics, each named with up to 32 letters, digits or _./-, "
+                f"but these are {list(merged)!r:.400}"
+            ) from None
 
     def compose(self, state: PeerState, spec: RunSpec | None, periodic: bool) -> Report:
-        period, meter = spec.report_period if spec else _DEFAULT_PERIOD, self._meter
-        with self._lock:
-            self._count_arrived()
+        period = spec.report_period if spec else DEFAULT_REPORT_PERIOD
+        with self._tally.current() as meter:
             self._sequence += 1
             now = time.monotonic()
             meter.set_period(period)
@@ -61,14 +57,17 @@ class Reporter:
                 period=period,
                 state=state,
                 instance=spec.instance if spec else None,
-                name=self.name,
+                name=self._name,
                 device=self.device[:64] if self.device else None,
                 averaging=self.averaging,
+                stock_id=self.stock_id,
                 metrics=meter.metrics(now),
                 samples_total=meter.samples_total,
                 tokens_total=meter.tokens_total,
                 steps_per_second=meter.steps.per_second(now),
                 tokens_per_second=meter.tokens.per_second(now),
+                evaluation=self._evaluation,
+                user_metrics=self._user_metrics or None,
                 obeyed=self.obeyed,
                 ending=self.ending,
             )
@@ -76,12 +75,6 @@ class Reporter:
                 meter.close_window()
         return report
 
-    def _count_arrived(self) -> None:
-        while self._arriving and self._arriving[0].arrived():
-            batch = self._arriving.popleft()
-            loss, samples, tokens = batch.read()
-            if loss is not None and not math.isfinite(loss):
-                loss = None
-                if self.non_finite_at is None:
-                    self.non_finite_at = batch.step
-            self._meter.add(batch.step, loss, samples, tokens, batch.at)
+
+def _travels(value: float) -> bool:
+    return math.isfinite(value) and abs(value) <= MAX_MAGNITUDE

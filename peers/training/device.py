@@ -13,7 +13,3 @@ def choose_device(wanted: str | None) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ConfigError(f"--device {wanted!r:.40} cannot be used: {gist(error)}. Try --device cpu.") from None
     return torch.device(wanted)
-
-
-def describe(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type

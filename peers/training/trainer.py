@@ -11,12 +11,12 @@ import torch
 import transformers
 from loguru import logger
 
+from swarmpulse.peers.guards.hardware import describe, log_hardware
 from swarmpulse.peers.peer.peer import Peer
 from swarmpulse.peers.training.architecture import load_config, load_tokenizer
 from swarmpulse.peers.training.batching import batches
 from swarmpulse.peers.training.checkpoint import Checkpoints
 from swarmpulse.peers.training.corpus import documents
-from swarmpulse.peers.training.device import describe
 from swarmpulse.peers.training.model import initial_model
 from swarmpulse.peers.training.options import TrainerOptions
 from swarmpulse.schemas.spec import RunSpec
@@ -35,6 +35,7 @@ class Trainer:
         task, rng = spec.task, random.Random()  # seeded by the system: no two peers, and no two launches, see the same
         self._peer, self._device = peer, device
         peer.device = describe(device)
+        log_hardware(device, torch.float32)
         text = documents(task, options.data, rng)
         self._tokenizer = load_tokenizer(task.model)
         size = min(options.batch_size, task.target_batch_size)
@@ -93,7 +94,7 @@ class Trainer:
             logger.warning("{}", error)
 
     def _save(self) -> None:
-        if not self._peer.should_save or not all(each.isfinite().all() for each in self._model.parameters()):
+        if not self._peer.check_weights(self._model.parameters()):
             logger.warning("These weights are not saved, so that the last good checkpoint stays.")
             return
         step = self._optimizer.local_epoch

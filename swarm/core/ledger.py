@@ -45,6 +45,11 @@ class Account:
         return state if state == "left" or self.is_recent(now) else "lost"
 
 
+def is_stock(peer_id: str) -> bool:
+    """Our peers' IDs hold an Ed25519 key. A stock trainer's is the hash of an RSA key."""
+    return peer_id.startswith("Qm")
+
+
 def total(counts: Iterable[int | None]) -> int | None:
     """The sum of the known counts, or None if none is known."""
     known = [count for count in counts if count is not None]
@@ -54,11 +59,16 @@ def total(counts: Iterable[int | None]) -> int | None:
 class Ledger:
     def __init__(self, launches: Iterable[Launch] = ()) -> None:
         self._accounts: dict[str, Account] = {}
+        self.stock_ids: set[str] = set()
+        """Signers of stock records who are our own peers, and are counted as those."""
         for launch in sorted(launches, key=lambda launch: launch.heard_at):
             self._enter(launch)
 
     def __iter__(self) -> Iterator[Account]:
-        return iter(self._accounts.values())
+        return (account for peer_id, account in self._accounts.items() if peer_id not in self.stock_ids)
+
+    def latest_report(self, peer_id: str) -> Report | None:
+        return self._accounts[peer_id].latest.report if peer_id in self._accounts else None
 
     def record(self, peer_id: str, report: Report, now: float, *, watching: bool) -> Launch | None:
         """Enter a report, and return its launch if it was news.
@@ -78,6 +88,8 @@ class Ledger:
     def _enter(self, launch: Launch) -> None:
         account = self._accounts.setdefault(launch.peer_id, Account(launch))
         account.launches[launch.report.launch] = launch
+        if launch.report.stock_id is not None and is_stock(launch.report.stock_id):
+            self.stock_ids.add(launch.report.stock_id)
         latest = account.latest
         # The sender's clock orders its launches, unless it has stepped back and only an "earlier" one still reports.
         if (

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from swarmpulse.schemas.base import MAX_COUNT, MAX_MAGNITUDE
 from swarmpulse.schemas.report import LocalMetrics
+from swarmpulse.schemas.spec import DEFAULT_REPORT_PERIOD
 from swarmpulse.swarm.core.pace import Pace
 
 HORIZON_IN_PERIODS = 6
@@ -18,8 +19,9 @@ class _Window:
 
 
 class Meter:
-    def __init__(self, report_period: float) -> None:
-        self.step: int | None = None
+    def __init__(self, report_period: float = DEFAULT_REPORT_PERIOD) -> None:
+        self.step = 0
+        self._has_step = False
         self.samples_total = 0
         self.tokens_total: int | None = None
         self.steps, self.samples, self.tokens = (Pace(HORIZON_IN_PERIODS * report_period) for _ in range(3))
@@ -31,7 +33,7 @@ class Meter:
 
     def add(self, step: int, loss: float | None, samples: int, tokens: int | None, now: float) -> None:
         """Count one batch. `loss` is its mean, and finite."""
-        self.step = step
+        self.step, self._has_step = step, True
         self.steps.observe(step, now)
         self.samples_total = min(self.samples_total + samples, MAX_COUNT)
         self.samples.observe(self.samples_total, now)
@@ -46,7 +48,7 @@ class Meter:
 
     def jump_to(self, step: int) -> None:
         """Take a step that was downloaded rather than trained, which says nothing about speed."""
-        self.step = step
+        self.step, self._has_step = step, True
         self.steps.reset()
 
     def forget_pace(self) -> None:
@@ -56,7 +58,7 @@ class Meter:
 
     def metrics(self, now: float) -> LocalMetrics | None:
         """The batches since `close_window`. During a slow step there are none, and the window before is repeated."""
-        if self.step is None:
+        if not self._has_step:
             return None
         window = self._open if self._open.batches else self._closed
         return LocalMetrics(

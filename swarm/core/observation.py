@@ -32,6 +32,9 @@ def add_history(seen: RunStatus, summary: Summary) -> RunStatus:
         update={
             "step": kept.step if seen.step is None else seen.step,
             "loss": kept.loss if seen.loss is None else seen.loss,
+            **({} if seen.eval_loss is not None else kept.model_dump(include={"eval_loss", "eval_perplexity"})),
+            "user_metrics": seen.user_metrics or kept.user_metrics,
+            "totals_estimated": seen.totals_estimated or kept.totals_estimated,
             "samples_total": max(kept.samples_total, sum(peer.samples_total for peer in peers.values())),
             "tokens_total": _larger(kept.tokens_total, total(peer.tokens_total for peer in peers.values())),
             "peers": by_contribution(peers.values()),

@@ -1,16 +1,20 @@
 """From the ledger to the figures that people see."""
 
+from collections import defaultdict
 from collections.abc import Iterable
+from statistics import median
 from typing import Any
 
-from swarmpulse.schemas.report import LocalMetrics, Report
+from swarmpulse.schemas.report import LocalMetrics, Report, perplexity_of
 from swarmpulse.schemas.status import PeerStatus, RunStatus
 from swarmpulse.swarm.core.consensus import far_above, loss_outliers, reached_by_majority
 from swarmpulse.swarm.core.eta import progress_and_eta
-from swarmpulse.swarm.core.ledger import Account, Ledger, total
+from swarmpulse.swarm.core.ledger import Account, Ledger, is_stock, total
 from swarmpulse.swarm.core.orders import Orders
 
 GONE = ("left", "lost")
+STOCK_FLAGS = ["cannot_obey", "estimated_total"]
+_MAX_METRIC_NAMES = 16
 
 
 def fold(ledger: Ledger, previous: RunStatus, now: float) -> RunStatus:
@@ -35,6 +39,9 @@ def fold(ledger: Ledger, previous: RunStatus, now: float) -> RunStatus:
             "tokens_per_second": sum(each.tokens_per_second or 0 for each in working) or None,
             "samples_total": sum(peer.samples_total for peer in peers),
             "tokens_total": total(peer.tokens_total for peer in peers),
+            "totals_estimated": any(is_stock(peer.id) for peer in peers),
+            **_evaluation(voters),
+            **_user_metrics(voters),
             "active_peers": sum(peer.state not in GONE for peer in peers),
             "updated_at": now,
             "peers": by_contribution(peers),
@@ -89,7 +96,29 @@ def _weighted_loss(windows: Iterable[LocalMetrics]) -> float | None:
     pairs = [
         (each.mean_loss, each.samples_accumulated or each.mini_steps) for each in windows if each.mean_loss is not None
     ]
-    return sum(loss * weight for loss, weight in pairs) / sum(weight for _, weight in pairs) if pairs else None
+    return _weighted_mean(pairs)
+
+
+def _evaluation(voters: dict[str, Report]) -> dict[str, float | None]:
+    """Perplexity follows from the mean loss: a mean of perplexities would be another number."""
+    latest = {peer: report.evaluation for peer, report in voters.items() if report.evaluation}
+    outliers = loss_outliers({peer: each.loss for peer, each in latest.items()})
+    loss = _weighted_mean([(each.loss, each.samples or 1) for peer, each in latest.items() if peer not in outliers])
+    return {} if loss is None else {"eval_loss": loss, "eval_perplexity": perplexity_of(loss)}
+
+
+def _user_metrics(voters: dict[str, Report]) -> dict[str, dict[str, float]]:
+    """The median of each of the most widely reported names: nothing is known about their scale."""
+    values = defaultdict(list)
+    for report in voters.values():
+        for name, value in (report.user_metrics or {}).items():
+            values[name].append(value)
+    names = sorted(values, key=lambda name: (-len(values[name]), name))[:_MAX_METRIC_NAMES]
+    return {"user_metrics": {name: median(values[name]) for name in sorted(names)}} if names else {}
+
+
+def _weighted_mean(pairs: list[tuple[float, int]]) -> float | None:
+    return sum(value * weight for value, weight in pairs) / sum(weight for _, weight in pairs) if pairs else None
 
 
 def _describe(account: Account, flags: dict[str, set[str]], now: float) -> PeerStatus:
@@ -107,5 +136,5 @@ def _describe(account: Account, flags: dict[str, set[str]], now: float) -> PeerS
         samples_total=account.samples,
         tokens_total=account.tokens,
         obeyed=report.obeyed,
-        flags=[flag for flag, flagged in flags.items() if peer_id in flagged],
+        flags=[flag for flag, flagged in flags.items() if peer_id in flagged] + STOCK_FLAGS * is_stock(peer_id),
     )

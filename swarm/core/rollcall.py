@@ -2,10 +2,15 @@
 
 from swarmpulse.schemas.decision import Decision
 from swarmpulse.schemas.status import PeerStatus, RunStatus
+from swarmpulse.swarm.core.ledger import is_stock
 from swarmpulse.swarm.core.orders import TIME_TO_REACH_STEP
 from swarmpulse.swarm.core.progress import GONE
 
 _TIME_TO_SAVE = 300.0
+
+
+def _can_answer(peer: PeerStatus) -> bool:
+    return peer.state not in GONE and not is_stock(peer.id)
 
 
 class RollCall:
@@ -14,10 +19,10 @@ class RollCall:
     def __init__(self, decision: Decision, ack_timeout: float, before: RunStatus, now: float) -> None:
         self.decision, self._ack_timeout, self._began = decision, ack_timeout, now
         self.closed = False
-        self._peers = {peer.id: peer for peer in before.peers if peer.state not in GONE}
+        self._peers = {peer.id: peer for peer in before.peers if _can_answer(peer)}
 
     def update(self, status: RunStatus) -> None:
-        self._peers |= {peer.id: peer for peer in status.peers if peer.id in self._peers or peer.state not in GONE}
+        self._peers |= {peer.id: peer for peer in status.peers if peer.id in self._peers or _can_answer(peer)}
 
     @property
     def answered(self) -> list[PeerStatus]:

@@ -17,9 +17,12 @@ from hivemind.p2p import PeerID
 from swarmpulse.schemas.calls import HELLO, MAX_OFFERS, WATCH, Hello, Offer
 from swarmpulse.swarm.addresses import most_reachable, parse_addresses, peer_id_in
 from swarmpulse.swarm.hive.channel import serve
+from swarmpulse.swarm.hive.children import LiveCalls
 from swarmpulse.swarm.hive.relay import Relay
 from swarmpulse.swarm.hive.replicas import Replicas
 from swarmpulse.swarm.hive.seeds import Seed
+from swarmpulse.swarm.hive.stock import Entry
+from swarmpulse.swarm.hive.stock_keys import StockKeys
 from swarmpulse.swarm.hive.storage import install_shelf
 from swarmpulse.swarm.identity import peer_id_of
 from swarmpulse.swarm.records import MAX_SIZE, Kind, Record, encode
@@ -47,7 +50,7 @@ class Agent:
     def __init__(self, node: DHTNode) -> None:
         self._node, self._client = node, node.p2p._client
         self._relay, self._replicas = Relay(node.p2p), Replicas(node)
-        self._shelf = self._relay.shelf
+        self._shelf, self._stock = self._relay.shelf, StockKeys(node, self._replicas)
         self._seeds: dict[str, Seed] = {}
         self._offer: Offer | None = None
         self._contact: PeerID | None = None
@@ -106,6 +109,15 @@ class Agent:
         fetched.complete &= not cut_off
         return fetched
 
+    async def publish_stock(self, entry: Entry) -> None:
+        await self._stock.store(entry)
+
+    async def fetch_stock(self, keys: list[bytes]) -> tuple[set[Entry], bool]:
+        return await self._stock.fetch(keys)
+
+    async def stock_key(self) -> object:
+        return self._stock.signing_key()
+
     async def fetch_control(self, keys: list[bytes], sources: list[str]) -> list[Record]:
         pulls = [
             asyncio.create_task(self._relay.pull_once(source, keys, _CALL_TIMEOUT)) for source in self._sources(sources)
@@ -137,7 +149,8 @@ class Agent:
     async def _fetch_shard(self, key: bytes, fetched: Fetched) -> None:
         asked = await self._replicas.nearest(key, REPORT_REPLICAS)
         we_hold_it = self._replicas.we_are_a_replica(key, asked, REPORT_REPLICAS)
-        answers = [values for values in await self._replicas.read(key, REPORT_REPLICAS) if values is not None]
+        replies = await self._replicas.read(key, REPORT_REPLICAS)
+        answers = [[entry.raw for entry in entries] for entries in replies if entries is not None]
         fetched.complete &= bool(answers) or we_hold_it
         answers.append([record.raw for record in self._shelf.under(key, time.time())])
         full = KEY_CAPACITY - 2 * MAX_SIZE[Kind.REPORT]  # such a replica may be turning peers away
@@ -146,7 +159,7 @@ class Agent:
 
     async def _read_control(self, key: bytes) -> None:
         """Shelve what the replicas hold, and give ours to them if none has it: hivemind re-replicates nothing."""
-        found = set().union(*filter(None, await self._replicas.read(key, CONTROL_REPLICAS)))
+        found = {entry.raw for entries in await self._replicas.read(key, CONTROL_REPLICAS) for entry in entries or ()}
         for raw in found:
             self._shelf.offer(key, raw, time.time())
         for record in self._shelf.under(key, time.time()):
@@ -197,15 +210,20 @@ class Agent:
             self._tasks[name] = asyncio.create_task(work)
 
     async def _run(self, connection: socket.socket) -> None:
+        control = self._client.control
+        control._pending_calls = LiveCalls(control._pending_calls)  # a user's own DHT does not have it yet
         install_shelf(self._node.protocol, self._shelf)
         handlers = (
             {} if self._node.protocol.client_mode else {HELLO: self._answer_hello, WATCH: self._relay.answer_watch}
         )
         for name, handler in handlers.items():
-            await self._client.add_unary_handler(name, handler)
+            if name in control.unary_handlers:  # from an earlier peer on a user's own DHT
+                control.unary_handlers[name] = handler
+            else:
+                await self._client.add_unary_handler(name, handler)
         self._start("sweep", self._sweep())
         self._start("serve", serve(self, connection))
-        daemon_gone = self._client.control._read_task
+        daemon_gone = control._read_task
         await asyncio.wait([self._tasks["serve"], daemon_gone], return_when=asyncio.FIRST_COMPLETED)
         for task in self._tasks.values():
             task.cancel()

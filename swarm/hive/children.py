@@ -1,4 +1,4 @@
-"""hivemind forks processes that would outlive a killed parent, and hang one that ends with an exception."""
+"""hivemind forks processes that would outlive a killed parent."""
 
 import contextlib
 import multiprocessing.util
@@ -9,7 +9,7 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,12 +46,6 @@ def kill_family(pid: int) -> None:
     """End a child that was forked in `tied_to_this_process`, and the daemon that it may have started."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, signal.SIGKILL)
-
-
-def before_exit(action: Callable[[], None]) -> None:
-    """Python joins hivemind's thread pools before it runs `atexit`, and they end only once `action` has run."""
-    owner = os.getpid()  # every forked child, a data loader's too, inherits the registration
-    threading._register_atexit(lambda: action() if os.getpid() == owner else None)  # type: ignore[attr-defined]
 
 
 class LiveCalls(dict[Any, Any]):

@@ -3,7 +3,7 @@
 import shutil
 import socket
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,10 +12,11 @@ from hivemind.dht.routing import DHTID
 
 from swarmpulse.schemas.base import printable
 from swarmpulse.schemas.calls import Hello, Offer
-from swarmpulse.swarm.errors import JoinError
+from swarmpulse.swarm.errors import ConfigError, JoinError
 from swarmpulse.swarm.hive.agent import Fetched, start_agent
 from swarmpulse.swarm.hive.channel import Channel
 from swarmpulse.swarm.hive.children import kill_family, make_socket_folder, tied_to_this_process
+from swarmpulse.swarm.hive.stock import Entry, StockSigner
 from swarmpulse.swarm.records import Record
 
 _STARTUP_TIMEOUT = 60.0  # hivemind's 15 s is too little for many laptops
@@ -23,11 +24,15 @@ _CALL_TIMEOUT = 30.0
 
 
 class Node:
-    """It listens on `host_maddrs`. With none it runs in client mode. Every call may raise `NodeDown`."""
+    """It listens on `host_maddrs`, or with none runs in client mode. Every call may raise `NodeDown`.
+
+    Given a user's running `dht`, it works inside that instead, and leaves it running.
+    """
 
     def __init__(
         self,
         *,
+        dht: object = None,
         identity_path: Path | None = None,
         host_maddrs: Sequence[str] = (),
         announce_maddrs: Sequence[str] = (),
@@ -35,10 +40,13 @@ class Node:
         use_auto_relay: bool = False,
         nat_port_map: bool = False,
     ) -> None:
-        self.client_mode = not host_maddrs
+        if dht is not None and not (isinstance(dht, DHT) and dht.is_alive()):
+            raise ConfigError(f"dht must be a running hivemind.DHT (made with start=True), not {dht!r:.80}.")
+        self._is_ours = dht is None
+        self.client_mode: bool = not host_maddrs if dht is None else dht.client_mode
         self.socket_folder = make_socket_folder()
         self._channel: Channel | None = None
-        self.dht = DHT(
+        self.dht = dht or DHT(
             start=False,
             client_mode=self.client_mode,
             no_listen=self.client_mode,
@@ -63,7 +71,8 @@ class Node:
     def _start(self) -> None:
         try:
             with tied_to_this_process(self.socket_folder):
-                self.dht.run_in_background(timeout=_STARTUP_TIMEOUT + 5)
+                if self._is_ours:
+                    self.dht.run_in_background(timeout=_STARTUP_TIMEOUT + 5)
         except Exception as error:
             raise JoinError(f"hivemind's network daemon did not start: {printable(str(error))}") from None
         ours, theirs = socket.socketpair()
@@ -115,6 +124,17 @@ class Node:
     def fetch_reports(self, keys: list[bytes]) -> Fetched:
         return cast(Fetched, self._call("fetch_reports", keys))
 
+    @cached_property
+    def stock_signer(self) -> StockSigner:
+        return StockSigner(self._call("stock_key"))
+
+    def publish_stock(self, entry: Entry) -> None:
+        self._call("publish_stock", entry)
+
+    def fetch_stock(self, keys: list[bytes]) -> tuple[set[Entry], bool]:
+        """The entries under these keys, unverified, and whether they could be read."""
+        return cast(tuple[set[Entry], bool], self._call("fetch_stock", keys))
+
     def fetch_control(self, keys: list[bytes], sources: list[str]) -> list[Record]:
         """The verified records under these keys, from their replicas, our seeds and `sources`."""
         return cast(list[Record], self._call("fetch_control", keys, sources))
@@ -130,7 +150,7 @@ class Node:
     def close(self) -> None:
         if self._channel is not None:
             self._channel.close()
-        if self.dht.pid is not None:
+        if self._is_ours and self.dht.pid is not None:
             if self._channel is not None:
                 self.dht.shutdown()
             kill_family(self.dht.pid)

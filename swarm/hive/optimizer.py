@@ -1,6 +1,5 @@
 """hivemind.Optimizer with its traps removed."""
 
-import asyncio
 import contextlib
 import signal
 import time
@@ -12,17 +11,15 @@ import hivemind
 import torch
 from hivemind.compression import Float16Compression, NoCompression, Uniform8BitQuantization
 from hivemind.optim.grad_averager import GradientAverager
-from hivemind.optim.progress_tracker import ProgressTracker
-from hivemind.utils.timed_storage import get_dht_time
 from loguru import logger
 
 from swarmpulse.schemas.task import Task
 from swarmpulse.swarm.hive.children import kill_family, tied_to_this_process
 from swarmpulse.swarm.hive.node import Node
 from swarmpulse.swarm.hive.rounds import make_interruptible
+from swarmpulse.swarm.hive.tracker import Tracker
 
 _COMPRESSIONS = {"none": NoCompression, "float16": Float16Compression, "uniform8bit": Uniform8BitQuantization}
-_GOODBYE_TIMEOUT = 3.0
 _CATCH_UP_TRIES = 3
 
 
@@ -34,15 +31,15 @@ class _Behind(Exception):
     """The same, because our group turned out to be at the later step in `args[0]`."""
 
 
-class _Tracker(ProgressTracker):
-    def run(self) -> None:
-        """hivemind's drops its event loop with tasks pending, and Python complains of each at exit."""
+class _Group(dict[str, Any]):
+    def __init__(self, values: dict[str, Any], on_new_rate: Callable[[], None]) -> None:
+        super().__init__(values)
+        self._on_new_rate = on_new_rate
 
-        async def track() -> None:
-            await asyncio.gather(self._progress_reporter(), self._progress_fetcher())
-            self.shutdown_complete.set()
-
-        asyncio.run(track())
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key == "lr" and value != self["lr"]:
+            self._on_new_rate()
+        super().__setitem__(key, value)
 
 
 def _settings(task: Task, overrides: dict[str, Any]) -> dict[str, Any]:
@@ -72,8 +69,15 @@ def _settings(task: Task, overrides: dict[str, Any]) -> dict[str, Any]:
 
 
 class SwarmOptimizer(hivemind.Optimizer):
-    def __init__(self, node: Node, run_id: str, task: Task, on_download: Callable[[], None], **options: Any) -> None:
+    def __init__(
+        self, node: Node, run_id: str, task: Task, on_download: Callable[[], None], *, ranks: int, **options: Any
+    ) -> None:
         self.defaults: dict[str, Any] = {}  # Lightning reads it
+        self.after_step: Callable[[], object] = lambda: None
+        self.seen_batch_size: int | None = None
+        """What a framework's callback has counted for this step. It serves when the user gives no batch size."""
+        self._ranks, self._warned_of_rate = ranks, False
+        options["tracker_opts"] = {"private_key": node.stock_signer.key, **options.get("tracker_opts", {})}
         self.completed_step = 0
         """`local_epoch` as of the last `step` that returned. `local_epoch` itself rises in the middle of one."""
         self.skipped_in_a_row = 0
@@ -101,15 +105,22 @@ class SwarmOptimizer(hivemind.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if self._giving_up:
-            return loss
+        batch_size = batch_size or self.batch_size_per_step or self.seen_batch_size
+        if batch_size is None:
+            raise ValueError("The swarm must know your batch size. Pass batch_size_per_step= to peer.optimizer().")
+        if not self._giving_up:
+            self._step(batch_size * self._ranks, **kwargs)
+        self.after_step()
+        return loss
+
+    def _step(self, batch_size: int, **kwargs: Any) -> None:
         if self._model_versions() != self._versions:
             self.take_model_weights()
         if "grad_scaler" not in kwargs and not self._gradients_are_finite():
             self.skipped_in_a_row += 1
             if self.skipped_in_a_row == 1:
                 logger.warning("Skipped a batch whose gradient is not finite: it would ruin every peer's weights.")
-            return loss
+            return
         self.skipped_in_a_row = 0
         try:
             with contextlib.suppress(_Abandoned):
@@ -117,7 +128,23 @@ class SwarmOptimizer(hivemind.Optimizer):
         except _Behind as behind:
             self._catch_up_beyond(behind.args[0])
         self.completed_step, self._versions = self.local_epoch, self._model_versions()
-        return loss
+
+    @property
+    def param_groups(self) -> tuple[dict[str, Any], ...]:
+        """Copies, as in hivemind. Trainer always builds a scheduler on them, which needs `initial_lr` to stay."""
+        return tuple(
+            _Group({"initial_lr": each.get("lr"), **each}, self._warn_of_rate) for each in super().param_groups
+        )
+
+    @property
+    def state(self) -> dict[Any, Any]:
+        """Copies too: Lightning would move the real ones to the GPU, away from the weights that they update."""
+        return {key: dict(each) if isinstance(each, dict) else each for key, each in super().state.items()}
+
+    def _warn_of_rate(self) -> None:
+        if not self._warned_of_rate:
+            self._warned_of_rate = True
+            logger.info("The learning rate follows the swarm's step, so only peer.optimizer(scheduler=...) sets it.")
 
     def load_state_from_peers(self, **kwargs: Any) -> None:
         self.downloading = True
@@ -134,6 +161,7 @@ class SwarmOptimizer(hivemind.Optimizer):
         self.opt.load_state_dict({**state_dict, "state": state})
         self.take_model_weights()
         self.tracker.report_local_progress(self.local_epoch, samples_accumulated=0)
+        self.tracker.global_progress.next_fetch_time = 0.0
         if not self.client_mode:
             self.state_averager.state_sharing_priority = self.local_epoch
         self._note_new_state()
@@ -148,8 +176,6 @@ class SwarmOptimizer(hivemind.Optimizer):
             averager.cancel_rounds(running_too=at_once)
             if at_once:
                 averager.abandoned.set()
-        if at_once:
-            self.tracker.shutdown_triggered.set()  # it holds a lock that `step` needs while it waits for the DHT
 
     def shutdown(self) -> None:
         if self._is_shut_down:
@@ -157,8 +183,7 @@ class SwarmOptimizer(hivemind.Optimizer):
         self._is_shut_down = True
         self.give_up(at_once=True)
         self.state_averager.allow_state_sharing = False
-        with contextlib.suppress(OSError):  # a timeout is one
-            self._say_goodbye()
+        self.tracker.shutdown()
         for averager in self._averagers:
             if averager.is_alive():
                 averager.shutdown()
@@ -166,20 +191,24 @@ class SwarmOptimizer(hivemind.Optimizer):
             averager.join()
         self.state_averager.step_executor.shutdown(wait=False)
 
+    def close(self) -> None:
+        self.shutdown()
+
     def __del__(self) -> None:
         """Lightning's wrapper inherits this method, and hivemind's would shut us down when a wrapper is dropped."""
 
-    def _make_progress_tracker(self, target_batch_size: int, **options: Any) -> _Tracker:
+    def _make_progress_tracker(self, target_batch_size: int, **options: Any) -> Tracker:
         options |= {"client_mode": self.client_mode, "status_loglevel": self.status_loglevel}
-        return _Tracker(self.dht, self.run_id, target_batch_size, start=True, **options)
+        return Tracker(self.dht, self.run_id, target_batch_size, start=True, **options)
 
-    def _say_goodbye(self) -> None:
-        """Others wait for us at each step until our progress record is cleared. hivemind does not see that through."""
-        tracker = self.tracker
-        tracker.shutdown(_GOODBYE_TIMEOUT)
-        expiry = get_dht_time() + tracker.metadata_expiration
-        stored = self.dht.store(tracker.training_progress_key, None, expiry, tracker._local_public_key, True)
-        stored.result(timeout=_GOODBYE_TIMEOUT)
+    def _maybe_schedule_gradient_averaging(self) -> None:
+        """Alone, hivemind starts and cancels a round at each step, faster than its averager can wind them down."""
+        if self.tracker.global_progress.num_peers > 1:
+            super()._maybe_schedule_gradient_averaging()
+
+    def _maybe_schedule_state_averaging(self) -> None:
+        if self.tracker.global_progress.num_peers > 1:
+            super()._maybe_schedule_state_averaging()
 
     def _average_gradients_and_load_into_optimizer(self, control: Any) -> None:
         self.group_size = 0

@@ -15,6 +15,7 @@ from hivemind.dht.routing import DHTID
 from hivemind.p2p import PeerID
 from hivemind.proto import dht_pb2
 
+from swarmpulse.swarm.hive.stock import Entry
 from swarmpulse.swarm.records import Record
 
 _CANDIDATES = 12
@@ -42,7 +43,7 @@ class Replicas:
         self._places: dict[bytes, _Place] = {}
         self._failed_at: dict[PeerID, float] = {}
 
-    async def store(self, record: Record, count: int, also: list[PeerID]) -> int:
+    async def store(self, record: Record | Entry, count: int, also: list[PeerID]) -> int:
         """How many other nodes acknowledged. Our own copy would prove nothing: an isolated node accepts everything."""
         asked, stored = {self._node.peer_id}, 0
         for _ in range(2):  # the second round goes to the nodes that take the place of those that failed
@@ -57,8 +58,11 @@ class Replicas:
                     return stored  # the slow ones carry on in the background
         return stored
 
-    async def read(self, key: bytes, count: int) -> list[list[bytes] | None]:
-        """Each replica's values, unverified, or None for one that did not answer."""
+    async def read(self, key: bytes, count: int, *, blame: bool = True) -> list[list[Entry] | None]:
+        """Each replica's entries, unverified, or None for one that did not answer.
+
+        Without `blame`, that is not held against the node: the key may have outgrown a reply.
+        """
         current, now = await self.nearest(key, count), time.monotonic()
         place = self._places[key]
         former = [
@@ -67,7 +71,7 @@ class Replicas:
             if peer not in current and now - last < _HANDOVER and self._usable(peer)
         ][:count]
         place.read_from = {peer: place.read_from[peer] for peer in former} | dict.fromkeys(current, now)
-        return await asyncio.gather(*(self._read_at(peer, key) for peer in place.read_from))
+        return await asyncio.gather(*(self._read_at(peer, key, blame) for peer in place.read_from))
 
     async def nearest(self, key: bytes, count: int) -> list[PeerID]:
         """Waits only for a key's first lookup. Later ones run in the background."""
@@ -109,28 +113,32 @@ class Replicas:
         self._failed_at[peer] = time.monotonic()
         await self._protocol.update_routing_table(None, peer, responded=False)
 
-    async def _store_at(self, peer: PeerID, record: Record) -> bool:
+    async def _store_at(self, peer: PeerID, record: Record | Entry) -> bool:
         key_id = DHTID.from_bytes(record.key)
         answers = await self._protocol.call_store(peer, [key_id], [record.raw], [record.expires_at], [record.subkey])
         if answers is None:
             await self._note_failure(peer)
         return bool(answers and answers[0])
 
-    async def _read_at(self, peer: PeerID, key: bytes) -> list[bytes] | None:
+    async def _read_at(self, peer: PeerID, key: bytes, blame: bool) -> list[Entry] | None:
         request = dht_pb2.FindRequest(keys=[key], peer=self._protocol.node_info)
         try:
             response = await self._protocol.get_stub(peer).rpc_find(request, timeout=_FIND_TIMEOUT)
-            return _values_in(response.results[0])
+            return _entries_in(key, response.results[0])
         except Exception:  # whatever the daemon or a stranger's reply raises
-            await self._note_failure(peer)
+            if blame:
+                await self._note_failure(peer)
             return None
 
 
-def _values_in(result: dht_pb2.FindResult) -> list[bytes]:
-    """An entry of the wrong shape becomes an empty value, which its reader rejects and counts like other junk."""
+def _entries_in(key: bytes, result: dht_pb2.FindResult) -> list[Entry]:
+    """A part of the wrong type becomes an empty one, which its reader rejects and counts like other junk."""
     if result.type == dht_pb2.FOUND_REGULAR:
-        return [result.value]
+        return [Entry(key, b"", result.value, result.expiration_time)]
     if result.type != dht_pb2.FOUND_DICTIONARY:
         return []
     _, _, entries = msgpack.unpackb(msgpack.unpackb(result.value).data, strict_map_key=False)
-    return [entry[1] if isinstance(entry[1], bytes) else b"" for entry in entries]
+    return [
+        Entry(key, subkey if type(subkey) is bytes else b"", raw if type(raw) is bytes else b"", float(expiry))
+        for subkey, raw, expiry in entries
+    ]

@@ -50,6 +50,12 @@ class _StateAverager(TrainingStateAverager, _Interruptible):
 
 
 class _GradientAverager(GradientAverager, _Interruptible):
+    def load_accumulators_into_averager_(self) -> None:
+        """hivemind weighs batches by size but divides by their number, which is wrong when the sizes differ."""
+        if self._anchor_batch_size and not self.reuse_grad_buffers:
+            self.local_times_accumulated = self.local_samples_accumulated / self._anchor_batch_size
+        super().load_accumulators_into_averager_()
+
     def load_state_from_peers(self, wait: bool = True, timeout: float | None = None) -> None:
         """hivemind would download another peer's stale gradients, as large as the model, and drop them."""
 

@@ -17,7 +17,7 @@ RUN = "coordinator --run_id r --host_maddrs /ip4/127.0.0.1/tcp/0"
 @pytest.fixture
 def refusal(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("swarmpulse.peers.cli.main.setup_logging", lambda: None)
+    monkeypatch.setattr("swarmpulse.peers.cli.main.setup_command_logging", lambda: None)
     monkeypatch.setattr("swarmpulse.peers.cli.main.signal.signal", lambda *_: None)
 
     def refusal(*arguments):

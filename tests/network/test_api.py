@@ -62,7 +62,9 @@ def test_totals_last_through_restarts_of_both_sides(coordinate, join, tmp_path):
 def test_work_done_while_the_coordinator_was_down_is_credited(coordinate, join):
     coordinator = coordinate()
     staying, passing = join(coordinator), join(coordinator, client_mode=True)
-    wait_until(lambda: passing._member.node.neighbours() and len(passing._member.node.neighbours()) == 2)
+    wait_until(
+        lambda: passing._delegate.member.node.neighbours() and len(passing._delegate.member.node.neighbours()) == 2
+    )
     coordinator.close()
     passing.report(step=1, loss=1.0, samples=77)
     passing.close()
@@ -149,7 +151,7 @@ def test_a_loss_that_is_not_finite_ends_only_that_peer(coordinate, join):
 @pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL])
 def test_training_neither_waits_nor_fails_when_its_network_process_does(coordinate, join, fault):
     peer = join(coordinate())
-    network = psutil.Process(peer._member.node.dht.pid)
+    network = psutil.Process(peer._delegate.member.node.dht.pid)
     network.send_signal(fault)
     for step in range(20_000):
         peer.report(step=step, loss=1.0, samples=1)

@@ -2,7 +2,8 @@ import numpy
 import pytest
 import torch
 
-from swarmpulse.peers.peer.batches import Batch
+from swarmpulse.peers.guards.batches import Batch
+from swarmpulse.peers.guards.tally import Tally
 from swarmpulse.peers.peer.reporter import Reporter
 
 
@@ -39,9 +40,10 @@ class GpuTensor:
 
 
 def test_a_gpu_tensor_is_read_only_once_it_has_arrived(monkeypatch):
-    gpu, reporter = BusyGpu(), Reporter(None)
+    gpu, tally = BusyGpu(), Tally()
+    reporter = Reporter(tally, None)
     monkeypatch.setattr(torch.accelerator, "current_stream", lambda device: gpu)
-    reporter.add(Batch.capture(1, GpuTensor(2.5), 8, GpuTensor(512), now=0))
+    tally.add(Batch.capture(1, GpuTensor(2.5), 8, GpuTensor(512), now=0))
     assert reporter.compose("training", None, periodic=True).metrics is None
     assert not gpu.done
     gpu.done = True

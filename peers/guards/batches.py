@@ -16,10 +16,13 @@ class Batch:
     samples: Any
     tokens: Any
     at: float
+    scaled: bool
     copies: list[Any]
 
     @classmethod
-    def capture(cls, step: object, loss: object, samples: object, tokens: object, now: float) -> "Batch":
+    def capture(
+        cls, step: object, loss: object, samples: object, tokens: object, now: float, scaled: bool = False
+    ) -> "Batch":
         copies: list[Any] = []
         return cls(
             _count("step", step),
@@ -27,6 +30,7 @@ class Batch:
             _count("samples", samples) if _on_host(samples) else _capture("samples", samples, copies),
             _count("tokens", tokens) if tokens is not None and _on_host(tokens) else _capture("tokens", tokens, copies),
             now,
+            scaled,
             copies,
         )
 

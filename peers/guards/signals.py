@@ -1,4 +1,4 @@
-"""Turns the first Ctrl-C or SIGTERM into an orderly stop."""
+"""Turns the first Ctrl-C, SIGTERM or SIGUSR1 into an orderly stop."""
 
 import contextlib
 import os
@@ -17,8 +17,10 @@ _HALTS: dict[int, Halt] = {
 _listeners: list[Callable[[Halt], None]] = []
 _replaced: dict[int, Any] = {}
 
-# A forked child, such as a data loader's worker, must react to signals as if we were not here.
-os.register_at_fork(after_in_child=_listeners.clear)
+if os.name == "posix":
+    _HALTS[signal.SIGUSR1] = Halt("timeout", "the scheduler warned of its time limit with SIGUSR1")
+    # A forked child, such as a data loader's worker, must react to signals as if we were not here.
+    os.register_at_fork(after_in_child=_listeners.clear)
 
 
 @contextlib.contextmanager
@@ -38,6 +40,21 @@ def halting_on_signals(halt: Callable[[Halt], None]) -> Iterator[None]:
             for number, handler in _replaced.items():
                 if signal.getsignal(number) is _handle:
                     signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def sigterm_taken_over() -> Iterator[None]:
+    """Lightning's own handler ends `fit` without a checkpoint, and with success."""
+    if not _listeners or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    _replaced.setdefault(signal.SIGTERM, signal.SIG_DFL)
+    theirs = signal.signal(signal.SIGTERM, _handle)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGTERM) is _handle:
+            signal.signal(signal.SIGTERM, theirs)
 
 
 def _handle(number: int, frame: object) -> None:

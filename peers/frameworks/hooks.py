@@ -1,0 +1,69 @@
+"""What the two frameworks' callbacks share: the guard that they drive, and the events that they translate into."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from swarmpulse.peers.frameworks.counting import StepCounts
+from swarmpulse.peers.guards.guard import Guard
+from swarmpulse.peers.guards.hardware import describe, log_hardware
+from swarmpulse.swarm.errors import ConfigError
+
+if TYPE_CHECKING:
+    import torch
+
+    from swarmpulse.peers.peer.peer import Peer
+
+
+class Hooks:
+    _guard: Guard
+    _counts: StepCounts
+
+    def _began(self, device: "torch.device", precision: str) -> None:
+        self._counts = StepCounts()
+
+    def _about_to_step(self) -> None:
+        pass
+
+    def _stepped(self, local_step: int, scaler: object) -> None:
+        counts, self._counts = self._counts, StepCounts()
+        step = self._step_to_report(local_step)
+        self._guard.report(step=step, loss=counts.loss, samples=counts.samples, tokens=counts.tokens, scaler=scaler)
+
+    def _step_to_report(self, local_step: int) -> int:
+        return local_step
+
+    def _evaluated(self, metrics: Mapping[str, Any]) -> None:
+        pass
+
+    def _ended(self) -> None:
+        pass
+
+
+class PeerHooks(Hooks):
+    def __init__(self, peer: "Peer", eval_loss: str, metrics: Iterable[str]) -> None:
+        if not hasattr(peer, "report_evaluation"):
+            raise ConfigError(
+                f"{type(self).__name__} needs the peer that swarmpulse.join() returned, not {peer!r:.80}."
+            )
+        self._guard = self._peer = peer
+        self._eval_loss, self._metrics = eval_loss, [metrics] if isinstance(metrics, str) else list(metrics)
+        peer.report_metrics(dict.fromkeys(self._metrics, 0.0))  # a bad name fails now, not after the first epoch
+        peer.report_metrics(dict.fromkeys(self._metrics, float("nan")))
+
+    def _began(self, device: "torch.device", precision: str) -> None:
+        super()._began(device, precision)
+        self._peer.device = self._peer.device or describe(device)
+        log_hardware(device, precision)
+
+    def _about_to_step(self) -> None:
+        if self._peer._optimizer is not None:
+            self._peer._optimizer.seen_batch_size = self._counts.samples or None
+
+    def _step_to_report(self, local_step: int) -> int:
+        optimizer = self._peer._optimizer
+        return local_step if optimizer is None else int(optimizer.local_epoch)
+
+    def _evaluated(self, metrics: Mapping[str, Any]) -> None:
+        if self._eval_loss in metrics:
+            self._peer.report_evaluation(metrics[self._eval_loss])
+        self._peer.report_metrics({name: metrics[name] for name in self._metrics if name in metrics})

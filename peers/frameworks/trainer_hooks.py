@@ -1,0 +1,117 @@
+"""transformers.Trainer."""
+
+import inspect
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from loguru import logger
+from transformers import TrainerCallback
+
+from swarmpulse.peers.frameworks.hooks import Hooks, PeerHooks
+
+if TYPE_CHECKING:
+    from swarmpulse.peers.peer.peer import Peer
+
+
+def calling_trainer() -> Any:
+    """Trainer does not hand itself to its callbacks, but it is on their stack."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if hasattr(candidate := frame.f_locals.get("self"), "callback_handler"):
+            return candidate
+        frame = frame.f_back
+    return None
+
+
+class _Tap:
+    """Stands in for `training_step`, whose results add up to a step's true loss, whatever computes it.
+
+    Trainer's log comes every 500 steps and hides NaN. A model's output lacks the loss under label smoothing or a
+    custom `compute_loss`.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self.training_step = trainer.training_step
+        self.listeners: list[TrainerHooks] = []
+
+    def __call__(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        for hooks in self.listeners:
+            hooks._counts.add_batch(inputs)
+        loss = self.training_step(model, inputs, *args, **kwargs)
+        for hooks in self.listeners:
+            hooks._counts.add_loss(loss)
+        return loss
+
+
+class TrainerHooks(Hooks, TrainerCallback):
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._trainer = trainer = calling_trainer()
+        self._pausing = self._stopping = False
+        self._began(args.device, "bf16-mixed" if args.bf16 else "fp16-mixed" if args.fp16 else "float32")
+        if not isinstance(trainer.training_step, _Tap):
+            trainer.training_step = _Tap(trainer)
+        if self not in trainer.training_step.listeners:
+            trainer.training_step.listeners.append(self)
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._about_to_step()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._stepped(state.global_step, self._trainer.accelerator.scaler)
+        self._protect_checkpoints(control)
+        verdict = self._guard.poll(last_step=control.should_training_stop)
+        if verdict == "stop":
+            self._stop(control)
+        elif verdict == "pause" and not control.should_training_stop:
+            self._pausing, control.should_save, control.should_evaluate = True, True, False
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._pausing:
+            self._pausing = False
+            if self._guard.should_stop():
+                self._stop(control)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Trainer always passes here on its way out, so this is where the last checkpoint is asked for."""
+        if self._stopping:
+            control.should_save, control.should_evaluate = True, False
+        self._protect_checkpoints(control)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._evaluated(kwargs.get("metrics") or {})
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        tap = self._trainer.training_step
+        if isinstance(tap, _Tap):
+            tap.listeners.remove(self)
+            if not tap.listeners:
+                self._trainer.training_step = tap.training_step
+        self._ended()
+
+    def _stop(self, control: Any) -> None:
+        self._stopping = control.should_training_stop = True
+        control.should_save = control.should_evaluate = False
+
+    def _protect_checkpoints(self, control: Any) -> None:
+        """A save rotates older checkpoints away, and an evaluation can lead to one."""
+        saving = control.should_save or control.should_evaluate
+        if saving and not self._guard.check_weights(self._trainer.model.parameters()):
+            control.should_save = control.should_evaluate = False
+
+
+class TransformersCallback(PeerHooks, TrainerHooks):
+    """Reports each optimizer step to `peer`, and obeys its run. `metrics` names evaluation results to publish too."""
+
+    def __init__(self, peer: "Peer", *, eval_loss: str = "eval_loss", metrics: Iterable[str] = ()) -> None:
+        super().__init__(peer, eval_loss, metrics)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        super().on_train_begin(args, state, control, **kwargs)
+        if self._peer._optimizer is not None and args.data_seed is None and args.seed == 42:
+            logger.warning(
+                "Every peer with this seed sees the same batches. Set TrainingArguments(data_seed=peer.seed)."
+            )
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._peer._optimizer is not None:  # Trainer's own scheduler has no effect, but its log reads from it
+            kwargs["lr_scheduler"]._last_lr = [group["lr"] for group in self._peer._optimizer.param_groups]

@@ -1,0 +1,201 @@
+"""Decides, between two steps, whether a loop goes on. A `Peer` is a guard that also hears a coordinator."""
+
+import os
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat, SupportsInt
+
+from loguru import logger
+
+from swarmpulse.peers.guards.batches import Batch
+from swarmpulse.peers.guards.ranks import Ranks
+from swarmpulse.peers.guards.signals import INTERRUPTED, halting_on_signals
+from swarmpulse.peers.guards.tally import POOL_SIZE, Tally
+from swarmpulse.peers.guards.train_state import TrainState
+from swarmpulse.swarm.core.orders import EXIT_CODES, Halt
+from swarmpulse.swarm.core.time_limit import TimeLimit
+
+if TYPE_CHECKING:
+    import torch
+
+Verdict = Literal["go", "pause", "stop"]
+
+EXIT_FILE_VARIABLE = "SWARMPULSE_EXIT_FILE"
+OUT_OF_TIME = Halt("timeout", "this process's time limit is near")
+_PAUSE_POLL = 0.1
+
+open_peers: list["Guard"] = []
+"""A guard that stops this process's training tells these why, so that the swarm and `peer.exit_code` know."""
+open_limits: list[TimeLimit] = []
+"""A peer watches these too while it holds the loop, in a pause or in an averaging round."""
+
+
+class Guard:
+    def __init__(self, limit: TimeLimit | None = None, *, stop_on_nan: bool = True) -> None:
+        self._limit, self._stop_on_nan = limit, stop_on_nan
+        self._tally, self._ranks, self._stack = Tally(), Ranks(), ExitStack()
+        self._cause: Halt | None = None  # what this rank has seen
+        self._halt: Halt | None = None  # what all ranks have agreed on
+        self._closed = False
+        if limit is not None:
+            open_limits.append(limit)
+            self._stack.callback(open_limits.remove, limit)
+
+    def report(
+        self,
+        *,
+        step: SupportsInt,
+        loss: SupportsFloat | None = None,
+        samples: SupportsInt = 0,
+        tokens: SupportsInt | None = None,
+        scaler: Any = None,
+    ) -> None:
+        """Count one batch, whose mean loss is `loss`. This waits neither for the network nor for a GPU.
+
+        With an enabled gradient `scaler`, a loss that is not finite is an overflow that the scaler skips.
+        """
+        self._tally.pooling = self._ranks.size > 1 or self._ranks.connect()
+        scaled = scaler is not None and scaler.is_enabled()
+        self._tally.add(Batch.capture(step, loss, samples, tokens, time.monotonic(), scaled))
+        self._counted()
+
+    def should_stop(self) -> bool:
+        """Whether to leave the training loop. Every rank must ask, and all get one answer. It waits while paused."""
+        while (verdict := self.poll()) == "pause":
+            time.sleep(_PAUSE_POLL)
+        return verdict == "stop"
+
+    def poll(self, *, last_step: bool = False) -> Verdict:
+        """`should_stop` without its wait. After the `last_step`, a time limit is not why training ends."""
+        if self._halt is not None or self._closed:
+            return "stop"
+        if self._limit is not None and not self._limit.has_room(time.time()) and not last_step:
+            self._end(OUT_OF_TIME)
+        self._review()
+        cause, paused, _ = self._agree()
+        if cause is None:
+            self._carry_on(paused)
+            return "pause" if paused else "go"
+        self._tally.wait_for_device()  # a loss that is still on its way decides whether we may save
+        self._review()
+        self._halt = self._agree()[0] or cause
+        logger.info("Stopping: {}.", self._halt.reason)
+        self._wind_up(self._halt)
+        return "stop"
+
+    def halt_on_signals(self) -> None:
+        """Until it is closed, take Ctrl-C, SIGTERM and SIGUSR1 as causes."""
+        self._stack.enter_context(halting_on_signals(self._end))
+
+    def check_weights(self, parameters: Iterable["torch.Tensor"]) -> bool:
+        """Whether these may be saved: the step that ruins them can have a finite loss. Every rank must ask."""
+        ruined = not self.should_save or not all(each.isfinite().all() for each in parameters)
+        if ruined := bool(self._ranks.add_up([ruined])[0]):
+            self._tally.diverged_at = self._tally.diverged_at or self.train_state.step
+        return not ruined
+
+    @property
+    def should_save(self) -> bool:
+        """False when saving would put something worse in the place of the last checkpoint."""
+        self._tally.wait_for_device()
+        halt = self._halt or self._cause
+        return self._tally.diverged_at is None and (halt is None or halt.ending not in ("diverged", "already_ended"))
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self._halt.ending] if self._halt else 0
+
+    @property
+    def reason(self) -> str | None:
+        """Why training ended, once it has."""
+        return self._halt.reason if self._halt else None
+
+    @property
+    def train_state(self) -> TrainState:
+        return self._tally.state
+
+    def close(self) -> None:
+        self._close(in_step=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        in_step = error is None or (isinstance(error, SystemExit) and self._halt is not None)
+        if isinstance(error, KeyboardInterrupt):
+            self._halt = self._halt or INTERRUPTED
+        elif isinstance(error, Exception):
+            self._halt = Halt("failed", f"training raised {type(error).__name__}")
+        self._close(in_step=in_step)
+
+    def _close(self, *, in_step: bool) -> None:
+        """`in_step` says that the other ranks are closing too, and not waiting for us somewhere else."""
+        if self._closed:
+            return
+        self._closed = True
+        with self._stack:
+            self._tally.wait_for_device()
+            self._check_for_divergence()
+            cause, everyone_is_here = self._cause, not in_step
+            while not everyone_is_here:
+                cause, _, everyone_is_here = self._agree()
+            self._halt = self._halt or cause
+            self._leave()
+            if self._halt is not None and self._ranks.rank == 0 and (path := os.environ.get(EXIT_FILE_VARIABLE)):
+                Path(path).write_text(f"{self.exit_code}\n")  # torchrun turns every failing code into 1
+        if in_step:  # torchrun kills all ranks once one has exited with an error
+            with suppress(RuntimeError):
+                self._ranks.add_up([0])
+
+    def _end(self, cause: Halt) -> None:
+        """The first cause stands, unless it would let ruined weights be saved. Signal handlers call this: no locks."""
+        if self._cause is None or (
+            cause.ending == "diverged" and self._cause.ending not in ("diverged", "already_ended")
+        ):
+            self._cause = cause
+
+    def _agree(self) -> tuple[Halt | None, bool, bool]:
+        """The cause for which all stop, whether they are paused, and whether all are closing."""
+        cause, ranks = self._cause, self._ranks
+        if ranks.size == 1 and not ranks.connect():
+            return cause, self._is_paused(), True
+        urgencies = [0.0] * ranks.size
+        urgencies[ranks.rank] = 0 if cause is None else 2 if cause.ending == "diverged" else 1
+        try:
+            sums = ranks.add_up([*self._tally.take_pool(), self._is_paused(), self._closed, *urgencies])
+            paused, closing, *urgencies = sums[POOL_SIZE:]
+            cause = ranks.share(cause, urgencies.index(max(urgencies))) if any(urgencies) else None
+        except RuntimeError:  # gloo's way of saying that a connection closed
+            return self._halt or Halt("failed", "another rank has gone"), False, True
+        self._tally.add_pooled(sums[:POOL_SIZE])
+        if cause is None and 0 < closing < ranks.size:
+            cause = Halt("finished", "another rank has finished")
+        return cause, bool(paused), closing == ranks.size
+
+    def _check_for_divergence(self) -> None:
+        if self._stop_on_nan and self._tally.diverged_at is not None:
+            self._end(Halt("diverged", f"the loss or the weights were not finite at step {self._tally.diverged_at}"))
+
+    # A peer extends these.
+
+    def _counted(self) -> None:
+        pass
+
+    def _review(self) -> None:
+        self._check_for_divergence()
+
+    def _is_paused(self) -> bool:
+        return False
+
+    def _carry_on(self, paused: bool) -> None:
+        pass
+
+    def _wind_up(self, halt: Halt) -> None:
+        for peer in open_peers:
+            peer._end(halt)
+
+    def _leave(self) -> None:
+        pass

@@ -1,0 +1,75 @@
+"""Lets the ranks of one job agree. They use a gloo group of their own, so that agreeing never waits for a GPU."""
+
+import itertools
+import os
+import pickle
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from swarmpulse.swarm.rank import process_group, rank, world_size
+
+if TYPE_CHECKING:
+    import torch
+
+Shared = TypeVar("Shared")
+
+_TIMEOUT = timedelta(hours=2)  # rank 0 may be downloading weights or saving. If it dies, the others know at once
+_serials = itertools.count()
+
+
+class Ranks:
+    """Every rank must make the same calls in the same order."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = rank(), 1
+        self._group: Any = None
+        self.connect()
+
+    def connect(self) -> bool:
+        """Whether there are other ranks. When Lightning launches them itself, they appear only inside `fit`."""
+        if self._group is not None:
+            return True
+        if distributed := process_group():
+            if distributed.get_world_size() > 1:
+                self._group = distributed.new_group(backend="gloo", timeout=_TIMEOUT)
+        elif "RANK" in os.environ and "MASTER_ADDR" in os.environ and world_size() > 1:
+            import torch.distributed as dist
+            from torch.distributed.rendezvous import rendezvous
+
+            # The default group is the program's to create, so this one is made from torchrun's store alone.
+            store, *place = next(rendezvous("env://", timeout=_TIMEOUT))
+            prefix = f"swarmpulse/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_serials)}"
+            own_store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+            self._group = dist.ProcessGroupGloo(own_store, place[0], place[1], _TIMEOUT)
+        if self._group is not None:
+            self.rank, self.size = rank(), world_size()
+        return self._group is not None
+
+    def add_up(self, values: list[float]) -> list[float]:
+        if self._group is None:
+            return values
+        import torch
+
+        sums = torch.tensor(values, dtype=torch.float64, device="cpu")
+        self._group.allreduce([sums]).wait()
+        return sums.tolist()
+
+    def share(self, value: Shared, source: int = 0) -> Shared:
+        """The value of rank `source`. The ranks are one program, so pickle is safe here."""
+        if self._group is None:
+            return value
+        import torch
+
+        payload = pickle.dumps(value) if self.rank == source else b""
+        (length,) = self.add_up([len(payload)])
+        buffer = bytearray(payload or int(length))
+        self.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source)
+        shared: Shared = pickle.loads(buffer)
+        return shared
+
+    def broadcast(self, tensor: "torch.Tensor", source: int = 0) -> None:
+        import torch.distributed as dist
+
+        options = dist.BroadcastOptions()
+        options.rootRank = source
+        self._group.broadcast([tensor], options).wait()

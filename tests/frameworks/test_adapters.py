@@ -1,0 +1,176 @@
+"""The callbacks, with a real coordinator, in this process."""
+
+import threading
+
+import lightning
+import pytest
+import torch
+import transformers
+from styles import POINTS, STYLES, Regression, checkpoints, fit
+
+import swarmpulse
+from support import wait_until
+from swarmpulse.peers.coordinator.organiser import order
+
+FRAMEWORKS = STYLES[1:]
+UNTRAINED_LOSS = Regression()(POINTS)["loss"].item()
+
+
+def final_status(coordinator, peer):
+    peer.close()
+    return wait_until(lambda: [each.state for each in coordinator.status().peers] == ["left"] and coordinator.status())
+
+
+@pytest.mark.parametrize("accumulate", [1, 4])
+@pytest.mark.parametrize("style", FRAMEWORKS)
+def test_accumulation_changes_neither_loss_nor_samples(coordinate, join, tmp_path, style, accumulate):
+    coordinator, model = coordinate(), Regression()
+    peer = join(coordinator)
+    fit(style, model, tmp_path, peer=peer, steps=1, batch=64 // accumulate, accumulate=accumulate, evaluate_every=1)
+    status = final_status(coordinator, peer)
+    assert (status.step, status.samples_total, status.tokens_total) == (1, 64, None)
+    assert status.loss == pytest.approx(UNTRAINED_LOSS)
+    assert status.eval_loss == pytest.approx(model(POINTS)["loss"].item())
+    assert (status.peers[0].device, peer.exit_code) == ("cpu", 0)
+
+
+@pytest.mark.parametrize(("accumulate", "smoothing"), [(1, 0.0), (4, 0.0), (4, 0.1)])
+def test_a_language_model_publishes_the_loss_that_trainer_logs(coordinate, join, tmp_path, accumulate, smoothing):
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=50, n_layer=1, n_embd=8, n_head=1, bos_token_id=0, eos_token_id=0)
+    masks = torch.arange(12) < torch.arange(5, 13)[:, None]
+    ids = torch.randint(50, masks.shape)
+    rows = [
+        {"input_ids": row, "attention_mask": mask.long(), "labels": row.masked_fill(~mask, -100)}
+        for row, mask in zip(ids, masks, strict=True)
+    ]
+    arguments = transformers.TrainingArguments(
+        tmp_path,
+        max_steps=1,
+        per_device_train_batch_size=8 // accumulate,
+        gradient_accumulation_steps=accumulate,
+        label_smoothing_factor=smoothing,
+        save_strategy="no",
+        use_cpu=True,
+    )
+    coordinator = coordinate()
+    peer = join(coordinator)
+    callback = swarmpulse.TransformersCallback(peer, metrics=["eval_runtime"])
+    trainer = transformers.Trainer(transformers.GPT2LMHeadModel(config), arguments, None, rows, callbacks=[callback])
+    logged = trainer.train().training_loss
+    assert [next(iter(entry)) for entry in trainer.state.log_history] == ["train_runtime"]
+    results = trainer.evaluate(rows)
+    status = final_status(coordinator, peer)
+    assert (status.loss, status.samples_total, status.tokens_total) == (pytest.approx(logged), 8, masks.sum())
+    assert status.eval_perplexity == pytest.approx(torch.tensor(results["eval_loss"]).exp().item())
+    assert status.user_metrics == {"eval_runtime": results["eval_runtime"]}
+
+
+@pytest.mark.parametrize("style", FRAMEWORKS)
+def test_a_stop_in_mid_accumulation_ends_on_a_step_with_a_checkpoint_that_resumes(coordinate, join, tmp_path, style):
+    coordinator = coordinate()
+    peer = join(coordinator)
+
+    def stop_at_the_sixth(model, loss):
+        if model.batches == 6:
+            coordinator.stop()
+            wait_until(lambda: peer._delegate.orders.stop)
+
+    model = Regression(stop_at_the_sixth)
+    fit(style, model, tmp_path / "out", peer=peer, batch=4, accumulate=4, evaluate_every=1)
+    assert (model.batches, peer.exit_code) == (8, 0)
+    assert [weight.tolist() for weight in checkpoints(tmp_path / "out")] == [model.linear.weight.tolist()]
+    losses = []
+    trainer = fit(
+        style,
+        Regression(lambda _, loss: losses.append(loss.item())),
+        tmp_path / "out",
+        steps=3,
+        batch=4,
+        accumulate=4,
+        resume=True,
+    )
+    assert (trainer.state if style == "trainer" else trainer).global_step == 3
+    assert len(losses) == 4
+
+
+@pytest.mark.parametrize("style", FRAMEWORKS)
+def test_a_pause_saves_and_waits(coordinate, join, tmp_path, style):
+    coordinator, seen = coordinate(), []
+    peer = join(coordinator)
+
+    def steer(action):
+        order(coordinator._database, coordinator.id, coordinator.status(), action, "test", at_once=False)
+
+    def pause_at_the_second(model, loss):
+        if model.batches == 2:
+            steer("pause")
+            wait_until(lambda: peer._delegate.orders.paused)
+
+    def resume_once_saved():
+        try:
+            wait_until(lambda: [*tmp_path.glob("out/*.ckpt"), *tmp_path.glob("out/*/trainer_state.json")])
+            wait_until(lambda: [each.state for each in coordinator.status().peers] == ["paused"])
+            seen.append(model.batches)
+        finally:
+            steer("resume")
+
+    model, organiser = Regression(pause_at_the_second), threading.Thread(target=resume_once_saved)
+    organiser.start()
+    fit(style, model, tmp_path / "out", peer=peer, steps=5)
+    organiser.join()
+    assert (seen, model.batches) == ([2], 5)
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_a_checkpoint_of_an_averaging_peer_resumes_with_its_loss_and_step(coordinate, join, tmp_path, style):
+    task, seen = {"target_batch_size": 8}, []
+
+    def loss_of(model):
+        return (model.linear(POINTS) - POINTS.sum(dim=1, keepdim=True)).square().mean().item()
+
+    with join(coordinate("before", task=task, max_steps=20)) as peer:
+        fit(style, Regression(), tmp_path / "out", peer=peer, averaging=True)
+    with join(coordinate("after", task=task, max_steps=23)) as peer:
+        model = Regression(lambda model, _: seen.append((peer._optimizer.local_epoch, loss_of(model))))
+        fit(style, model, tmp_path / "out", peer=peer, averaging=True, resume=True)
+    assert sorted({step for step, _ in seen}) == [20, 21, 22]
+    assert max(loss for _, loss in seen) < UNTRAINED_LOSS / 5
+
+
+@pytest.mark.parametrize("style", FRAMEWORKS)
+def test_a_run_that_has_ended_overwrites_no_checkpoint(coordinate, join, tmp_path, style):
+    coordinator, model = coordinate(), Regression()
+    coordinator.stop()
+    assert coordinator.wait(60)
+    fit(style, model, tmp_path / "out", peer=join(coordinator))
+    assert model.batches <= 1
+    assert checkpoints(tmp_path / "out") == []
+
+
+def test_manual_optimization_that_returns_nothing_still_reports_its_loss(coordinate, join, tmp_path):
+    class Manual(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model, self.automatic_optimization = Regression(), False
+
+        def training_step(self, batch, _):
+            self.manual_backward(self.model(batch[0])["loss"])
+            self.optimizers().step()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    coordinator = coordinate()
+    peer = join(coordinator)
+    trainer = lightning.Trainer(default_root_dir=tmp_path, max_steps=1, callbacks=[swarmpulse.LightningCallback(peer)])
+    trainer.fit(Manual(), torch.utils.data.DataLoader(torch.utils.data.TensorDataset(POINTS), batch_size=64))
+    status = final_status(coordinator, peer)
+    assert (status.loss, status.samples_total) == (pytest.approx(UNTRAINED_LOSS), 64)
+
+
+def test_user_metrics_are_bounded(coordinate, join):
+    peer = join(coordinate())
+    for metrics in {"a b": 1.0}, {f"m{number}": 1.0 for number in range(9)}:
+        with pytest.raises(ValueError, match="up to 8 metrics"):
+            peer.report_metrics(metrics)
