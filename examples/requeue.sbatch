@@ -15,7 +15,7 @@ export SWARMPULSE_EXIT_FILE
 
 "$@"
 code=$?
-if [ -s "$SWARMPULSE_EXIT_FILE" ]; then
+if [ "$code" -ne 0 ] && [ -s "$SWARMPULSE_EXIT_FILE" ]; then
     code=$(cat "$SWARMPULSE_EXIT_FILE")
 fi
 rm -f "$SWARMPULSE_EXIT_FILE"

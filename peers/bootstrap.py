@@ -1,6 +1,6 @@
 """An always-on entry point and relay. It stores records and passes decisions on, and trains nothing."""
 
-import time
+import threading
 from contextlib import ExitStack, closing
 
 from loguru import logger
@@ -8,13 +8,12 @@ from pydantic import Field
 
 from swarmpulse.schemas.calls import Offer
 from swarmpulse.swarm.discovery import discover
-from swarmpulse.swarm.entry import announce, enter, reenter, remember_neighbours, start_fixed_node
+from swarmpulse.swarm.entry import announce, enter, reenter, start_fixed_node
 from swarmpulse.swarm.errors import ConfigError, JoinError
 from swarmpulse.swarm.folder import StateFolder
 from swarmpulse.swarm.follower import Follower
 from swarmpulse.swarm.options import NodeOptions, OwnerId
-
-_NEIGHBOUR_PERIOD = 5.0
+from swarmpulse.swarm.upkeep import Upkeep
 
 
 class BootstrapOptions(NodeOptions):
@@ -34,6 +33,7 @@ def serve(options: BootstrapOptions) -> None:
         stack.callback(node.close)
         if options.initial_peers and not folder.memory.neighbours:
             enter(node, seeds, options.join_timeout)
+        folder.remember(initial_peers=seeds)
         reenter(node, folder, seeds)
         run: Offer | None = None
         try:
@@ -47,6 +47,5 @@ def serve(options: BootstrapOptions) -> None:
         else:
             logger.info("Serving whichever run is started with this node as an initial peer.")
         announce(node, use_ipfs=options.use_ipfs)
-        while True:
-            remember_neighbours(node, folder)
-            time.sleep(_NEIGHBOUR_PERIOD)
+        stack.callback(Upkeep(node, folder).close)
+        threading.Event().wait()

@@ -70,7 +70,16 @@ def run_demo(options: DemoOptions) -> int:
 def _launch(name: str, flags: list[str], run: Coordinator, root: Path, stack: ExitStack) -> subprocess.Popen[bytes]:
     # -P keeps the current folder off the path, where a user's own files could shadow a library.
     command = [sys.executable, "-P", "-m", "swarmpulse", "peer", "--initial_peers", run.addresses[0], "--name", name]
-    command += ["--state_dir", str(root / name), "--host_maddrs", _LOOPBACK, "--device", "cpu", *flags]
+    command += [
+        "--state_dir",
+        str(root / name),
+        "--host_maddrs",
+        _LOOPBACK,
+        "--device",
+        "cpu",
+        "--train_on_battery",
+        *flags,
+    ]
     with (root / f"{name}.log").open("wb") as log:
         environment = os.environ | {"OMP_NUM_THREADS": "1"}  # the three share this machine's cores
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)

@@ -62,6 +62,7 @@ class Report(Message):
     sent_at: Timestamp
     period: Period
     state: PeerState
+    pause_reason: Label | None = None
     instance: Token | None = None
     """The `RunSpec.instance` that the peer follows, if it has a spec."""
     name: Label | None = None

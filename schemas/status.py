@@ -12,6 +12,7 @@ class PeerStatus(Message):
     id: PeerId
     name: Label | None = None
     state: PeerState | Literal["lost"]
+    pause_reason: Label | None = None
     ending: Ending | None = None
     device: Label | None = None
     step: int | None = None
@@ -47,6 +48,22 @@ class RunStatus(Message):
     coordinator_alive: bool = True
     updated_at: float
     peers: list[PeerStatus] = []
+
+
+class Standing(Message):
+    """The run and one peer's part in it, as the coordinator has them. `rank` is None for an unknown peer."""
+
+    peer_id: PeerId
+    sent_at: float
+    samples_total: int | None = None
+    share: float | None = None
+    rank: int | None = None
+    contributors: int
+    active_peers: int
+    step: int | None = None
+    loss: float | None = None
+    progress: float | None = None
+    eta_seconds: float | None = None
 
 
 class Summary(Message):

@@ -11,7 +11,8 @@ from multiaddr.exceptions import Error as MultiaddrError
 
 MAX_ADDRESSES = 64
 _MAX_LENGTH = 512
-_SEPARATORS = re.compile(r"""[\s,;'"`\[\]<>\u2018\u2019\u201c\u201d]+""")
+_SEPARATORS = re.compile(r"""[\s,;'"`()\[\]<>\u2018\u2019\u201c\u201d]+""")
+_MEANT_AS_ADDRESS = re.compile(r"/(ip\w*|dns\w*|tcp|udp|p2p)/|(\d\.\d+\.\d+|localhost):\d+$", re.IGNORECASE)
 _WHERE = "copy the whole address from the join line that the coordinator or any peer prints"
 
 
@@ -29,6 +30,10 @@ def parse_addresses(value: object, *, of_peers: bool) -> list[str]:
     if len(text) > MAX_ADDRESSES * _MAX_LENGTH:
         raise ValueError(f"it is too long; give at most {MAX_ADDRESSES} addresses")
     words = list(dict.fromkeys(word for word in _SEPARATORS.split(text) if word))
+    if of_peers and any("/p2p/" in word for word in words):  # a whole line from a log or a chat
+        if {"--run_id", "--coordinator"} & set(words):
+            raise ValueError("it holds more flags of a join line. Give --run_id and --coordinator on their own")
+        words = [word for word in words if _MEANT_AS_ADDRESS.search(word)]
     if not words:
         raise ValueError("it is empty; " + (_WHERE if of_peers else "give an address like /ip4/0.0.0.0/tcp/31337"))
     if len(words) > MAX_ADDRESSES:

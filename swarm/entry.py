@@ -1,7 +1,8 @@
 """Starting a node, getting it into the swarm, and telling others how to follow."""
 
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
@@ -12,20 +13,18 @@ from swarmpulse.swarm.folder import StateFolder
 from swarmpulse.swarm.logs import adopt_library_logs
 from swarmpulse.swarm.options import NodeOptions
 from swarmpulse.swarm.ports import listening_addresses
+from swarmpulse.swarm.system import require_posix
 
 if TYPE_CHECKING:
     from swarmpulse.swarm.hive.node import Node
 
 _GRACE_FOR_SLOWER_SEEDS = 3.0
+_TIME_TO_FIND_RELAY = 10.0
 _REACH_WARNINGS = {
     Reach.LOOPBACK: "Only this machine can use the join line. For others, use --host_maddrs /ip4/0.0.0.0/tcp/0.",
     Reach.PRIVATE: "The join line has a private address, so it works only inside this network. "
     "For the Internet, forward the port and name the public address with --announce_maddrs.",
 }
-
-
-def start_peer_node(folder: StateFolder, options: NodeOptions, *, client_mode: bool) -> "Node":
-    return _start(folder, options, [] if client_mode else listening_addresses(options.host_maddrs, []))
 
 
 def start_fixed_node(folder: StateFolder, options: NodeOptions) -> tuple["Node", list[str]]:
@@ -34,52 +33,57 @@ def start_fixed_node(folder: StateFolder, options: NodeOptions) -> tuple["Node",
     host_maddrs = listening_addresses(options.host_maddrs, memory.host_maddrs)
     announce_maddrs = options.announce_maddrs or ([] if options.host_maddrs else memory.announce_maddrs)
     seeds = options.initial_peers or memory.initial_peers
-    folder.remember(host_maddrs=host_maddrs, announce_maddrs=announce_maddrs, initial_peers=seeds)
-    return _start(folder, options.model_copy(update={"announce_maddrs": announce_maddrs}), host_maddrs), seeds
+    folder.remember(host_maddrs=host_maddrs, announce_maddrs=announce_maddrs)
+    placing = {"host_maddrs": host_maddrs, "announce_maddrs": announce_maddrs}
+    return start_node(folder, options, serves_as_relay=not options.use_auto_relay, **placing), seeds
 
 
-def attach_node(dht: object) -> "Node":
-    return _node_class()(dht=dht)
+def start_node(folder: StateFolder, options: NodeOptions, **placing: Any) -> "Node":
+    wishes = options.model_dump(include={"use_ipfs", "use_auto_relay", "nat_port_map"})
+    return _node(identity_path=folder.transport_key_path(), **wishes, **placing)
 
 
 def start_visitor_node(*, use_ipfs: bool = False) -> "Node":
     """A passing client that stores nothing for others and has no lasting identity."""
-    return _node_class()(use_ipfs=use_ipfs)
+    return _node(use_ipfs=use_ipfs)
 
 
-def _start(folder: StateFolder, options: NodeOptions, host_maddrs: list[str]) -> "Node":
-    return _node_class()(
-        identity_path=folder.transport_key_path(),
-        host_maddrs=host_maddrs,
-        announce_maddrs=options.announce_maddrs,
-        use_ipfs=options.use_ipfs,
-        use_auto_relay=options.use_auto_relay,
-        nat_port_map=options.nat_port_map,
-    )
+def attach_node(dht: object) -> "Node":
+    return _node(dht)
 
 
-def _node_class() -> type["Node"]:
+def _node(dht: object = None, **network: Any) -> "Node":
+    require_posix()
     from swarmpulse.swarm.hive.node import Node  # imports torch, which takes seconds
+    from swarmpulse.swarm.hive.process import Network
 
     adopt_library_logs()
-    return Node
+    return Node(Network(**network)) if dht is None else Node(dht=dht)
 
 
-def enter(node: "Node", seeds: list[str], timeout: float) -> list[str]:
-    """Wait until a seed answers, and return those that did."""
+def enter(node: "Node", seeds: list[str], timeout: float, spares: Sequence[str] = ()) -> list[str]:
+    """Wait until a seed answers, and return those that did. `spares` are tried once every seed has failed."""
     node.add_seeds(seeds)
     give_up = time.monotonic() + timeout
+    untried = [spare for spare in spares if spare not in seeds]
     told: dict[str, str] = {}
     while True:
-        states = {seed: state for seed, state in node.seeds().items() if seed in seeds}
-        connected = [seed for seed, (up, _) in states.items() if up]
-        problems = {seed: printable(problem) for seed, (_, problem) in states.items() if problem}
+        states = node.seeds()
+        connected = [address for address, state in states.items() if state.connected]
+        problems = {seed: printable(problem) for seed in seeds if (problem := states[seed].problem)}
+        all_tried = all(states[seed].connected or seed in problems for seed in seeds)
         if connected:
             give_up = min(give_up, time.monotonic() + _GRACE_FOR_SLOWER_SEEDS)
-        if (connected and len(connected) + len(problems) >= len(seeds)) or time.monotonic() >= give_up:
+        elif all_tried and untried:
+            node.add_seeds(untried)
+            untried = []
+            continue
+        if (connected and all_tried) or all(each.hopeless for each in states.values()) or time.monotonic() >= give_up:
             break
-        for seed, problem in problems.items() - told.items():
-            logger.warning("Cannot reach {}: {}. Trying again for up to {:.0f} s.", seed, problem, timeout)
+        for seed, problem in () if connected else problems.items() - told.items():
+            logger.warning(
+                "Cannot reach {}: {}. Trying again for up to {:.0f} s (--join_timeout).", seed, problem, timeout
+            )
             told[seed] = problem
         time.sleep(0.05)
     failures = {seed: problems.get(seed, "it did not answer in time") for seed in seeds if seed not in connected}
@@ -98,7 +102,12 @@ def reenter(node: "Node", folder: StateFolder, seeds: list[str]) -> None:
 
 def announce(node: "Node", *flags: str, use_ipfs: bool = False) -> str:
     """Log a listening node's addresses, and print its join line."""
+    give_up = time.monotonic() + _TIME_TO_FIND_RELAY * node.relayed
+    while not any("/p2p-circuit" in each for each in node.addresses()) and time.monotonic() < give_up:
+        time.sleep(0.1)
     addresses = node.addresses()
+    if node.relayed and not any("/p2p-circuit" in each for each in addresses):
+        logger.warning("No relay has taken this peer. It needs a coordinator or bootstrap node with a public address.")
     logger.info("Visible multiaddrs: {}", " ".join(addresses))
     if use_ipfs:
         return print_join_line([f"/p2p/{node.id}"], "--use_ipfs", *flags)
@@ -112,9 +121,3 @@ def print_join_line(addresses: list[str], *flags: str) -> str:
     line = join_line(addresses, *flags)
     print(line, flush=True)
     return line
-
-
-def remember_neighbours(node: "Node", folder: StateFolder) -> None:
-    """They are the way back into the swarm after a restart, and for `swarmpulse stop` while the coordinator is down."""
-    if neighbours := node.neighbours():
-        folder.remember(neighbours=neighbours)

@@ -1,6 +1,5 @@
 """A role's state folder: its lock, its identity, and what it remembers between starts."""
 
-import fcntl
 import os
 import threading
 import time
@@ -15,6 +14,7 @@ from swarmpulse.schemas.stored import Memory
 from swarmpulse.swarm.errors import ConfigError
 from swarmpulse.swarm.files import load_stored, write_atomically
 from swarmpulse.swarm.identity import Identity, is_rsa_identity
+from swarmpulse.swarm.system import require_posix
 
 _MAX_PER_MACHINE = 256
 _held: "weakref.WeakSet[StateFolder]" = weakref.WeakSet()
@@ -39,6 +39,7 @@ class StateFolder:
     @classmethod
     def claim(cls, path: Path | None, role: str) -> Self:
         """Lock `path` or else the role's first free default folder, so that a second peer gets its own identity."""
+        require_posix()
         if path is not None:
             return cls(path)._claim(patience=0.5)
         for candidate in _numbered(role):
@@ -48,6 +49,11 @@ class StateFolder:
                 continue
         raise ConfigError(f"{_MAX_PER_MACHINE} of these already run here. Name a folder with --state_dir.")
 
+    @classmethod
+    def would_use(cls, path: Path | None, role: str) -> Self:
+        """The folder that `claim` would take, without taking it."""
+        return cls(path or next((each for each in _numbered(role) if not cls(each).in_use()), default_root()))
+
     def _claim(self, patience: float) -> Self:
         try:
             self.path.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -55,7 +61,7 @@ class StateFolder:
         except OSError as error:
             raise ConfigError(f"Cannot write to {self.path}: {error.strerror}. Choose another --state_dir.") from None
         give_up = time.monotonic() + patience  # `in_use` holds the lock for an instant
-        while not _try_lock(descriptor, fcntl.LOCK_EX):
+        while not _try_lock(descriptor, exclusive=True):
             if time.monotonic() >= give_up:
                 os.close(descriptor)
                 raise FolderInUse(f"Another swarmpulse is using {self.path}. End it, or choose another --state_dir.")
@@ -67,7 +73,7 @@ class StateFolder:
     def in_use(self) -> bool:
         try:
             with (self.path / "lock").open("rb") as file:
-                return not _try_lock(file.fileno(), fcntl.LOCK_SH)
+                return not _try_lock(file.fileno(), exclusive=False)
         except FileNotFoundError:
             return False
 
@@ -101,9 +107,12 @@ def _numbered(role: str) -> Iterator[Path]:
     return (default_root() / f"{role}-{number}" for number in range(1, _MAX_PER_MACHINE + 1))
 
 
-def _try_lock(descriptor: int, mode: int) -> bool:
+def _try_lock(descriptor: int, *, exclusive: bool) -> bool:
+    require_posix()
+    import fcntl
+
     try:
-        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
@@ -115,4 +124,5 @@ def _release_in_child() -> None:
         folder.close()
 
 
-os.register_at_fork(after_in_child=_release_in_child)
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_release_in_child)

@@ -47,6 +47,9 @@ class Identity:
             raise ConfigError(f"Cannot create the identity {path}: {error.strerror}. Name another path.") from None
         return identity
 
+    def __repr__(self) -> str:
+        return f"Identity({self.id})"
+
     def sign(self, message: bytes) -> bytes:
         """The signature, followed by the message."""
         return bytes(self._key.sign(message))

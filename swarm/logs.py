@@ -42,7 +42,7 @@ def setup_logging(level: str | None = None, file: str | os.PathLike[str] | None 
     if file_sink is not None:
         logger.add(file_sink, level=level, format=_FULL_FORMAT, filter=_for_this_rank, colorize=False, **_SAFE)
     transformers.logging.set_verbosity(logging.INFO if rank() == 0 else logging.ERROR)
-    if os.name == "posix":
+    if sys.platform != "win32":
         import swarmpulse.swarm.hive  # noqa: F401  (hivemind installs its handler at import; that must come first)
     adopt_library_logs()
 
@@ -120,7 +120,10 @@ class _Bridge(logging.Handler):
         level = ("DEBUG", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")[min(record.levelno // 10, 5)]
         if self._hush and (record.name.startswith("hivemind") or record.levelno < logging.WARNING):
             level = "DEBUG"
-        text = record.getMessage().strip()
+        try:
+            text = record.getMessage().strip()
+        except (TypeError, ValueError, KeyError):  # a library's malformed call must not end training
+            text = f"{record.msg} {record.args}"
         if record.name.startswith("hivemind"):  # it quotes other peers
             text = printable(text)
         origin = record.pathname, record.lineno, record.funcName

@@ -1,6 +1,8 @@
 """Settings that every role shares. A field is at once a flag, a keyword argument and a key of the config file."""
 
 import difflib
+import os
+import re
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import partial
@@ -14,6 +16,7 @@ from swarmpulse.schemas.base import RunId, printable
 from swarmpulse.swarm.addresses import parse_addresses, port_of
 from swarmpulse.swarm.core.durations import MINUTES, SECONDS, parse_duration
 from swarmpulse.swarm.errors import ConfigError
+from swarmpulse.swarm.files import read_text
 from swarmpulse.swarm.identity import public_key_of
 
 
@@ -22,13 +25,24 @@ def _check_owner(peer_id: str) -> str:
     return peer_id
 
 
+def _read_peers(value: object) -> list[str]:
+    """A path, or `@path`, stands for the addresses in that file."""
+    items = list(value) if isinstance(value, list | tuple | set) else [value]
+    for place, item in enumerate(items):
+        name = os.path.expanduser(str(item).removeprefix("@"))
+        if isinstance(item, os.PathLike) or str(item).startswith("@") or os.path.isfile(name):
+            items[place] = re.sub("#.*", "", read_text(Path(name), 2**20))
+    return parse_addresses(items, of_peers=True)
+
+
+INITIAL_PEERS_VARIABLE = "SWARMPULSE_INITIAL_PEERS"
 Duration = float | str | timedelta
 Seconds = Annotated[float, BeforeValidator(partial(parse_duration, bare_unit=SECONDS))]
 Minutes = Annotated[float, BeforeValidator(partial(parse_duration, bare_unit=MINUTES))]
-PeerAddresses = Annotated[list[str], BeforeValidator(partial(parse_addresses, of_peers=True))]
+PeerAddresses = Annotated[list[str], BeforeValidator(_read_peers)]
 OwnAddresses = Annotated[list[str], BeforeValidator(partial(parse_addresses, of_peers=False))]
 OwnerId = Annotated[str, AfterValidator(_check_owner)]
-UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())]
 
 
 class Options(BaseModel):
@@ -44,11 +58,25 @@ class Options(BaseModel):
 
 
 class NetworkOptions(Options):
-    initial_peers: PeerAddresses = Field([], description="multiaddrs of nodes that are already in the swarm")
+    initial_peers: PeerAddresses = Field(
+        [], description=f"multiaddrs of nodes in the swarm, or a file of them (default: ${INITIAL_PEERS_VARIABLE})"
+    )
     run_id: RunId | None = Field(None, description="the run's name")
     state_dir: UserPath | None = Field(None, description="the folder for the identity and all other state")
     use_ipfs: bool = Field(False, description="find nodes through the public IPFS network")
     join_timeout: Seconds = Field(45.0, description="how long to keep trying the initial peers (default: 45s)")
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], name_of: Callable[[str], str] = str) -> Self:
+        if given.get("initial_peers") is not None or INITIAL_PEERS_VARIABLE not in os.environ or cls._is_local(given):
+            return super().parse(given, name_of)
+        given = {**given, "initial_peers": os.environ[INITIAL_PEERS_VARIABLE]}
+        return super().parse(given, lambda name: INITIAL_PEERS_VARIABLE if name == "initial_peers" else name_of(name))
+
+    @staticmethod
+    def _is_local(given: Mapping[str, Any]) -> bool:
+        """Whether what was given leaves no use for initial peers."""
+        return given.get("dht") is not None
 
     @model_validator(mode="after")
     def _can_dial(self) -> Self:

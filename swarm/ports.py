@@ -3,6 +3,8 @@
 import errno
 import socket
 
+import psutil
+
 from swarmpulse.swarm.addresses import port_of
 from swarmpulse.swarm.errors import ConfigError
 
@@ -42,3 +44,8 @@ def _try_binding(address: str) -> str:
 def _with_port(address: str, port: int) -> str:
     parts = address.split("/")
     return "/".join([*parts[:4], str(port), *parts[5:]])
+
+
+def is_own_address(address: str) -> bool:
+    host = address.split("/")[2]
+    return any(each.address == host for interface in psutil.net_if_addrs().values() for each in interface)

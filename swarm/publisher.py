@@ -44,6 +44,8 @@ class Publisher:
         self._stock_too = stock_too
         self._node, self._identity, self._run_id, self._compose = node, identity, run_id, compose
         self._expires_at = self._due = 0.0
+        self.delivered = False
+        """Whether another node has confirmed the goodbye."""
         self._failures = 0
         self._sealing = threading.Lock()
         self._worker = Worker("publisher", self._turn)
@@ -58,9 +60,8 @@ class Publisher:
         """Publish one last report, but wait only a few seconds for it."""
         self._worker.close()
         with contextlib.suppress(NodeDown):
-            if self._node.publish(self._next_record(periodic=False)[0], urgent=True, timeout=_GOODBYE_TIMEOUT):
-                return
-        logger.warning("No other node confirmed our last report, so the work since the one before may go uncounted.")
+            goodbye, _ = self._next_record(periodic=False)
+            self.delivered = self._node.publish(goodbye, urgent=True, timeout=_GOODBYE_TIMEOUT) > 0
 
     def _turn(self) -> float:
         periodic = time.monotonic() >= self._due

@@ -17,6 +17,10 @@ def rank() -> int:
     return _number("RANK") or _number("LOCAL_RANK") + _number("NODE_RANK") * ("LOCAL_RANK" in os.environ)
 
 
+def launched_by_lightning() -> bool:
+    return "RANK" not in os.environ and _number("LOCAL_RANK") > 0
+
+
 def world_size() -> int:
     distributed = process_group()
     return int(distributed.get_world_size()) if distributed else _number("WORLD_SIZE") or 1

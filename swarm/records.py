@@ -34,11 +34,18 @@ class Kind(IntEnum):
     SPEC = 2
     DECISION = 3
     SUMMARY = 4
+    STANDING = 5
 
 
-MAX_SIZE = {Kind.REPORT: 2048, Kind.SPEC: 32768, Kind.DECISION: 2048, Kind.SUMMARY: 65536}
+MAX_SIZE = {Kind.REPORT: 2048, Kind.SPEC: 32768, Kind.DECISION: 2048, Kind.SUMMARY: 65536, Kind.STANDING: 2048}
 _MONTH = 30 * 86400.0
-MAX_LIFETIME = {Kind.REPORT: 6 * 3600.0, Kind.SPEC: _MONTH, Kind.DECISION: _MONTH, Kind.SUMMARY: _MONTH}
+MAX_LIFETIME = {
+    Kind.REPORT: 6 * 3600.0,
+    Kind.SPEC: _MONTH,
+    Kind.DECISION: _MONTH,
+    Kind.SUMMARY: _MONTH,
+    Kind.STANDING: 600.0,
+}
 
 
 class Rejected(Exception):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from loguru import logger
 
-from swarmpulse.swarm.errors import SwarmpulseError
+from swarmpulse.swarm.errors import NodeDown, SwarmpulseError
 
 _RETRY_PERIOD = 1.0
 
@@ -19,7 +19,8 @@ class Worker:
         self._nudged, self._closing = threading.Event(), False
         self._thread = threading.Thread(target=self._run, name=f"swarmpulse-{name}", daemon=True)
 
-    def start(self) -> None:
+    def start(self, after: float = 0.0) -> None:
+        self._delay = after
         self._thread.start()
 
     def nudge(self) -> None:
@@ -34,11 +35,13 @@ class Worker:
 
     def _run(self) -> None:
         last_failure = None
+        self._nudged.wait(self._delay)
         while not self._closing:
             try:
                 pause, last_failure = self._turn(), None
             except Exception as error:
-                if not self._closing and repr(error) != last_failure:
+                # Whoever restarts a dead network process says so once, for all.
+                if not self._closing and repr(error) != last_failure and not isinstance(error, NodeDown):
                     unexpected = not isinstance(error, SwarmpulseError | OSError)
                     # loguru's default traceback would print local values.
                     detail = traceback.format_exc() if unexpected else error

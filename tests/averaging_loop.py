@@ -3,15 +3,20 @@
 import json
 import sys
 import time
+from pathlib import Path
 
 import torch
 
 import swarmpulse
+from swarmpulse.peers.guards import comfort, sensors
 from swarmpulse.swarm.weights import fingerprint
 
 options = json.loads(sys.argv[1])
 fault = options.pop("fault", None)
 model = torch.nn.Linear(4, 1)
+if fault == "battery":
+    sensors.on_battery, comfort.CHECK_PERIOD = Path("unplugged").exists, 0.05
+    options["train_on_battery"] = False
 with swarmpulse.join(host_maddrs="/ip4/127.0.0.1/tcp/0", **options) as peer:
     optimizer = peer.optimizer(model, lambda params: torch.optim.SGD(params, lr=0.05), batch_size_per_step=4)
     batch, largest_group = 0, 0
@@ -34,6 +39,8 @@ with swarmpulse.join(host_maddrs="/ip4/127.0.0.1/tcp/0", **options) as peer:
             optimizer.state_averager.local_epoch -= 1
             optimizer._should_load_state_from_peers, fault = lambda: False, None
             print("slipped", flush=True)
+        if fault == "slow":
+            time.sleep(3)
         if fault == "drift":
             model.bias.data += 0.001
         if fault == "raise" and optimizer.local_epoch:

@@ -1,3 +1,4 @@
+import json
 import shutil
 import tempfile
 from contextlib import ExitStack, closing
@@ -7,11 +8,13 @@ import pytest
 from loguru import logger
 
 import swarmpulse
-from support import FAST, LOOPBACK, Machine
+from support import FAST, LOOPBACK, ROOT, Machine
 
 
 @pytest.fixture(autouse=True)
 def private_state(tmp_path, monkeypatch):
+    for name in "SWARMPULSE_INITIAL_PEERS", "SLURM_JOB_END_TIME":
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
 
 
@@ -60,9 +63,10 @@ def start_node(stack):
     """One of our nodes, with no role."""
     from swarmpulse.swarm.entry import enter
     from swarmpulse.swarm.hive.node import Node
+    from swarmpulse.swarm.hive.process import Network
 
     def start_node(seeds=(), client_mode=False):
-        node = stack.enter_context(closing(Node(host_maddrs=[] if client_mode else [LOOPBACK])))
+        node = stack.enter_context(closing(Node(Network(host_maddrs=[] if client_mode else [LOOPBACK]))))
         if seeds:
             enter(node, list(seeds), timeout=30)
         return node
@@ -82,3 +86,14 @@ def start_plain_node(stack):
         return dht
 
     return start_plain_node
+
+
+@pytest.fixture
+def averaging(machine):
+    """Starts a small averaging peer in a process of its own."""
+
+    def averaging(coordinator, **options):
+        options["initial_peers"] = coordinator.addresses
+        return machine.python(ROOT / "tests/averaging_loop.py", json.dumps(options))
+
+    return averaging

@@ -1,7 +1,7 @@
 """What each command does. Each takes the flags that were given, and returns the exit code."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -15,6 +15,8 @@ from swarmpulse.peers.coordinator.coordinator import Coordinator
 from swarmpulse.peers.coordinator.options import load_options
 from swarmpulse.peers.coordinator.steering import steer
 from swarmpulse.peers.demo import DemoOptions, run_demo
+from swarmpulse.peers.doctor import examine
+from swarmpulse.peers.guards.signals import exit_on_second_interrupt, interruptible
 from swarmpulse.peers.observer.display import panel, watching
 from swarmpulse.peers.observer.observer import ObserverOptions, observe
 from swarmpulse.peers.peer.peer import Peer
@@ -38,6 +40,10 @@ STEERING: tuple[tuple[Action, tuple[str, ...], str], ...] = (  # with the flags 
 class StatusOptions(ObserverOptions):
     as_json: bool = False
     watch: bool = Field(False, description="keep showing it until the run ends")
+
+    @staticmethod
+    def _is_local(given: Mapping[str, Any]) -> bool:
+        return "state_dir" in given
 
 
 class SteerOptions(Options):
@@ -72,12 +78,26 @@ def peer(flags: dict[str, Any]) -> int:
     from swarmpulse.peers.training.device import choose_device
 
     device = choose_device(options.device)
-    with Peer(options, need_spec=True) as joined:
+    if device.type == "cpu":
+        options = options.model_copy(update={"max_gpu_temp": None})
+    gpus = [device.index or 0] if device.type == "cuda" else []
+    with Peer(options, need_spec=True, gpus=gpus) as joined:
         if joined.reason is None and joined.spec is not None:
-            from swarmpulse.peers.training.trainer import Trainer
+            with interruptible():  # there is nothing to save yet, and a download can take long
+                from swarmpulse.peers.training.trainer import Trainer
 
-            Trainer(joined, joined.spec, options, device).run()
+                trainer = Trainer(joined, joined.spec, options, device)
+            exit_on_second_interrupt()
+            trainer.run()
     return joined.exit_code
+
+
+def doctor(flags: dict[str, Any]) -> int:
+    exit_code = 0
+    for finding in examine(flags):
+        print(f"{finding.verdict:<5}{finding.topic:<13}{finding.text}", flush=True)
+        exit_code = exit_code or finding.exit_code
+    return exit_code
 
 
 def bootstrap(flags: dict[str, Any]) -> int:

@@ -1,5 +1,6 @@
 """The entry point. Nothing here imports torch, so help, mistakes and local commands answer at once."""
 
+import io
 import os
 import signal
 import sys
@@ -23,6 +24,7 @@ _COMMANDS: tuple[tuple[str, Callable[[dict[str, Any]], int], type[Options], tupl
     ("demo", commands.demo, DemoOptions, (), "run a coordinator and three training peers on this machine"),
     ("coordinator", commands.coordinator, CoordinatorOptions, (), "start or resume a run, and aggregate it"),
     ("peer", commands.peer, TrainerOptions, (), "join a run and train"),
+    ("doctor", commands.doctor, TrainerOptions, (), "say why a join fails; it takes the flags of peer"),
     ("bootstrap", commands.bootstrap, BootstrapOptions, (), "be an always-on entry point and relay"),
     ("status", commands.status, commands.StatusOptions, (), "show a run, from --state_dir or from --initial_peers"),
     *(
@@ -47,6 +49,8 @@ def build_parser() -> Parser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # peers' names come in any script, terminals do not
         parser = build_parser()
         parsed, extras = parser.parse_known_args(with_underscores(arguments))
         flags = vars(parsed)

@@ -23,10 +23,12 @@ from swarmpulse.swarm.core.orders import EXIT_CODES, Orders
 from swarmpulse.swarm.core.policy import Policy, decide
 from swarmpulse.swarm.core.progress import with_orders
 from swarmpulse.swarm.core.rollcall import RollCall
-from swarmpulse.swarm.entry import announce, enter, reenter, remember_neighbours, start_fixed_node
+from swarmpulse.swarm.entry import announce, enter, reenter, start_fixed_node
 from swarmpulse.swarm.errors import NodeDown
 from swarmpulse.swarm.follower import adopt
 from swarmpulse.swarm.records import Kind
+from swarmpulse.swarm.standings import Standings
+from swarmpulse.swarm.upkeep import Upkeep
 from swarmpulse.swarm.worker import Worker
 
 _DATABASE_POLL = 0.05  # for decisions that `swarmpulse stop` writes
@@ -56,12 +58,13 @@ class Coordinator:
     def _open(self, stack: ExitStack) -> None:
         options = self._options
         self._folder, self._database, draft = open_run(options, stack)
-        identity = self._folder.identity(options.identity_path)
+        self._identity = identity = self._folder.identity(options.identity_path)
         self._node, seeds = start_fixed_node(self._folder, options)
         stack.enter_context(quietly_closing(self._node, "the DHT node"))
         resumed = self._database.orders().spec is not None
         if seeds and not resumed:
             enter(self._node, seeds, options.join_timeout)
+        self._folder.remember(initial_peers=seeds)  # only now: a mistyped one must not stick
         contact = None if self._node.id == identity.id else self._node.id
         self._spec = store_spec(self._database, draft.model_copy(update={"contact": contact}))
         self.id: str = identity.id
@@ -77,6 +80,7 @@ class Coordinator:
         if resumed:
             reenter(self._node, self._folder, seeds)
             self._announcer.repeat_soon()
+        stack.callback(Upkeep(self._node, self._folder, self._announcer.repeat_soon).close)
         verb = "Resumed" if resumed else "Started"
         logger.info("{} run {} as coordinator {}. Its state is in {}.", verb, self.run_id, self.id, self.state_dir)
 
@@ -91,10 +95,7 @@ class Coordinator:
 
     def wait(self, timeout: float | None = None) -> bool:
         """Whether the run has ended and its peers have left, or have had their time. Waits for up to `timeout`."""
-        finished = self._finished.wait(timeout)
-        if not self._node.alive and not self._roll_call_is_over():
-            raise NodeDown("The coordinator's network process died. Start it again: it resumes where it was.")
-        return finished
+        return self._finished.wait(timeout)
 
     @property
     def exit_code(self) -> int:
@@ -113,8 +114,6 @@ class Coordinator:
         self.close()
 
     def _turn(self) -> float:
-        if not self._node.alive:
-            self._finished.set()
         began, before = time.monotonic(), self._status
         status, changed = self._census.take(before)
         self._unsaved |= {(launch.peer_id, launch.report.launch): launch for launch in changed}
@@ -124,7 +123,7 @@ class Coordinator:
         self._unsaved.clear()
         hurry = self._call_the_roll(orders, before)
         self._publish_summary()
-        remember_neighbours(self._node, self._folder)
+        self._node.post_standings(Standings(self._identity, self._status))
         pause = min(self._spec.refresh_period, _ROLL_CALL_PERIOD) if hurry else self._spec.refresh_period
         pause -= time.monotonic() - began
         if orders.stop is None and self._spec.stop_time is not None:

@@ -22,7 +22,7 @@ def open_run(options: CoordinatorOptions, stack: ExitStack) -> tuple[StateFolder
     if path is None or not (path / FILE_NAME).exists():
         _draft(options, Orders())
     assert path is not None
-    if options.task is not None and options.task.model.name is None and options.task.model.config != TINY_GPT:
+    if options.task is not None and options.task.model.config not in ({}, TINY_GPT):
         from swarmpulse.peers.training.architecture import check_config  # imports transformers
 
         check_config(options.task)

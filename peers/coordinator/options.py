@@ -1,5 +1,7 @@
 """A coordinator's settings, from its flags and its config file, and the run spec that follows from them."""
 
+import os
+import re
 import secrets
 import tomllib
 from collections.abc import Callable, Mapping
@@ -60,14 +62,19 @@ def load_options(given: Mapping[str, Any], name_of: Callable[[str], str] = str) 
     given = {key: value for key, value in given.items() if value is not None}
     if "config" not in given:
         return CoordinatorOptions.parse(given, name_of)
-    path = Path(given["config"]).expanduser()
+    path = Path(os.path.expanduser(given["config"]))
+    text = read_text(path, 2**20)
     try:
-        from_file = tomllib.loads(read_text(path, 2**20))
+        from_file = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ConfigError(printable(f"{path} is not valid TOML: {error}. Text and durations need quotes.")) from None
+        place = re.search(r"at line (\d+)", str(error))
+        line = f" The line reads {text.split(chr(10))[int(place[1]) - 1]!a:.120}." if place else ""
+        raise ConfigError(
+            printable(f"{path} is not valid TOML: {error}.{line} Text and durations need quotes.")
+        ) from None
     for key in ("state_dir", "identity_path"):
         if isinstance(from_file.get(key), str):
-            from_file[key] = path.parent / Path(from_file[key]).expanduser()
+            from_file[key] = path.parent / os.path.expanduser(from_file[key])
     return CoordinatorOptions.parse(
         from_file | given, lambda key: name_of(key) if key.split(".")[0] in given else f"{path}: {key}"
     )

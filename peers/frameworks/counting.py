@@ -1,6 +1,6 @@
 """The samples, tokens and loss of one optimizer step, from the batches that a framework shows us."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,14 +9,15 @@ import torch
 class StepCounts:
     """Sums stay tensors on their device, so nothing here waits for a GPU."""
 
-    def __init__(self) -> None:
+    def __init__(self, count_samples: Callable[[Any], int] | None = None) -> None:
+        self._count_samples = count_samples or _samples_in
         self.samples = 0
         self.tokens: Any = None
         self._loss: Any = None
         self._weight = 0
 
     def add_batch(self, batch: object) -> int:
-        samples, tokens = _samples_in(batch) or 0, _tokens_in(batch)
+        samples, tokens = self._count_samples(batch) or 0, _tokens_in(batch)
         self.samples += samples
         if tokens is not None:
             self.tokens = tokens if self.tokens is None else self.tokens + tokens
@@ -42,6 +43,9 @@ def _samples_in(batch: Any) -> int | None:
     elif isinstance(batch, list | tuple):
         if batch and isinstance(batch[0], str):
             return len(batch)
+        lengths = {len(part) if isinstance(part, list | tuple) else None for part in batch}
+        if len(lengths) == 1 and None not in lengths:
+            return lengths.pop()  # columns that were not stacked, such as images and their boxes
         parts = list(batch)
     else:
         parts = list(vars(batch).values()) if hasattr(batch, "__dataclass_fields__") else []

@@ -1,7 +1,7 @@
 """Guards that need no swarm. Each is a callback for Trainer and for Lightning, and a `with` block for a plain loop."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self
 
@@ -9,8 +9,10 @@ import torch
 
 from swarmpulse.peers.frameworks.lightning_hooks import LightningHooks
 from swarmpulse.peers.frameworks.trainer_hooks import TrainerHooks
+from swarmpulse.peers.guards.comfort import CHECK_PERIOD, Comfort, ComfortOptions
 from swarmpulse.peers.guards.guard import Guard
 from swarmpulse.peers.guards.limits import LimitOptions
+from swarmpulse.swarm.errors import ConfigError
 from swarmpulse.swarm.options import Duration
 
 
@@ -111,3 +113,34 @@ class TerminateOnNaNCallback(_GuardCallback):
 
     def _new_guard(self) -> Guard:
         return Guard()
+
+
+class TemperatureSlowdownCallback(_GuardCallback):
+    """Pauses while a GPU is above `threshold` °C, until it has cooled to `resume_threshold`, by default 10 less.
+
+    It looks every `sleep_time` seconds. `devices` are CUDA indices; the default is those that this process uses.
+    """
+
+    def __init__(
+        self,
+        threshold: float = 80,
+        sleep_time: float = CHECK_PERIOD,
+        devices: Sequence[int] | None = None,
+        *,
+        resume_threshold: float | None = None,
+    ) -> None:
+        super().__init__(exit=False)
+        if not sleep_time > 0:
+            raise ConfigError(f"sleep_time is {sleep_time}. Give the seconds between two readings, such as 5.")
+        given = {"max_gpu_temp": threshold, "resume_gpu_temp": resume_threshold, "train_on_battery": True}
+        self._options = ComfortOptions.parse(
+            given, lambda name: name.replace("max_", "").replace("gpu_temp", "threshold")
+        )
+        self._devices, self._period = [devices] if isinstance(devices, int) else devices, sleep_time
+
+    def wait(self) -> None:
+        """For a plain loop: call it once per step, on every rank."""
+        self._active().should_stop()
+
+    def _new_guard(self) -> Guard:
+        return Guard(comfort=Comfort(self._options, self._devices, self._period), stop_on_nan=False)

@@ -1,6 +1,6 @@
 """What the two frameworks' callbacks share: the guard that they drive, and the events that they translate into."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from swarmpulse.peers.frameworks.counting import StepCounts
@@ -17,15 +17,16 @@ if TYPE_CHECKING:
 class Hooks:
     _guard: Guard
     _counts: StepCounts
+    _count_samples: Callable[[Any], int] | None = None
 
     def _began(self, device: "torch.device", precision: str) -> None:
-        self._counts = StepCounts()
+        self._counts = StepCounts(self._count_samples)
 
     def _about_to_step(self) -> None:
         pass
 
     def _stepped(self, local_step: int, scaler: object) -> None:
-        counts, self._counts = self._counts, StepCounts()
+        counts, self._counts = self._counts, StepCounts(self._count_samples)
         step = self._step_to_report(local_step)
         self._guard.report(step=step, loss=counts.loss, samples=counts.samples, tokens=counts.tokens, scaler=scaler)
 
@@ -40,12 +41,15 @@ class Hooks:
 
 
 class PeerHooks(Hooks):
-    def __init__(self, peer: "Peer", eval_loss: str, metrics: Iterable[str]) -> None:
+    def __init__(
+        self, peer: "Peer", eval_loss: str, metrics: Iterable[str], count_samples: Callable[[Any], int] | None
+    ) -> None:
         if not hasattr(peer, "report_evaluation"):
             raise ConfigError(
                 f"{type(self).__name__} needs the peer that swarmpulse.join() returned, not {peer!r:.80}."
             )
         self._guard = self._peer = peer
+        self._count_samples = count_samples
         self._eval_loss, self._metrics = eval_loss, [metrics] if isinstance(metrics, str) else list(metrics)
         peer.report_metrics(dict.fromkeys(self._metrics, 0.0))  # a bad name fails now, not after the first epoch
         peer.report_metrics(dict.fromkeys(self._metrics, float("nan")))

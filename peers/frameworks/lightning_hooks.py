@@ -24,6 +24,7 @@ class LightningHooks(Hooks, AnyLightningCallback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._began(pl_module.device, str(trainer.precision))
+        self._guard.find_ranks()
         self._last_step, self._backward_loss = trainer.global_step, None
         self._undo = ExitStack()
         self._undo.enter_context(sigterm_taken_over())
@@ -97,10 +98,15 @@ class LightningHooks(Hooks, AnyLightningCallback):
     def _stop_fit(self, trainer: Any) -> None:
         assert self._undo is not None
         trainer.should_stop = True
-        for loop, name in (trainer.fit_loop, "min_epochs"), (trainer.fit_loop.epoch_loop, "min_steps"):
-            if minimum := getattr(loop, name):  # either would put the stop off
-                setattr(loop, name, None)
-                self._undo.callback(setattr, loop, name, minimum)
+        # The minimums would put the stop off. A last validation could outlast the time left.
+        for thing, name, value in [
+            (trainer.fit_loop, "min_epochs", None),
+            (trainer.fit_loop.epoch_loop, "min_steps", None),
+            (trainer, "limit_val_batches", 0),
+            *((callback, "strict", False) for callback in trainer.early_stopping_callbacks),
+        ]:
+            self._undo.callback(setattr, thing, name, getattr(thing, name))
+            setattr(thing, name, value)
 
 
 def _scaler(trainer: Any) -> object:
@@ -127,6 +133,7 @@ class LightningCallback(PeerHooks, LightningHooks):
         checkpoint_path: str | os.PathLike[str] | None = None,
         eval_loss: str = "val_loss",
         metrics: Iterable[str] = (),
+        count_samples: Callable[[Any], int] | None = None,
     ) -> None:
-        super().__init__(peer, eval_loss, metrics)
+        super().__init__(peer, eval_loss, metrics, count_samples)
         self._checkpoint_path = checkpoint_path

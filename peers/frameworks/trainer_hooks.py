@@ -1,7 +1,7 @@
 """transformers.Trainer."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from loguru import logger
@@ -75,6 +75,8 @@ class TrainerHooks(Hooks, TrainerCallback):
         """Trainer always passes here on its way out, so this is where the last checkpoint is asked for."""
         if self._stopping:
             control.should_save, control.should_evaluate = True, False
+            if args.save_total_limit == 1 and state.best_model_checkpoint is not None:
+                args.save_total_limit = 2  # or Trainer ends by deleting all but the best, ours included
         self._protect_checkpoints(control)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -102,8 +104,15 @@ class TrainerHooks(Hooks, TrainerCallback):
 class TransformersCallback(PeerHooks, TrainerHooks):
     """Reports each optimizer step to `peer`, and obeys its run. `metrics` names evaluation results to publish too."""
 
-    def __init__(self, peer: "Peer", *, eval_loss: str = "eval_loss", metrics: Iterable[str] = ()) -> None:
-        super().__init__(peer, eval_loss, metrics)
+    def __init__(
+        self,
+        peer: "Peer",
+        *,
+        eval_loss: str = "eval_loss",
+        metrics: Iterable[str] = (),
+        count_samples: Callable[[Any], int] | None = None,
+    ) -> None:
+        super().__init__(peer, eval_loss, metrics, count_samples)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         super().on_train_begin(args, state, control, **kwargs)

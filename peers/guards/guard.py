@@ -11,12 +11,15 @@ from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat, SupportsInt
 from loguru import logger
 
 from swarmpulse.peers.guards.batches import Batch
+from swarmpulse.peers.guards.comfort import Comfort
 from swarmpulse.peers.guards.ranks import Ranks
 from swarmpulse.peers.guards.signals import INTERRUPTED, halting_on_signals
 from swarmpulse.peers.guards.tally import POOL_SIZE, Tally
 from swarmpulse.peers.guards.train_state import TrainState
+from swarmpulse.swarm.core.comfort import rest_after
 from swarmpulse.swarm.core.orders import EXIT_CODES, Halt
 from swarmpulse.swarm.core.time_limit import TimeLimit
+from swarmpulse.swarm.rank import launched_by_lightning
 
 if TYPE_CHECKING:
     import torch
@@ -25,6 +28,7 @@ Verdict = Literal["go", "pause", "stop"]
 
 EXIT_FILE_VARIABLE = "SWARMPULSE_EXIT_FILE"
 OUT_OF_TIME = Halt("timeout", "this process's time limit is near")
+RUN_PAUSED = "the run is paused"
 _PAUSE_POLL = 0.1
 
 open_peers: list["Guard"] = []
@@ -33,13 +37,34 @@ open_limits: list[TimeLimit] = []
 """A peer watches these too while it holds the loop, in a pause or in an averaging round."""
 
 
+_time_rested = 0.0
+
+
+def _rest(seconds: float) -> None:
+    global _time_rested
+    time.sleep(seconds)
+    _time_rested += seconds
+
+
+def _working_time() -> float:
+    """A clock that stands while any guard holds the loop, so that another does not take a pause for a long step."""
+    return time.monotonic() - _time_rested
+
+
 class Guard:
-    def __init__(self, limit: TimeLimit | None = None, *, stop_on_nan: bool = True) -> None:
-        self._limit, self._stop_on_nan = limit, stop_on_nan
+    def __init__(
+        self, limit: TimeLimit | None = None, comfort: Comfort | None = None, *, stop_on_nan: bool = True
+    ) -> None:
+        self._limit, self._comfort, self._stop_on_nan = limit, comfort, stop_on_nan
         self._tally, self._ranks, self._stack = Tally(), Ranks(), ExitStack()
         self._cause: Halt | None = None  # what this rank has seen
         self._halt: Halt | None = None  # what all ranks have agreed on
+        self._own_cause: Halt | None = None  # the first that is not the whole run's; it cuts an orderly end short
         self._closed = False
+        self._held_for: str | None = None
+        self._step_began: tuple[float, float] | None = None
+        if comfort is not None:
+            self._stack.callback(comfort.close)
         if limit is not None:
             open_limits.append(limit)
             self._stack.callback(open_limits.remove, limit)
@@ -57,7 +82,7 @@ class Guard:
 
         With an enabled gradient `scaler`, a loss that is not finite is an overflow that the scaler skips.
         """
-        self._tally.pooling = self._ranks.size > 1 or self._ranks.connect()
+        self._tally.pooling = self.find_ranks()
         scaled = scaler is not None and scaler.is_enabled()
         self._tally.add(Batch.capture(step, loss, samples, tokens, time.monotonic(), scaled))
         self._counted()
@@ -65,26 +90,60 @@ class Guard:
     def should_stop(self) -> bool:
         """Whether to leave the training loop. Every rank must ask, and all get one answer. It waits while paused."""
         while (verdict := self.poll()) == "pause":
-            time.sleep(_PAUSE_POLL)
+            _rest(_PAUSE_POLL)
         return verdict == "stop"
 
     def poll(self, *, last_step: bool = False) -> Verdict:
-        """`should_stop` without its wait. After the `last_step`, a time limit is not why training ends."""
+        """Like `should_stop`, but it returns when the run is paused, so that the caller can save first.
+
+        After the `last_step`, a time limit is not why training ends, and there is nothing to rest for.
+        """
         if self._halt is not None or self._closed:
             return "stop"
-        if self._limit is not None and not self._limit.has_room(time.time()) and not last_step:
-            self._end(OUT_OF_TIME)
-        self._review()
-        cause, paused, _ = self._agree()
-        if cause is None:
-            self._carry_on(paused)
-            return "pause" if paused else "go"
+        self._after_step(last_step)
+        while True:
+            if self._limit is not None and not last_step and not self._limit.has_room(time.time()):
+                self._end(OUT_OF_TIME)
+            self._review()
+            cause, hold, _ = self._agree()
+            if cause is not None:
+                return self._stop(cause)
+            self._hold(None if last_step else hold)
+            if hold is None or last_step:
+                self._step_began = _working_time(), self._time_waited()
+                return "go"
+            if hold == RUN_PAUSED:
+                return "pause"
+            _rest(_PAUSE_POLL)
+
+    def _after_step(self, last_step: bool) -> None:
+        if self._comfort is not None:
+            self._comfort.start()
+        if self._step_began is None:
+            return
+        (began, waited), now, self._step_began = self._step_began, _working_time(), None
+        if self._limit is not None:
+            self._limit.note_step(now - began)
+        if self._comfort is not None and self._comfort.duty_cycle < 1 and not last_step:
+            self._tally.wait_for_device()  # or the GPU would work off its queue during our rest
+            busy = _working_time() - began - (self._time_waited() - waited)
+            until = time.monotonic() + rest_after(busy, self._comfort.duty_cycle)
+            while (left := until - time.monotonic()) > 0 and self._find_cause() is None:
+                _rest(min(left, _PAUSE_POLL))
+
+    def _stop(self, cause: Halt) -> Verdict:
         self._tally.wait_for_device()  # a loss that is still on its way decides whether we may save
         self._review()
         self._halt = self._agree()[0] or cause
         logger.info("Stopping: {}.", self._halt.reason)
         self._wind_up(self._halt)
         return "stop"
+
+    def find_ranks(self) -> bool:
+        """Whether there are other ranks. Lightning starts or connects them only inside `fit`."""
+        if self._ranks.size == 1 and self._ranks.connect():
+            self._meet_ranks()
+        return self._ranks.size > 1
 
     def halt_on_signals(self) -> None:
         """Until it is closed, take Ctrl-C, SIGTERM and SIGUSR1 as causes."""
@@ -94,7 +153,9 @@ class Guard:
         """Whether these may be saved: the step that ruins them can have a finite loss. Every rank must ask."""
         ruined = not self.should_save or not all(each.isfinite().all() for each in parameters)
         if ruined := bool(self._ranks.add_up([ruined])[0]):
-            self._tally.diverged_at = self._tally.diverged_at or self.train_state.step
+            if self._halt is None or self._halt.ending != "already_ended":
+                logger.warning("These weights are not saved, so that the last good checkpoint stays.")
+                self._tally.diverged_at = self._tally.diverged_at or self.train_state.step
         return not ruined
 
     @property
@@ -102,11 +163,15 @@ class Guard:
         """False when saving would put something worse in the place of the last checkpoint."""
         self._tally.wait_for_device()
         halt = self._halt or self._cause
-        return self._tally.diverged_at is None and (halt is None or halt.ending not in ("diverged", "already_ended"))
+        diverged = self._stop_on_nan and self._tally.diverged_at is not None
+        return not diverged and (halt is None or halt.ending not in ("diverged", "already_ended"))
 
     @property
     def exit_code(self) -> int:
-        return EXIT_CODES[self._halt.ending] if self._halt else 0
+        # Lightning kills rank 0, saving or not, as soon as a rank that it launched has exited with an error.
+        if self._halt is None or (launched_by_lightning() and self._halt.ending != "failed"):
+            return 0
+        return EXIT_CODES[self._halt.ending]
 
     @property
     def reason(self) -> str | None:
@@ -144,7 +209,7 @@ class Guard:
                 cause, _, everyone_is_here = self._agree()
             self._halt = self._halt or cause
             self._leave()
-            if self._halt is not None and self._ranks.rank == 0 and (path := os.environ.get(EXIT_FILE_VARIABLE)):
+            if self.exit_code and self._ranks.rank == 0 and (path := os.environ.get(EXIT_FILE_VARIABLE)):
                 Path(path).write_text(f"{self.exit_code}\n")  # torchrun turns every failing code into 1
         if in_step:  # torchrun kills all ranks once one has exited with an error
             with suppress(RuntimeError):
@@ -152,28 +217,50 @@ class Guard:
 
     def _end(self, cause: Halt) -> None:
         """The first cause stands, unless it would let ruined weights be saved. Signal handlers call this: no locks."""
+        if not cause.shared:
+            self._own_cause = self._own_cause or cause
         if self._cause is None or (
             cause.ending == "diverged" and self._cause.ending not in ("diverged", "already_ended")
         ):
             self._cause = cause
 
-    def _agree(self) -> tuple[Halt | None, bool, bool]:
-        """The cause for which all stop, whether they are paused, and whether all are closing."""
-        cause, ranks = self._cause, self._ranks
-        if ranks.size == 1 and not ranks.connect():
-            return cause, self._is_paused(), True
+    def _agree(self) -> tuple[Halt | None, str | None, bool]:
+        """The cause for which all ranks stop, the reason for which they wait, and whether all are closing."""
+        cause, hold, ranks = self._cause, self._reason_to_hold(), self._ranks
+        if not self.find_ranks():
+            return cause, hold, True
+        # Each rank has a place of its own in the sum, so all learn whose cause or reason is the most urgent.
         urgencies = [0.0] * ranks.size
-        urgencies[ranks.rank] = 0 if cause is None else 2 if cause.ending == "diverged" else 1
+        urgencies[ranks.rank] = (3 if cause.ending == "diverged" else 2) if cause else 1 if hold else 0
         try:
-            sums = ranks.add_up([*self._tally.take_pool(), self._is_paused(), self._closed, *urgencies])
-            paused, closing, *urgencies = sums[POOL_SIZE:]
-            cause = ranks.share(cause, urgencies.index(max(urgencies))) if any(urgencies) else None
+            sums = ranks.add_up([*self._tally.take_pool(), self._closed, *urgencies])
+            closing, *urgencies = sums[POOL_SIZE:]
+            cause, hold = (
+                ranks.share((cause, hold), urgencies.index(max(urgencies))) if any(urgencies) else (None, None)
+            )
         except RuntimeError:  # gloo's way of saying that a connection closed
-            return self._halt or Halt("failed", "another rank has gone"), False, True
+            return self._halt or Halt("failed", "another rank has gone"), None, True
         self._tally.add_pooled(sums[:POOL_SIZE])
         if cause is None and 0 < closing < ranks.size:
             cause = Halt("finished", "another rank has finished")
-        return cause, bool(paused), closing == ranks.size
+        return cause, hold, closing == ranks.size
+
+    def _find_cause(self) -> Halt | None:
+        """For whoever waits in this rank alone."""
+        if any(time.time() >= limit.stop_time for limit in open_limits):
+            self._end(OUT_OF_TIME)
+        self._review()
+        return self._own_cause or self._halt or self._cause
+
+    def _hold(self, reason: str | None) -> None:
+        if reason is not None:
+            self._find_cause()
+        if reason != self._held_for:
+            logger.info("Paused: {}." if reason else "Resumed.", reason)
+            with self._tally.current() as meter:
+                meter.forget_pace()
+        self._carry_on(reason)
+        self._held_for = reason
 
     def _check_for_divergence(self) -> None:
         if self._stop_on_nan and self._tally.diverged_at is not None:
@@ -181,16 +268,23 @@ class Guard:
 
     # A peer extends these.
 
+    def _meet_ranks(self) -> None:
+        pass
+
     def _counted(self) -> None:
         pass
 
     def _review(self) -> None:
         self._check_for_divergence()
 
-    def _is_paused(self) -> bool:
-        return False
+    def _reason_to_hold(self) -> str | None:
+        return self._comfort.reason if self._comfort else None
 
-    def _carry_on(self, paused: bool) -> None:
+    def _time_waited(self) -> float:
+        """Seconds so far that steps spent waiting instead of computing."""
+        return 0.0
+
+    def _carry_on(self, hold: str | None) -> None:
         pass
 
     def _wind_up(self, halt: Halt) -> None:

@@ -26,7 +26,7 @@ class Ranks:
         self.connect()
 
     def connect(self) -> bool:
-        """Whether there are other ranks. When Lightning launches them itself, they appear only inside `fit`."""
+        """Whether there are other ranks."""
         if self._group is not None:
             return True
         if distributed := process_group():

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from swarmpulse.swarm.core.orders import Halt
+from swarmpulse.swarm.core.orders import EXIT_CODES, Halt
 
 INTERRUPTED = Halt("interrupted", "interrupted by Ctrl-C")
 _HALTS: dict[int, Halt] = {
@@ -57,7 +57,34 @@ def sigterm_taken_over() -> Iterator[None]:
             signal.signal(signal.SIGTERM, theirs)
 
 
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """In the block, a signal does not wait for the next step: it exits, by way of every `with` and `finally`."""
+
+    def leave(halt: Halt) -> None:
+        raise SystemExit(EXIT_CODES[halt.ending])
+
+    _listeners.append(leave)
+    try:
+        yield
+    finally:
+        _listeners.remove(leave)
+
+
+def exit_on_second_interrupt() -> None:
+    """For our own command. hivemind swallows a KeyboardInterrupt, and the children clean up after us."""
+    if signal.SIGINT in _replaced:
+        _replaced[signal.SIGINT] = lambda *_: os._exit(EXIT_CODES["interrupted"])
+
+
 def _handle(number: int, frame: object) -> None:
+    if (
+        _listeners
+        and os.name == "posix"
+        and "torch.utils.data" in getattr(signal.getsignal(signal.SIGCHLD), "__module__", "")
+    ):
+        # The signal may have killed the loader's workers too, and PyTorch would raise in the middle of this step.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if number == signal.SIGINT or not _listeners:
         signal.signal(number, _replaced[number])
     if not _listeners:

@@ -97,7 +97,10 @@ def _peer_table(status: RunStatus, max_rows: int) -> Table:
     for peer in status.peers[:max_rows]:
         table.add_row(
             Text(label(peer)),
-            Text(" ".join([peer.state, *peer.flags]), "yellow" if peer.flags else _STYLES.get(peer.state, "")),
+            Text(
+                " ".join([peer.state, *([f"({peer.pause_reason})"] if peer.pause_reason else []), *peer.flags]),
+                "yellow" if peer.flags else _STYLES.get(peer.state, ""),
+            ),
             _figure(peer.step, ","),
             _figure(peer.loss, ".4f"),
             _rate(peer.samples_per_second),

@@ -1,13 +1,14 @@
 """The part of a peer that deals with the swarm. Under several ranks, only rank 0 has one."""
 
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
 from swarmpulse.peers.guards.tally import MAX_SKIPPED_BATCHES, Tally
+from swarmpulse.peers.peer.credit import Credit
 from swarmpulse.peers.peer.membership import Membership
 from swarmpulse.peers.peer.options import PeerOptions
 from swarmpulse.peers.peer.reporter import Reporter
@@ -37,6 +38,7 @@ class Delegate:
         self.member = member = Membership(options, stack, self.report_now, need_spec)
         self.already_ended = member.ended_reason()
         self.join_line: str | None = None
+        self.credit: Credit | None = None
         if self.already_ended is None:
             if options.stock_records or options.dht is not None:
                 reporter.stock_id = member.node.stock_signer.id
@@ -44,7 +46,11 @@ class Delegate:
             self._publisher = Publisher(
                 member.node, member.identity, member.run.run_id, self._compose, stock_too=options.stock_records
             )
+            # A volunteer watches this log. An engineer's belongs to the training.
+            self.credit = Credit(member, log_period=10.0 if need_spec else 600.0)
+            stack.callback(self._print_receipt)
             stack.enter_context(quietly_closing(self._publisher, "the publisher")).start()
+            stack.callback(self.credit.close)
 
     @property
     def orders(self) -> Orders:
@@ -54,18 +60,26 @@ class Delegate:
         optimizer = self.optimizer
         if optimizer is not None and optimizer.skipped_in_a_row >= MAX_SKIPPED_BATCHES:
             return Halt("diverged", f"{MAX_SKIPPED_BATCHES} gradients in a row were not finite")
-        if optimizer is not None and not self.member.node.alive:
-            return Halt("disconnected", "the network process died, so averaging cannot go on")
-        return self.orders.halt(time.time(), optimizer.completed_step if optimizer else None)
+        node, now = self.member.node, self.member.clock.now()
+        if optimizer is not None and not node.alive and not node.can_revive:
+            return Halt("disconnected", "the DHT that this peer was given has died, so averaging cannot go on")
+        if optimizer is not None and self.state == "paused" and not self.orders.paused:
+            halt = self.orders.halt(now, None)  # resting alone, it cannot reach an agreed step, and nobody waits for it
+            return halt and replace(halt, shared=False)
+        return self.orders.halt(now, optimizer.completed_step if optimizer else None)
 
     def become(self, state: PeerState) -> None:
         """Also acknowledges the last decision, which the new state has taken into account."""
         if state != self.state:
+            if self.optimizer is not None and "paused" in (state, self.state):
+                self.optimizer.rest() if state == "paused" else self.optimizer.wake()
             self.state = state
             self.report_now()
         self._acknowledge()
 
-    def start_averaging(self, find_cause: Callable[[], Halt | None], **options: Any) -> "SwarmOptimizer":
+    def start_averaging(
+        self, find_cause: Callable[[], Halt | None], must_pause: Callable[[], object], **options: Any
+    ) -> "SwarmOptimizer":
         from swarmpulse.swarm.hive.optimizer import SwarmOptimizer
 
         node, spec = self.member.node, self.orders.spec
@@ -77,7 +91,9 @@ class Delegate:
         def stand_sentry() -> float:
             """An averaging round can hold the training thread for minutes, so causes are also watched from here."""
             if halt := find_cause():
-                optimizer.give_up(at_once=not halt.shared or self.orders.time_to_settle(time.time()) <= 0)
+                optimizer.give_up(at_once=not halt.shared or self.orders.time_to_settle(self.member.clock.now()) <= 0)
+            else:
+                optimizer.end_pointless_waits(pausing=bool(must_pause()))
             if self.orders.stop is not None:
                 self._acknowledge()
             return _SENTRY_PERIOD
@@ -97,7 +113,9 @@ class Delegate:
 
         optimizer.give_up(at_once=False)
         # A straggler's last step may wait out two rounds.
-        if not settle(optimizer, min(3 * optimizer.averaging_timeout, self.orders.time_to_settle(time.time()))):
+        if not settle(
+            optimizer, min(3 * optimizer.averaging_timeout, self.orders.time_to_settle(self.member.clock.now()))
+        ):
             logger.warning("Not every peer confirmed the final weights in time, so theirs may differ from ours.")
         self._jump()
         if halt.ending == "target":  # we may have seen it before the coordinator did
@@ -107,6 +125,11 @@ class Delegate:
     def report_now(self) -> None:
         if self._publisher is not None:
             self._publisher.nudge()
+
+    def _print_receipt(self) -> None:
+        assert self.credit is not None and self._publisher is not None
+        delivered = self._publisher.delivered
+        logger.log("INFO" if delivered else "WARNING", self.credit.receipt(self._tally.state.samples_total, delivered))
 
     def _acknowledge(self) -> None:
         decision = self.orders.decision
@@ -122,4 +145,6 @@ class Delegate:
 
     def _compose(self, periodic: bool) -> Report:
         downloading = self.state == "training" and self.optimizer is not None and self.optimizer.downloading
-        return self._reporter.compose("syncing" if downloading else self.state, self.orders.spec, periodic)
+        return self._reporter.compose(
+            "syncing" if downloading else self.state, self.orders.spec, periodic, self.member.clock.now()
+        )

@@ -24,12 +24,18 @@ def join(
     join_timeout: Duration | None = None,
     time_limit: Duration | None = None,
     pre_terminate_time: Duration | None = None,
+    max_gpu_temp: float | None = None,
+    resume_gpu_temp: float | None = None,
+    train_on_battery: bool = True,
+    active_hours: str | None = None,
+    duty_cycle: float = 1.0,
     stock_records: bool = False,
     stop_on_nan: bool = True,
     dht: object = None,
 ) -> Peer:
     """Join a run. The keywords are the flags of `swarmpulse peer`. Under torchrun, every rank must call this.
 
+    Unlike the command, it does not pause for heat or the battery unless you ask.
     `dht` is a running `hivemind.DHT` of your own, to use instead of a new one.
 
     Raises `ConfigError` for a bad argument and `JoinError` if the run cannot be reached. Once it has returned, no

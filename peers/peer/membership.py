@@ -1,45 +1,43 @@
 """A peer's place in the swarm: its folder, identity and node, and the run that it follows."""
 
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
 from loguru import logger
 
+from swarmpulse.peers.peer.arrival import arrive, find_run
 from swarmpulse.peers.peer.options import PeerOptions
+from swarmpulse.swarm.clock import SwarmClock
 from swarmpulse.swarm.closing import quietly_closing
-from swarmpulse.swarm.discovery import discover, flags_for
-from swarmpulse.swarm.entry import announce, attach_node, enter, print_join_line, start_peer_node
+from swarmpulse.swarm.discovery import flags_for
+from swarmpulse.swarm.entry import announce, attach_node, enter, print_join_line
 from swarmpulse.swarm.errors import JoinError
 from swarmpulse.swarm.folder import StateFolder
 from swarmpulse.swarm.follower import Follower
+from swarmpulse.swarm.upkeep import Upkeep
 
 
 class Membership:
     """Everything that it opens goes on `stack`. With `need_spec`, a run without a coordinator cannot be joined."""
 
-    def __init__(self, options: PeerOptions, stack: ExitStack, on_orders: Callable[[], None], need_spec: bool) -> None:
+    def __init__(self, options: PeerOptions, stack: ExitStack, on_change: Callable[[], None], need_spec: bool) -> None:
         self._options = options
         self.folder = StateFolder.claim(options.state_dir, "peer")
         stack.callback(self.folder.close)
         self.identity = self.folder.identity(options.identity_path)
+        self.clock = SwarmClock()
         if options.dht is None:
-            node = start_peer_node(self.folder, options, client_mode=options.client_mode)
+            node, self.run, self.seeds = arrive(options, self.folder, self.identity, need_spec)
+            self.node = stack.enter_context(quietly_closing(node, "the DHT node"))
+            enter(node, self.seeds, options.join_timeout)
+            node.add_seeds(options.initial_peers)  # those that are down may come back
         else:
-            node = attach_node(options.dht)
-        self.node = stack.enter_context(quietly_closing(node, "the DHT node"))
-        seeds = options.initial_peers or [str(address) for address in node.dht.initial_peers or ()]
-        self._seeds = enter(node, seeds, options.join_timeout) if seeds else []
-        self.run = discover(
-            self.node,
-            self._seeds,
-            run_id=options.run_id,
-            owner=options.coordinator,
-            remembered=self.folder.memory.owners,
-            timeout=options.join_timeout if seeds else 0,
-            need_owner=need_spec,
-        )
-        self.follower = Follower(self.node, self.run, on_orders)
+            self.node = node = stack.enter_context(quietly_closing(attach_node(options.dht), "the DHT node"))
+            seeds = options.initial_peers or [str(address) for address in node.dht.initial_peers or ()]
+            self.seeds = enter(node, seeds, options.join_timeout) if seeds else []
+            self.run = find_run(node, self.seeds, options, self.folder, need_spec)
+        stack.callback(Upkeep(node, self.folder, on_change).close)
+        self.follower = Follower(self.node, self.run, on_change)
         stack.callback(self.follower.close)
         self.follower.start()
         if need_spec and not self.follower.wait_for(lambda orders: orders.spec, options.join_timeout):
@@ -65,12 +63,17 @@ class Membership:
         else:
             self.folder.remember(owners={**self.folder.memory.owners, run_id: owner})
 
+    @property
+    def contact(self) -> str | None:
+        spec = self.follower.orders.spec
+        return (spec.contact if spec else None) or self.run.owner
+
     def ended_reason(self) -> str | None:
-        state, reason = self.follower.orders.run_state(time.time())
+        state, reason = self.follower.orders.run_state(self.clock.now())
         return reason if state in ("stopped", "timed_out") else None
 
     def announce(self) -> str:
         """Nobody can dial a client, so its line leads to its own initial peers."""
         if self.node.client_mode:
-            return print_join_line(self._seeds, *flags_for(self.run), *(["--use_ipfs"] * self._options.use_ipfs))
+            return print_join_line(self.seeds, *flags_for(self.run), *(["--use_ipfs"] * self._options.use_ipfs))
         return announce(self.node, use_ipfs=self._options.use_ipfs)

@@ -2,11 +2,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
+from swarmpulse.peers.guards.comfort import ComfortOptions
 from swarmpulse.peers.guards.limits import LimitOptions
 from swarmpulse.swarm.options import NodeOptions, OwnerId
 
 
-class PeerOptions(LimitOptions, NodeOptions):
+class PeerOptions(ComfortOptions, LimitOptions, NodeOptions):
     coordinator: OwnerId | None = Field(None, description="the ID of the only coordinator to obey")
     name: Annotated[str, StringConstraints(max_length=64)] | None = Field(None, description="how others see you")
     client_mode: bool = Field(False, description="accept no incoming connections, as behind a firewall")

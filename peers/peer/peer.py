@@ -1,8 +1,8 @@
 """The handle that a training loop holds."""
 
 import hashlib
-import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any, SupportsFloat
 
 from loguru import logger
 
-from swarmpulse.peers.guards.guard import OUT_OF_TIME, Guard, open_limits, open_peers
+from swarmpulse.peers.guards.comfort import Comfort
+from swarmpulse.peers.guards.guard import RUN_PAUSED, Guard, open_peers
 from swarmpulse.peers.peer.delegate import Delegate
 from swarmpulse.peers.peer.options import PeerOptions
 from swarmpulse.peers.peer.reporter import Reporter
 from swarmpulse.schemas.spec import RunSpec
+from swarmpulse.schemas.status import Standing
 from swarmpulse.schemas.task import Task
 from swarmpulse.swarm.closing import before_exit
 from swarmpulse.swarm.core.orders import Halt
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class _Joined:
-    """What rank 0 tells the others. It stays empty on those that Lightning launches after the join."""
+    """What rank 0 tells the others. On ranks that Lightning launches, it is empty until training starts."""
 
     id: str = ""
     run_id: str = ""
@@ -40,34 +42,29 @@ class _Joined:
 class Peer(Guard):
     """A member of a run. Get one from `swarmpulse.join`, and close it, best with `with`."""
 
-    def __init__(self, options: PeerOptions, *, need_spec: bool = False) -> None:
-        super().__init__(options.own_limit(), stop_on_nan=options.stop_on_nan)
+    def __init__(self, options: PeerOptions, *, need_spec: bool = False, gpus: list[int] | None = None) -> None:
+        super().__init__(options.own_limit(), Comfort(options, gpus), stop_on_nan=options.stop_on_nan)
         self._reporter = Reporter(self._tally, options.name)
         self._delegate: Delegate | None = None
         self._optimizer: Any = None
         self._sync_ranks: Callable[[], object] = lambda: None
-        self._was_paused = False
+        self._network = self._stack.enter_context(ExitStack())
         with self._stack as stack:
             joined = self._ranks.share(self._join(options, need_spec) if self._ranks.rank == 0 else _Joined())
             if isinstance(joined, SwarmpulseError):
                 raise joined
-            if joined.already_ended is None:
+            self._take(joined)
+            if self._halt is None:
                 self.halt_on_signals()
-            else:
-                self._halt = self._cause = Halt("already_ended", f"the run had already ended: {joined.already_ended}")
-                logger.info("There is nothing to do, because {}.", self._halt.reason)
             open_peers.append(self)
             stack.callback(open_peers.remove, self)
             self._stack = stack.pop_all()
-        self.id, self.run_id, self.state_dir = joined.id, joined.run_id, joined.state_dir
-        self.addresses, self.join_line, self._first_spec = list(joined.addresses), joined.join_line, joined.spec
-        self.train_state.max_steps = joined.spec.max_steps if joined.spec else None
         before_exit(lambda: self._close(in_step=self._halt is not None))
 
     def _join(self, options: PeerOptions, need_spec: bool) -> _Joined | SwarmpulseError:
         """A failure is returned, so that it can be raised on every rank."""
         try:
-            self._delegate = delegate = Delegate(options, self._reporter, self._tally, self._stack, need_spec)
+            self._delegate = delegate = Delegate(options, self._reporter, self._tally, self._network, need_spec)
             member = delegate.member
             place = member.identity.id, member.run.run_id, member.folder.path, tuple(member.node.addresses())
             return _Joined(*place, delegate.join_line, delegate.orders.spec, delegate.already_ended)
@@ -77,6 +74,23 @@ class Peer(Guard):
             if self._ranks.size == 1:
                 raise
             return JoinError(f"Rank 0 could not join: {type(error).__name__}: {gist(error)}")
+
+    def _take(self, joined: _Joined) -> None:
+        self._joined = joined
+        self.id, self.run_id, self.state_dir = joined.id, joined.run_id, joined.state_dir
+        self.addresses, self.join_line = list(joined.addresses), joined.join_line
+        self.train_state.max_steps = joined.spec.max_steps if joined.spec else None
+        if joined.already_ended is not None and self._halt is None:
+            self._halt = self._cause = Halt("already_ended", f"the run had already ended: {joined.already_ended}")
+            logger.info("There is nothing to do, because {}.", self._halt.reason)
+
+    def _meet_ranks(self) -> None:
+        """Under srun, each task has joined by itself, not knowing that it is a rank. Only rank 0 stays a peer."""
+        if self._ranks.rank != 0:
+            self._leave()
+            self._network.close()
+            self._delegate = self._halt = self._cause = None
+        self._take(self._ranks.share(self._joined))
 
     def report_evaluation(self, loss: SupportsFloat, *, samples: int = 0) -> None:
         """Publish the mean loss of an evaluation over `samples`. Under several ranks, rank 0's counts."""
@@ -89,7 +103,12 @@ class Peer(Guard):
     @property
     def spec(self) -> RunSpec | None:
         """The coordinator's description of the run, if there is one."""
-        return self._delegate.orders.spec if self._delegate else self._first_spec
+        return self._delegate.orders.spec if self._delegate else self._joined.spec
+
+    @property
+    def standing(self) -> Standing | None:
+        """The run's progress, and this peer's samples, share and rank, as the coordinator last signed them."""
+        return self._delegate.credit.standing if self._delegate and self._delegate.credit else None
 
     @property
     def seed(self) -> int:
@@ -132,7 +151,7 @@ class Peer(Guard):
         groups = [each for each in model.parameters() if each.requires_grad] if params is None else list(params)
         groups = [{**each, "params": list(each["params"])} if isinstance(each, dict) else each for each in groups]
         flat = [tensor for each in groups for tensor in (each["params"] if isinstance(each, dict) else [each])]
-        mirror = Mirror(self._ranks, flat) if self._ranks.connect() else None
+        mirror = Mirror(self._ranks, flat) if self.find_ranks() else None
         if mirror is not None and self._ranks.rank != 0:
             made: Any = MirrorOptimizer(groups, mirror)
             self._sync_ranks = made.sync
@@ -141,21 +160,17 @@ class Peer(Guard):
             choice = (self.spec.task if self.spec else Task()).optimizer
             adamw = partial(torch.optim.AdamW, lr=choice.learning_rate, weight_decay=choice.weight_decay)
             options |= {"params": groups, "optimizer": optimizer or adamw, "scheduler": scheduler}
-            made = self._delegate.start_averaging(self._find_cause, ranks=self._ranks.size, **options)
+            made = self._delegate.start_averaging(
+                self._find_cause, self._reason_to_hold, ranks=self._ranks.size, **options
+            )
             if state_dict is not None:
                 made.load_state_dict(state_dict)
-            made.load_state_from_peers()
+            made.take_swarm_weights()
             if mirror is not None:
                 made.after_step = self._sync_ranks = lambda: mirror.sync(made.local_epoch)
         self._optimizer = made
         self._sync_ranks()
         return made
-
-    def _find_cause(self) -> Halt | None:
-        if any(time.time() >= limit.stop_time for limit in open_limits):
-            self._end(OUT_OF_TIME)
-        self._review()
-        return self._halt or self._cause
 
     def _counted(self) -> None:
         if self._delegate is not None and self._delegate.state == "syncing":
@@ -166,18 +181,16 @@ class Peer(Guard):
         if self._delegate is not None and (halt := self._delegate.review()):
             self._end(halt)
 
-    def _is_paused(self) -> bool:
-        return self._delegate is not None and self._delegate.orders.paused
+    def _reason_to_hold(self) -> str | None:
+        return RUN_PAUSED if self._delegate and self._delegate.orders.paused else super()._reason_to_hold()
 
-    def _carry_on(self, paused: bool) -> None:
-        if paused:
-            self._find_cause()
-        if self._was_paused and not paused:
-            with self._tally.current() as meter:
-                meter.forget_pace()
+    def _time_waited(self) -> float:
+        return float(getattr(self._optimizer, "time_waited", 0.0))
+
+    def _carry_on(self, hold: str | None) -> None:
+        self._reporter.pause_reason = hold
         if (delegate := self._delegate) is not None:
-            delegate.become("paused" if paused else "training" if self._was_paused else delegate.state)
-        self._was_paused = paused
+            delegate.become("paused" if hold else "training" if self._held_for else delegate.state)
 
     def _wind_up(self, halt: Halt) -> None:
         if self._delegate is not None:

@@ -21,6 +21,7 @@ class Reporter:
         self.device: str | None = None
         self.averaging = False
         self.stock_id: str | None = None
+        self.pause_reason: str | None = None
         self.obeyed = 0
         self.ending: Ending | None = None
         self._tally, self._name = tally, name
@@ -44,7 +45,7 @@ class Reporter:
                 f"but these are {list(merged)!r:.400}"
             ) from None
 
-    def compose(self, state: PeerState, spec: RunSpec | None, periodic: bool) -> Report:
+    def compose(self, state: PeerState, spec: RunSpec | None, periodic: bool, sent_at: float) -> Report:
         period = spec.report_period if spec else DEFAULT_REPORT_PERIOD
         with self._tally.current() as meter:
             self._sequence += 1
@@ -53,9 +54,10 @@ class Reporter:
             report = Report(
                 launch=self._launch,
                 sequence=self._sequence,
-                sent_at=time.time(),
+                sent_at=sent_at,
                 period=period,
                 state=state,
+                pause_reason=self.pause_reason if state == "paused" else None,
                 instance=spec.instance if spec else None,
                 name=self._name,
                 device=self.device[:64] if self.device else None,

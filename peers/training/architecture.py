@@ -6,6 +6,7 @@ from typing import Any
 import psutil
 import torch
 import transformers
+from loguru import logger
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedTokenizerFast
 
@@ -44,11 +45,7 @@ def load_tokenizer(choice: ModelChoice) -> PreTrainedTokenizerFast:
 
 
 def load_config(task: Task, tokenizer: PreTrainedTokenizerFast) -> PreTrainedConfig:
-    choice = task.model
-    values: dict[str, Any] = {}
-    if choice.name is not None:
-        values = hub.read_json(hub.fetch(choice.name, choice.revision, "config.json") / "config.json")
-    config = _build(task, _without_loader_keys(values), len(tokenizer), tokenizer.eos_token_id)
+    config = _build(task, _from_hub(task.model), len(tokenizer), tokenizer.eos_token_id)
     needed = _count_parameters(config) * _HOST_BYTES_PER_PARAMETER
     if needed > psutil.virtual_memory().total:
         raise ConfigError(
@@ -59,8 +56,21 @@ def load_config(task: Task, tokenizer: PreTrainedTokenizerFast) -> PreTrainedCon
 
 
 def check_config(task: Task) -> None:
-    """For the coordinator: refuse a model, described in full, that no peer could build. It needs no network."""
-    _count_parameters(_build(task, {}, vocabulary=0, end_of_text=None))
+    """For the coordinator: refuse a model that no peer could build."""
+    try:
+        from_hub = _from_hub(task.model)
+    except ConfigError as error:  # peers may reach the hub although we cannot
+        logger.warning("task.model.config is not checked. {}", error)
+        return
+    _count_parameters(_build(task, from_hub, vocabulary=0, end_of_text=None))
+
+
+def _from_hub(choice: ModelChoice) -> dict[str, Any]:
+    if choice.name is None:
+        return {}
+    return dict(
+        _without_loader_keys(hub.read_json(hub.fetch(choice.name, choice.revision, "config.json") / "config.json"))
+    )
 
 
 def _build(task: Task, from_hub: dict[str, Any], vocabulary: int, end_of_text: int | None) -> PreTrainedConfig:

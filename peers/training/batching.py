@@ -12,22 +12,20 @@ _POOL_TOKENS = 2**17  # sequences are drawn from a pool, so that a batch mixes d
 _MAX_EMPTY_DOCUMENTS = 10_000
 
 
-def batches(
-    documents: Iterator[tuple[str, bool]],
-    tokenizer: PreTrainedTokenizerFast,
-    length: int,
-    size: int,
-    rng: random.Random,
-) -> Iterator[torch.Tensor]:
-    sequences = _sequences(documents, tokenizer, length, skip=rng.randrange(length))
-    pool = [next(sequences) for _ in range(max(1, _POOL_TOKENS // length))]
-    while True:
+class Batches:
+    def __init__(
+        self, documents: Iterator[tuple[str, bool]], tokenizer: PreTrainedTokenizerFast, length: int, rng: random.Random
+    ) -> None:
+        self._sequences, self._rng = _sequences(documents, tokenizer, length, skip=rng.randrange(length)), rng
+        self._pool = [next(self._sequences) for _ in range(max(1, _POOL_TOKENS // length))]
+
+    def take(self, size: int) -> torch.Tensor:
         batch = []
         for _ in range(size):
-            place = rng.randrange(len(pool))
-            batch.append(pool[place])
-            pool[place] = next(sequences)
-        yield torch.tensor(batch)
+            place = self._rng.randrange(len(self._pool))
+            batch.append(self._pool[place])
+            self._pool[place] = next(self._sequences)
+        return torch.tensor(batch)
 
 
 def _sequences(

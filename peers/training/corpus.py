@@ -3,6 +3,8 @@
 import json
 import os
 import random
+import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ MAX_FILE_BYTES = 2**30
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _SHUFFLE_BUFFER = 1000
 _KEEP_ONE_IN = 8
+_RETRY_PERIOD, _LONGEST_OUTAGE = 30.0, 900.0
 
 
 def documents(task: Task, files: Sequence[Path], rng: random.Random) -> Iterator[tuple[str, bool]]:
@@ -102,18 +105,22 @@ def _open_dataset(choice: DataChoice) -> Any:
 
 def _stream(dataset: Any, choice: DataChoice, rng: random.Random) -> Iterator[tuple[str, bool]]:
     """A stream cannot be entered in the middle, so peers that begin with the same file each keep other rows of it."""
+    recent: deque[str] = deque(maxlen=_SHUFFLE_BUFFER)
+    worked_at = time.monotonic()
     while True:
-        found = False
         try:
             for row in dataset.shuffle(seed=rng.getrandbits(32), buffer_size=_SHUFFLE_BUFFER):
-                text = row[choice.text_field]
-                if isinstance(text, str) and text.strip():
-                    found = True
+                if isinstance(text := row[choice.text_field], str) and text.strip():
+                    recent.append(text)
+                    worked_at = time.monotonic()
                     if rng.randrange(_KEEP_ONE_IN) == 0:
                         yield text, True
         except Exception as error:  # as above; datasets has already retried a dropped connection
-            if not found:
+            if not recent or time.monotonic() - worked_at > _LONGEST_OUTAGE:
                 raise ConfigError(f"Cannot stream the dataset {choice.name}: {gist(error)}") from None
-            logger.warning("The dataset's stream broke, so it starts again: {}", gist(error))
-        if not found:
+            logger.warning("The dataset's stream broke, so recent rows are used again for now: {}", gist(error))
+            retry_at = time.monotonic() + _RETRY_PERIOD
+            while time.monotonic() < retry_at:
+                yield rng.choice(recent), True
+        if not recent:
             raise ConfigError(f"The column {choice.text_field} of {choice.name} holds no text.")

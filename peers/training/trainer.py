@@ -3,7 +3,7 @@
 import math
 import random
 import time
-from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,18 +14,18 @@ from loguru import logger
 from swarmpulse.peers.guards.hardware import describe, log_hardware
 from swarmpulse.peers.peer.peer import Peer
 from swarmpulse.peers.training.architecture import load_config, load_tokenizer
-from swarmpulse.peers.training.batching import batches
+from swarmpulse.peers.training.batching import Batches
 from swarmpulse.peers.training.checkpoint import Checkpoints
 from swarmpulse.peers.training.corpus import documents
+from swarmpulse.peers.training.device import choose_precision, is_out_of_memory
 from swarmpulse.peers.training.model import initial_model
 from swarmpulse.peers.training.options import TrainerOptions
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.task import OptimizerChoice
-from swarmpulse.swarm.errors import SwarmpulseError, gist
+from swarmpulse.swarm.errors import ConfigError, SwarmpulseError, gist
 from swarmpulse.swarm.logs import adopt_library_logs
 
 _CHECKPOINT_PERIOD = 300.0
-_LOG_PERIOD = 10.0
 
 
 class Trainer:
@@ -35,11 +35,13 @@ class Trainer:
         task, rng = spec.task, random.Random()  # seeded by the system: no two peers, and no two launches, see the same
         self._peer, self._device = peer, device
         peer.device = describe(device)
-        log_hardware(device, torch.float32)
+        self._dtype = getattr(torch, choose_precision(device, options.precision))
+        self._scaler = torch.amp.GradScaler(device.type, enabled=self._dtype == torch.float16)
+        log_hardware(device, self._dtype)
         text = documents(task, options.data, rng)
         self._tokenizer = load_tokenizer(task.model)
-        size = min(options.batch_size, task.target_batch_size)
-        self._batches: Iterator[torch.Tensor] = batches(text, self._tokenizer, task.sequence_length, size, rng)
+        self._size = min(options.batch_size, task.target_batch_size)
+        self._batches = Batches(text, self._tokenizer, task.sequence_length, rng)
         self._checkpoints = Checkpoints(peer.state_dir, spec)
         saved = self._checkpoints.load()
         self._model = saved[0] if saved else initial_model(task, load_config(task, self._tokenizer))
@@ -50,7 +52,6 @@ class Trainer:
             self._model,
             partial(_adamw, task.optimizer),
             scheduler=partial(_schedule, task.optimizer),
-            batch_size_per_step=size,
             state_dict=saved[1] if saved else None,
         )
         if saved:
@@ -61,15 +62,11 @@ class Trainer:
         logger.info("Training {:,} parameters on {}, from step {}.", count, peer.device, self._optimizer.local_epoch)
 
     def run(self) -> None:
-        saved_at, logged_at, logged_step = time.monotonic(), -math.inf, self._optimizer.local_epoch
+        saved_at = time.monotonic()
         try:
             while not self._peer.should_stop():
-                loss = self._train_one_batch()
-                step, now = self._optimizer.local_epoch, time.monotonic()
-                if step != logged_step and now - logged_at >= _LOG_PERIOD:
-                    logger.info("Step {}, loss {:.4f}.", step, loss.item())
-                    logged_at, logged_step = now, step
-                if now - saved_at >= _CHECKPOINT_PERIOD:
+                self._train_one_batch()
+                if time.monotonic() - saved_at >= _CHECKPOINT_PERIOD:
                     self._save_and_carry_on()
                     saved_at = time.monotonic()
         except Exception:
@@ -77,15 +74,33 @@ class Trainer:
             raise
         self._save()
 
-    def _train_one_batch(self) -> torch.Tensor:
-        tokens = next(self._batches).to(self._device)
-        loss: torch.Tensor = self._model(input_ids=tokens, labels=tokens, use_cache=False).loss
-        loss.backward()
-        self._optimizer.step()
+    def _train_one_batch(self) -> None:
+        tokens = self._batches.take(self._size)
+        loss = self._backward(tokens)
+        if loss is not None:
+            self._scaler.step(self._optimizer, batch_size=len(tokens))
+            self._scaler.update()
         self._optimizer.zero_grad()
-        if self._optimizer.skipped_in_a_row == 0:  # one bad batch is not divergence, but many in a row are
-            self._peer.report(step=self._optimizer.local_epoch, loss=loss, samples=len(tokens), tokens=tokens.numel())
-        return loss.detach()
+        if loss is not None and self._optimizer.skipped_in_a_row == 0:  # one bad batch is not divergence, but many are
+            counts = {"samples": len(tokens), "tokens": tokens.numel()}
+            self._peer.report(step=self._optimizer.local_epoch, loss=loss, scaler=self._scaler, **counts)
+
+    def _backward(self, tokens: torch.Tensor) -> torch.Tensor | None:
+        """None if the batch did not fit."""
+        try:
+            tokens = tokens.to(self._device)
+            with torch.autocast(self._device.type, self._dtype) if self._dtype != torch.float32 else nullcontext():
+                loss: torch.Tensor = self._model(input_ids=tokens, labels=tokens, use_cache=False).loss
+            self._scaler.scale(loss).backward()
+            return loss.detach()
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        if self._size == 1:
+            raise ConfigError(f"Even one sequence does not fit in the memory of {self._device}. Try another --device.")
+        self._size //= 2
+        logger.warning("Out of memory, so the micro-batch is now {}.", self._size)
+        return None
 
     def _save_and_carry_on(self) -> None:
         try:
@@ -95,7 +110,6 @@ class Trainer:
 
     def _save(self) -> None:
         if not self._peer.check_weights(self._model.parameters()):
-            logger.warning("These weights are not saved, so that the last good checkpoint stays.")
             return
         step = self._optimizer.local_epoch
         try:

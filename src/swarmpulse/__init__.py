@@ -6,12 +6,18 @@ The names in `__all__` are the public API. Each is imported when it is first use
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from swarmpulse.swarm.version import VERSION
+
+__version__ = VERSION
 
 if TYPE_CHECKING:
     from swarmpulse.peers.coordinator.coordinate import coordinate
     from swarmpulse.peers.coordinator.coordinator import Coordinator
-    from swarmpulse.peers.frameworks.guard_callbacks import TerminateOnNaNCallback, TimeoutTerminateCallback
+    from swarmpulse.peers.frameworks.guard_callbacks import (
+        TemperatureSlowdownCallback,
+        TerminateOnNaNCallback,
+        TimeoutTerminateCallback,
+    )
     from swarmpulse.peers.frameworks.lightning_hooks import LightningCallback
     from swarmpulse.peers.frameworks.timing import TimeCallback
     from swarmpulse.peers.frameworks.trainer_hooks import TransformersCallback
@@ -29,7 +35,11 @@ if TYPE_CHECKING:
 _HOMES = {
     "peers.coordinator.coordinate": ["coordinate"],
     "peers.coordinator.coordinator": ["Coordinator"],
-    "peers.frameworks.guard_callbacks": ["TerminateOnNaNCallback", "TimeoutTerminateCallback"],
+    "peers.frameworks.guard_callbacks": [
+        "TemperatureSlowdownCallback",
+        "TerminateOnNaNCallback",
+        "TimeoutTerminateCallback",
+    ],
     "peers.frameworks.lightning_hooks": ["LightningCallback"],
     "peers.frameworks.timing": ["TimeCallback"],
     "peers.frameworks.trainer_hooks": ["TransformersCallback"],
@@ -55,6 +65,7 @@ __all__ = [
     "PeerStatus",
     "RunStatus",
     "SwarmpulseError",
+    "TemperatureSlowdownCallback",
     "TerminateOnNaNCallback",
     "TimeCallback",
     "TimeoutTerminateCallback",

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import compress
 from statistics import median
 from typing import Any
 
@@ -23,7 +24,8 @@ def fold(ledger: Ledger, previous: RunStatus, now: float) -> RunStatus:
     metrics = {peer: report.metrics for peer, report in voters.items() if report.metrics}
     flags = _flag(voters, metrics)
     step = reached_by_majority([each.step for each in metrics.values()])
-    loss = _weighted_loss(each for peer, each in metrics.items() if peer not in flags["loss_outlier"])
+    doubted = flags["loss_outlier"] | flags["weight_outlier"]
+    loss = _weighted_loss(each for peer, each in metrics.items() if peer not in doubted)
     working = [
         report for peer, report in voters.items() if report.state == "training" and peer not in flags["speed_outlier"]
     ]
@@ -68,16 +70,15 @@ def by_contribution(peers: Iterable[PeerStatus]) -> list[PeerStatus]:
 
 
 def _voters(ledger: Ledger, now: float) -> dict[str, Report]:
-    """The training peers or, if all have left, those who only just did: a short run still gets its last step."""
-    recent = {
-        account.latest.peer_id: account.latest.report
-        for account in ledger
-        if account.is_recent(now) and account.latest.report.metrics
-    }
-    training = {peer: report for peer, report in recent.items() if report.state in ("training", "stopping")}
-    if training or any(report.state != "left" for report in recent.values()):
-        return training
-    return recent
+    """The training peers or, if all are gone, the last to leave: a run that ended unseen still gets its last step."""
+    accounts = [account for account in ledger if account.latest.report.metrics]
+    states = [account.state(now) for account in accounts]
+    if all(state in GONE for state in states):
+        end = max((account.latest.heard_at for account in accounts), default=now)
+        voting = [state == "left" and account.is_recent(end) for account, state in zip(accounts, states, strict=True)]
+    else:
+        voting = [state in ("training", "stopping") for state in states]
+    return {account.latest.peer_id: account.latest.report for account in compress(accounts, voting)}
 
 
 def _flag(voters: dict[str, Report], metrics: dict[str, LocalMetrics]) -> dict[str, set[str]]:
@@ -87,6 +88,7 @@ def _flag(voters: dict[str, Report], metrics: dict[str, LocalMetrics]) -> dict[s
     return {
         "step_outlier": far_above({peer: each.step for peer, each in metrics.items()}),
         "loss_outlier": loss_outliers(losses),
+        "weight_outlier": far_above({peer: each.samples_accumulated for peer, each in metrics.items()}),
         "speed_outlier": far_above(sample_rates) | far_above(token_rates),
     }
 
@@ -128,6 +130,7 @@ def _describe(account: Account, flags: dict[str, set[str]], now: float) -> PeerS
         id=peer_id,
         name=report.name,
         state=state,
+        pause_reason=report.pause_reason if state == "paused" else None,
         ending=report.ending,
         device=report.device,
         step=metrics.step if metrics else None,

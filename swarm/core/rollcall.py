@@ -33,8 +33,8 @@ class RollCall:
         return [peer for peer in self._peers.values() if not self._has_answered(peer)]
 
     def closes(self, now: float) -> bool:
-        """True once: when all have answered or are lost, or their time is up."""
-        due = now - self._began >= self._ack_timeout or all(peer.state == "lost" for peer in self.silent)
+        """True once: when all have answered, or their time is up. A lost peer may only be redialling us."""
+        due = now - self._began >= self._ack_timeout or not self.silent
         closes, self.closed = due and not self.closed, due or self.closed
         return closes
 

@@ -14,11 +14,10 @@ class TimeLimit:
     def __init__(self, stop_time: float) -> None:
         self.stop_time = stop_time
         self._steps: deque[float] = deque(maxlen=_REMEMBERED_STEPS)
-        self._last_look: float | None = None
+
+    def note_step(self, seconds: float) -> None:
+        self._steps.append(seconds)
 
     def has_room(self, now: float) -> bool:
-        """Whether another step fits, if it is as long as the longest recent one. Ask once per step."""
-        if self._last_look is not None:
-            self._steps.append(now - self._last_look)
-        self._last_look = now
+        """Whether another step fits, if it is as long as the longest recent one."""
         return now + max(self._steps, default=0.0) < self.stop_time

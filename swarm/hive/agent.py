@@ -14,19 +14,20 @@ from hivemind import DHT
 from hivemind.dht.node import DHTNode
 from hivemind.p2p import PeerID
 
-from swarmpulse.schemas.calls import HELLO, MAX_OFFERS, WATCH, Hello, Offer
-from swarmpulse.swarm.addresses import most_reachable, parse_addresses, peer_id_in
+from swarmpulse.schemas.calls import HELLO, WATCH, Hello, Offer
+from swarmpulse.swarm.addresses import parse_addresses, peer_id_in
 from swarmpulse.swarm.hive.channel import serve
 from swarmpulse.swarm.hive.children import LiveCalls
+from swarmpulse.swarm.hive.desk import Desk
 from swarmpulse.swarm.hive.relay import Relay
 from swarmpulse.swarm.hive.replicas import Replicas
-from swarmpulse.swarm.hive.seeds import Seed
+from swarmpulse.swarm.hive.seeds import Seed, SeedState
 from swarmpulse.swarm.hive.stock import Entry
 from swarmpulse.swarm.hive.stock_keys import StockKeys
 from swarmpulse.swarm.hive.storage import install_shelf
-from swarmpulse.swarm.identity import peer_id_of
-from swarmpulse.swarm.records import MAX_SIZE, Kind, Record, encode
+from swarmpulse.swarm.records import MAX_SIZE, Kind, Record
 from swarmpulse.swarm.shelf import KEY_CAPACITY, weight
+from swarmpulse.swarm.standings import Standings
 
 REPORT_REPLICAS = 3
 CONTROL_REPLICAS = 8  # they are few and small, and must outlast their writer
@@ -52,28 +53,26 @@ class Agent:
         self._relay, self._replicas = Relay(node.p2p), Replicas(node)
         self._shelf, self._stock = self._relay.shelf, StockKeys(node, self._replicas)
         self._seeds: dict[str, Seed] = {}
-        self._offer: Offer | None = None
+        self._desk = Desk(node, self._shelf)
         self._contact: PeerID | None = None
         self._tasks: dict[object, asyncio.Task[None]] = {}
         self._address_of: dict[PeerID, str] = {}
 
-    async def add_seeds(self, addresses: list[str]) -> None:
+    async def add_seeds(self, addresses: list[str], check_clock: bool) -> None:
         for address in addresses:
-            self._seeds.setdefault(address, seed := Seed(self._node, address))
+            self._seeds.setdefault(address, seed := Seed(self._node, address, check_clock=check_clock))
             self._start(address, seed.keep_connected())
 
     async def call_on(self, addresses: list[str]) -> None:
         if addresses:
-            dials = [asyncio.create_task(Seed(self._node, address).dial()) for address in addresses]
+            dials = [asyncio.create_task(Seed(self._node, address, check_clock=False).dial()) for address in addresses]
             await asyncio.wait(dials, timeout=_CALL_TIMEOUT)
 
-    async def seeds(self) -> dict[str, tuple[bool, str | None]]:
-        return {address: (seed.connected, seed.problem) for address, seed in self._seeds.items()}
+    async def seeds(self) -> dict[str, SeedState]:
+        return {address: seed.state for address, seed in self._seeds.items()}
 
     async def addresses(self) -> list[str]:
-        if self._node.protocol.client_mode:
-            return []
-        return [str(address) for address in await self._node.get_visible_maddrs(latest=True)]
+        return await self._desk.addresses()
 
     async def neighbours(self) -> list[str]:
         nearest = self._node.protocol.routing_table.get_nearest_neighbors(self._node.node_id, _NEIGHBOURS)
@@ -82,15 +81,18 @@ class Agent:
         await asyncio.gather(*(self._learn_address(peer) for peer in peers if peer not in self._address_of))
         return sorted(self._address_of.values())
 
-    async def hello(self, peer_id: str) -> Hello | None:
+    async def ask(self, peer_id: str, call: str, request: bytes, timeout: float) -> bytes:
         try:
-            call = self._client.call_unary_handler(PeerID.from_base58(peer_id), HELLO, b"{}")
-            return Hello.model_validate_json(await asyncio.wait_for(call, _CALL_TIMEOUT))
-        except Exception:  # a plain hivemind node, or whatever a stranger's reply raises
-            return None
+            reply = self._client.call_unary_handler(PeerID.from_base58(peer_id), call, request)
+            return bytes(await asyncio.wait_for(reply, timeout))
+        except Exception:  # it is down or a plain hivemind node, in whichever way the daemon says so
+            return b""
+
+    async def post_standings(self, standings: Standings) -> None:
+        self._desk.standings = standings
 
     async def adopt(self, offer: Offer, keys: list[bytes]) -> None:
-        self._offer = offer
+        self._desk.offer = offer
         self._shelf.reserved.update(keys)
 
     async def publish(self, record: Record, urgent: bool) -> int:
@@ -176,23 +178,11 @@ class Agent:
                 polled_at = time.monotonic()
 
     async def _learn_address(self, peer: PeerID) -> None:
-        hello = await self.hello(peer.to_base58())
+        reply = await self.ask(peer.to_base58(), HELLO, b"{}", _CALL_TIMEOUT)
         with contextlib.suppress(ValueError):
-            (address,) = parse_addresses(hello.address if hello else "", of_peers=True)
+            (address,) = parse_addresses(Hello.model_validate_json(reply).address or "", of_peers=True)
             if peer_id_in(address) == peer.to_base58():
                 self._address_of[peer] = address
-
-    async def _answer_hello(self, request: bytes, caller: PeerID) -> bytes:
-        offers = [self._offer] if self._offer else self._runs_on_shelf()
-        return encode(Hello(offers=offers, address=most_reachable(await self.addresses())))
-
-    def _runs_on_shelf(self) -> list[Offer]:
-        specs = sorted((each for each in self._shelf if each.kind == Kind.SPEC), key=lambda each: -each.expires_at)
-        offers = []
-        for spec in specs[:MAX_OFFERS]:
-            with contextlib.suppress(ValueError):
-                offers.append(Offer(run_id=spec.run_id, owner=peer_id_of(spec.signer)))
-        return offers
 
     async def _sweep(self) -> None:
         while True:
@@ -213,9 +203,7 @@ class Agent:
         control = self._client.control
         control._pending_calls = LiveCalls(control._pending_calls)  # a user's own DHT does not have it yet
         install_shelf(self._node.protocol, self._shelf)
-        handlers = (
-            {} if self._node.protocol.client_mode else {HELLO: self._answer_hello, WATCH: self._relay.answer_watch}
-        )
+        handlers = {} if self._node.protocol.client_mode else {WATCH: self._relay.answer_watch, **self._desk.handlers()}
         for name, handler in handlers.items():
             if name in control.unary_handlers:  # from an earlier peer on a user's own DHT
                 control.unary_handlers[name] = handler

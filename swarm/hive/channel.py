@@ -14,7 +14,7 @@ import threading
 from concurrent.futures import Future
 from typing import Any
 
-from swarmpulse.swarm.errors import NodeDown
+from swarmpulse.swarm.errors import JoinError, NodeDown
 
 _LENGTH = struct.Struct(">Q")
 
@@ -45,7 +45,7 @@ class Channel:
                 self._sending.release()
             return future.result(timeout)
         except OSError:  # TimeoutError is one
-            raise NodeDown("The network process does not answer. Start this command again.") from None
+            raise NodeDown("The network process does not answer.") from None
         finally:
             del self._pending[number]
 
@@ -60,7 +60,7 @@ class Channel:
                 (length,) = _LENGTH.unpack(stream.read(_LENGTH.size))
                 number, result, error = pickle.loads(stream.read(length))
                 if future := self._pending.get(number):
-                    future.set_result(result) if error is None else future.set_exception(NodeDown(error))
+                    future.set_result(result) if error is None else future.set_exception(JoinError(error))
         self.closed = True
         for future in list(self._pending.values()):
             if not future.done():

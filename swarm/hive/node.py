@@ -1,102 +1,81 @@
 """A hivemind DHT node in its own process, with the calls that swarmpulse needs. Any thread may make them."""
 
+import contextlib
 import shutil
-import socket
-from collections.abc import Sequence
-from functools import cached_property, partial
-from pathlib import Path
+import threading
+from functools import cached_property
 from typing import Any, cast
 
-from hivemind import DHT
-from hivemind.dht.routing import DHTID
-
-from swarmpulse.schemas.base import printable
-from swarmpulse.schemas.calls import Hello, Offer
-from swarmpulse.swarm.errors import ConfigError, JoinError
-from swarmpulse.swarm.hive.agent import Fetched, start_agent
-from swarmpulse.swarm.hive.channel import Channel
-from swarmpulse.swarm.hive.children import kill_family, make_socket_folder, tied_to_this_process
+from swarmpulse.schemas.calls import DIAL_BACK, HELLO, STANDING, DialBack, Dialled, Hello, Offer, Whose
+from swarmpulse.swarm.hive.agent import Fetched
+from swarmpulse.swarm.hive.children import make_socket_folder
+from swarmpulse.swarm.hive.desk import DIAL_BACK_TIMEOUT
+from swarmpulse.swarm.hive.process import DhtProcess, Network
+from swarmpulse.swarm.hive.seeds import SeedState
 from swarmpulse.swarm.hive.stock import Entry, StockSigner
-from swarmpulse.swarm.records import Record
+from swarmpulse.swarm.records import Record, encode
+from swarmpulse.swarm.standings import Standings
 
-_STARTUP_TIMEOUT = 60.0  # hivemind's 15 s is too little for many laptops
 _CALL_TIMEOUT = 30.0
+_ANSWER_TIMEOUT = 3.0
 
 
 class Node:
-    """It listens on `host_maddrs`, or with none runs in client mode. Every call may raise `NodeDown`.
+    """Given a user's running `dht` instead of a `network`, it works inside that, and leaves it running.
 
-    Given a user's running `dht`, it works inside that instead, and leaves it running.
+    Every call may raise `NodeDown`.
     """
 
-    def __init__(
-        self,
-        *,
-        dht: object = None,
-        identity_path: Path | None = None,
-        host_maddrs: Sequence[str] = (),
-        announce_maddrs: Sequence[str] = (),
-        use_ipfs: bool = False,
-        use_auto_relay: bool = False,
-        nat_port_map: bool = False,
-    ) -> None:
-        if dht is not None and not (isinstance(dht, DHT) and dht.is_alive()):
-            raise ConfigError(f"dht must be a running hivemind.DHT (made with start=True), not {dht!r:.80}.")
-        self._is_ours = dht is None
-        self.client_mode: bool = not host_maddrs if dht is None else dht.client_mode
+    def __init__(self, network: Network | None = None, *, dht: object = None) -> None:
+        self._network, self._closed, self._changing = network, False, threading.Lock()
+        self._seeds: list[str] = []
+        self._to_repeat: dict[str, tuple[object, ...]] = {}
         self.socket_folder = make_socket_folder()
-        self._channel: Channel | None = None
-        self.dht = dht or DHT(
-            start=False,
-            client_mode=self.client_mode,
-            no_listen=self.client_mode,
-            host_maddrs=list(host_maddrs),
-            announce_maddrs=list(announce_maddrs) or None,
-            identity_path=str(identity_path) if identity_path else None,
-            # A restarted node takes its old place, instead of standing twice in others' routing tables.
-            node_id=DHTID.generate(source=identity_path.read_bytes()) if identity_path else None,
-            use_ipfs=use_ipfs,
-            use_auto_relay=use_auto_relay,
-            nat_port_map=nat_port_map,
-            check_if_identity_free=False,  # the check starts a second daemon, which opens a port on the router
-            backoff_rate=1.0,  # otherwise a node that was away for long stays blacklisted for far longer
-            startup_timeout=_STARTUP_TIMEOUT,
-        )
         try:
-            self._start()
+            self._process = DhtProcess.start(network, self.socket_folder) if network else DhtProcess.attach(dht)
         except BaseException:
-            self.close()
+            shutil.rmtree(self.socket_folder, ignore_errors=True)
             raise
-
-    def _start(self) -> None:
-        try:
-            with tied_to_this_process(self.socket_folder):
-                if self._is_ours:
-                    self.dht.run_in_background(timeout=_STARTUP_TIMEOUT + 5)
-        except Exception as error:
-            raise JoinError(f"hivemind's network daemon did not start: {printable(str(error))}") from None
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self.dht.run_coroutine(partial(start_agent, theirs))
-        self._channel = Channel(ours)
         self.id: str = self.dht.peer_id.to_base58()
+        self.client_mode: bool = self.dht.client_mode
+        self.relayed = bool(network and network.relays)
+
+    @property
+    def dht(self) -> Any:
+        """Another object after `revive`."""
+        return self._process.dht
 
     @property
     def alive(self) -> bool:
-        """False once the DHT process or its daemon has died."""
-        return self._channel is not None and not self._channel.closed
+        """False while the DHT process or its daemon is dead."""
+        return not self._process.channel.closed
+
+    @property
+    def can_revive(self) -> bool:
+        return self._network is not None and not self._closed
+
+    def revive(self) -> None:
+        """Start a new process with the same identity and ports, and have it take up what the old one was doing."""
+        with self._changing:
+            if self._network is None or self._closed:
+                return
+            self._process.close()
+            self._process = DhtProcess.start(self._network, self.socket_folder)
+        self._call("add_seeds", self._seeds, False)
+        for method, args in self._to_repeat.items():
+            self._call(method, *args)
 
     def add_seeds(self, addresses: list[str]) -> None:
         """Dial these in the background, and again whenever they are lost."""
-        self._call("add_seeds", addresses)
+        self._seeds = self._seeds + addresses
+        self._call("add_seeds", addresses, True)
 
     def call_on(self, addresses: list[str]) -> None:
         """Dial these once, and wait a few seconds at most."""
         self._call("call_on", addresses)
 
-    def seeds(self) -> dict[str, tuple[bool, str | None]]:
-        """For each seed, whether it is connected and, once a try has failed, why not."""
-        return cast(dict[str, tuple[bool, str | None]], self._call("seeds"))
+    def seeds(self) -> dict[str, SeedState]:
+        return cast(dict[str, SeedState], self._call("seeds"))
 
     def addresses(self) -> list[str]:
         """Our visible multiaddrs; none in client mode."""
@@ -108,10 +87,27 @@ class Node:
 
     def hello(self, peer_id: str) -> Hello | None:
         """Ask a node which run it follows. A plain hivemind node gives no answer."""
-        return cast(Hello | None, self._call("hello", peer_id))
+        with contextlib.suppress(ValueError):
+            return Hello.model_validate_json(self._call("ask", peer_id, HELLO, b"{}", _ANSWER_TIMEOUT))
+        return None
+
+    def dial_back(self, peer_id: str, wish: DialBack) -> str | None:
+        """The address at which that node tried to reach us, if it did try."""
+        reply = self._call("ask", peer_id, DIAL_BACK, encode(wish), DIAL_BACK_TIMEOUT + _ANSWER_TIMEOUT)
+        with contextlib.suppress(ValueError):
+            return Dialled.model_validate_json(reply).host
+        return None
+
+    def ask_standing(self, contact: str, peer_id: str) -> bytes:
+        """Unverified, and empty if the coordinator did not answer."""
+        return cast(bytes, self._call("ask", contact, STANDING, encode(Whose(peer_id=peer_id)), _ANSWER_TIMEOUT))
+
+    def post_standings(self, standings: Standings) -> None:
+        self._call("post_standings", standings)
 
     def adopt(self, offer: Offer, keys: list[bytes]) -> None:
         """Name this run to whoever asks, and always keep room for its keys."""
+        self._to_repeat["adopt"] = offer, keys
         self._call("adopt", offer, keys)
 
     def publish(self, record: Record, *, urgent: bool = False, timeout: float = _CALL_TIMEOUT) -> int:
@@ -141,6 +137,7 @@ class Node:
 
     def follow(self, keys: list[bytes], contact: str) -> None:
         """From now on, keep our copies of these control records current."""
+        self._to_repeat["follow"] = keys, contact
         self._call("follow", keys, contact)
 
     def news(self, known: dict[bytes, float], timeout: float) -> list[Record]:
@@ -148,15 +145,11 @@ class Node:
         return cast(list[Record], self._call("news", known, timeout, timeout=timeout + _CALL_TIMEOUT))
 
     def close(self) -> None:
-        if self._channel is not None:
-            self._channel.close()
-        if self._is_ours and self.dht.pid is not None:
-            if self._channel is not None:
-                self.dht.shutdown()
-            kill_family(self.dht.pid)
-            self.dht.join()
-        shutil.rmtree(self.socket_folder, ignore_errors=True)
+        with self._changing:
+            if not self._closed:
+                self._closed = True
+                self._process.close()
+                shutil.rmtree(self.socket_folder, ignore_errors=True)
 
     def _call(self, method: str, *args: object, timeout: float = _CALL_TIMEOUT) -> Any:
-        assert self._channel is not None
-        return self._channel.call(method, *args, timeout=timeout)
+        return self._process.channel.call(method, *args, timeout=timeout)

@@ -14,13 +14,14 @@ from hivemind.optim.grad_averager import GradientAverager
 from loguru import logger
 
 from swarmpulse.schemas.task import Task
-from swarmpulse.swarm.hive.children import kill_family, tied_to_this_process
+from swarmpulse.swarm.hive.children import tied_to_this_process
 from swarmpulse.swarm.hive.node import Node
 from swarmpulse.swarm.hive.rounds import make_interruptible
 from swarmpulse.swarm.hive.tracker import Tracker
 
 _COMPRESSIONS = {"none": NoCompression, "float16": Float16Compression, "uniform8bit": Uniform8BitQuantization}
 _CATCH_UP_TRIES = 3
+_MISSES_BEFORE_WARNING = 3
 
 
 class _Abandoned(Exception):
@@ -85,13 +86,25 @@ class SwarmOptimizer(hivemind.Optimizer):
         self.group_size = 1
         """How many peers' gradients went into the last global step."""
         self._versions: list[int] = []
-        self._on_download, self._is_shut_down, self._giving_up = on_download, False, False
+        self.time_waited = 0.0
+        self._replaced: tuple[list[torch.Tensor], list[int]] | None = None
+        self._on_download, self._is_shut_down = on_download, False
+        self._ending = self._resting = False
+        self._missed_in_a_row = 0
+        # hivemind forbids dots in a prefix, and drops `client_mode` unless it is given here as well.
+        self._settings = {
+            "run_id": run_id.replace(".", "_"),
+            "client_mode": node.client_mode,
+            **_settings(task, options),
+        }
+        self._node = node
+        self._start()
+
+    def _start(self) -> None:
         on_sigint = signal.getsignal(signal.SIGINT)
         try:
-            with tied_to_this_process(node.socket_folder):
-                # hivemind forbids dots in a prefix, and drops `client_mode` unless it is given here as well.
-                prefix = run_id.replace(".", "_")
-                super().__init__(dht=node.dht, run_id=prefix, client_mode=node.client_mode, **_settings(task, options))
+            with tied_to_this_process(self._node.socket_folder):
+                super().__init__(dht=self._node.dht, **self._settings)
         finally:
             signal.signal(signal.SIGINT, on_sigint)  # starting an averager makes this process ignore SIGINT
         self._averagers = [
@@ -108,12 +121,17 @@ class SwarmOptimizer(hivemind.Optimizer):
         batch_size = batch_size or self.batch_size_per_step or self.seen_batch_size
         if batch_size is None:
             raise ValueError("The swarm must know your batch size. Pass batch_size_per_step= to peer.optimizer().")
-        if not self._giving_up:
+        began = time.monotonic()
+        if self.cut_off and self._node.alive and not self._ending:
+            self._move_to_new_dht()
+        elif not self._giving_up:
             self._step(batch_size * self._ranks, **kwargs)
+        self.time_waited += time.monotonic() - began
         self.after_step()
         return loss
 
     def _step(self, batch_size: int, **kwargs: Any) -> None:
+        self._replaced = None
         if self._model_versions() != self._versions:
             self.take_model_weights()
         if "grad_scaler" not in kwargs and not self._gradients_are_finite():
@@ -141,6 +159,16 @@ class SwarmOptimizer(hivemind.Optimizer):
         """Copies too: Lightning would move the real ones to the GPU, away from the weights that they update."""
         return {key: dict(each) if isinstance(each, dict) else each for key, each in super().state.items()}
 
+    def _should_load_state_from_peers(self) -> bool:
+        behind: bool = super()._should_load_state_from_peers()
+        self._missed_in_a_row += behind
+        if behind and self._missed_in_a_row == _MISSES_BEFORE_WARNING:
+            logger.warning(
+                "This peer is too slow to contribute: the swarm takes a step before it has downloaded the weights and "
+                "finished one batch, so its work is dropped. Try a smaller batch size, or a faster device or link."
+            )
+        return behind
+
     def _warn_of_rate(self) -> None:
         if not self._warned_of_rate:
             self._warned_of_rate = True
@@ -154,9 +182,23 @@ class SwarmOptimizer(hivemind.Optimizer):
             self.downloading = False
         self._note_new_state()
 
+    def take_swarm_weights(self) -> None:
+        """The first download. The model's own weights may be a checkpoint's, whose step we have yet to be told."""
+        own = [each.detach().to("cpu", copy=True) for each in self.state_averager.main_parameters]
+        before = self._model_versions()
+        self.load_state_from_peers()
+        self._replaced = (own, self._versions) if self._versions != before else None
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         state = dict(state_dict["state"])
-        self.state_averager.local_epoch = state.pop("local_epoch", self.local_epoch)
+        step = state.pop("local_epoch", self.local_epoch)
+        if self._replaced is not None and self._replaced[1] == self._model_versions():
+            if step <= self.local_epoch:
+                return  # the swarm has got at least as far
+            with torch.no_grad():
+                for parameter, own in zip(self.state_averager.main_parameters, self._replaced[0], strict=True):
+                    parameter.copy_(own)
+        self.state_averager.local_epoch = step
         self.state_averager._update_scheduler()  # first, so that the saved learning rate is the one that stays
         self.opt.load_state_dict({**state_dict, "state": state})
         self.take_model_weights()
@@ -171,24 +213,63 @@ class SwarmOptimizer(hivemind.Optimizer):
 
         An all-reduce that is under way is left to finish, unless `at_once`: others' weights depend on it.
         """
-        self._giving_up = True
+        self._ending = True
+        self._end_waits(at_once)
+
+    def end_pointless_waits(self, *, pausing: bool) -> None:
+        """From any thread: do not wait out a round that we are leaving, or that nobody is left to join."""
+        if pausing:
+            self.rest()
+        elif self.cut_off or self.tracker.alone:
+            self._end_waits(at_once=self.cut_off)
+
+    def rest(self) -> None:
+        """Leave the swarm's count, so that nobody waits for us at their global steps."""
+        self._resting = True
+        self.tracker.withdraw()
+        self._end_waits(at_once=False)
+
+    def wake(self) -> None:
+        """The next `step` downloads whatever we have missed."""
+        self._resting, self._missed_in_a_row = False, 0
+        if self.grad_averager is not None:
+            self.grad_averager.reset_accumulated_grads_()
+        self._should_check_synchronization_on_update = True
+        self.tracker.rejoin(self.local_epoch)
+
+    @property
+    def cut_off(self) -> bool:
+        """Whether the DHT process that our averagers and tracker talk to has died."""
+        return self.dht is not self._node.dht or not self._node.alive
+
+    @property
+    def _giving_up(self) -> bool:
+        return self._ending or self._resting or self.cut_off
+
+    def _end_waits(self, at_once: bool) -> None:
         for averager in self._averagers:
             averager.cancel_rounds(running_too=at_once)
             if at_once:
                 averager.abandoned.set()
 
+    def _move_to_new_dht(self) -> None:
+        state = self.state_dict()
+        self._stop_helpers()
+        self._start()
+        self.load_state_dict(state)
+        self.load_state_from_peers()
+
     def shutdown(self) -> None:
-        if self._is_shut_down:
-            return
-        self._is_shut_down = True
-        self.give_up(at_once=True)
+        if not self._is_shut_down:
+            self._is_shut_down = self._ending = True
+            self._stop_helpers()
+
+    def _stop_helpers(self) -> None:
+        self._end_waits(at_once=True)
         self.state_averager.allow_state_sharing = False
-        self.tracker.shutdown()
+        self.tracker.shutdown(goodbye=not self.cut_off)
         for averager in self._averagers:
-            if averager.is_alive():
-                averager.shutdown()
-            kill_family(averager.pid)
-            averager.join()
+            averager.end(gracefully=not self.cut_off)
         self.state_averager.step_executor.shutdown(wait=False)
 
     def close(self) -> None:
@@ -211,7 +292,7 @@ class SwarmOptimizer(hivemind.Optimizer):
             super()._maybe_schedule_state_averaging()
 
     def _average_gradients_and_load_into_optimizer(self, control: Any) -> None:
-        self.group_size = 0
+        self.group_size = self._missed_in_a_row = 0
         super()._average_gradients_and_load_into_optimizer(control)
         if self.group_size == 0:
             steps = control.result().values()
@@ -236,7 +317,7 @@ class SwarmOptimizer(hivemind.Optimizer):
     def _load_local_gradients_into_optimizer(self) -> None:
         if self._giving_up:
             raise _Abandoned
-        if self.tracker.global_progress.num_peers > 1:
+        if self.tracker.global_progress.num_peers > 1 and not self.tracker.alone:
             logger.warning("Averaging failed at step {}, so it used our own gradients only.", self.local_epoch + 1)
         self.group_size = 1
         super()._load_local_gradients_into_optimizer()

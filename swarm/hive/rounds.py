@@ -13,6 +13,9 @@ from hivemind.optim.grad_averager import GradientAverager
 from hivemind.optim.state_averager import TrainingStateAverager
 from loguru import logger
 
+from swarmpulse.swarm.hive.children import kill_family
+from swarmpulse.swarm.hive.process import forget_dead_lock
+
 
 class _Interruptible(DecentralizedAverager):
     abandoned: threading.Event
@@ -31,6 +34,16 @@ class _Interruptible(DecentralizedAverager):
             if not control.done() and (running_too or control.stage != AveragingStage.RUNNING_ALLREDUCE):
                 with contextlib.suppress(concurrent.futures.InvalidStateError):  # it has just ended by itself
                     control.cancel()
+
+    def end(self, *, gracefully: bool) -> None:
+        if gracefully and self.is_alive():
+            self.shutdown()
+        else:
+            self._inner_pipe.send(("_SHUTDOWN", None))  # for its thread in this process
+        kill_family(self.pid)
+        self.join()
+        if self.exitcode:
+            forget_dead_lock()
 
     def load_state_from_peers(self, wait: bool = True, timeout: float | None = None) -> Any:
         download = super().load_state_from_peers(wait=False, timeout=timeout)

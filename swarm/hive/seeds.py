@@ -6,6 +6,7 @@ The daemon's own bootstrap gives one message for every kind of failure, dies if 
 import asyncio
 import re
 import socket
+from typing import NamedTuple
 
 from hivemind.dht.node import DHTNode
 from hivemind.dht.protocol import ValidationError
@@ -20,12 +21,23 @@ _RETRY_PERIOD = 1.0
 _SILENCE = "nothing answers. Check that the machine is on, and that its firewall lets the port through"
 
 
+class SeedState(NamedTuple):
+    connected: bool = False
+    problem: str | None = None
+    hopeless: bool = False
+    """Waiting will not mend the problem."""
+
+
 class Seed:
-    def __init__(self, node: DHTNode, address: str) -> None:
+    def __init__(self, node: DHTNode, address: str, *, check_clock: bool) -> None:
         self._node, self.address = node, address
         self.peer = PeerID.from_base58(peer_id_in(address))
-        self.connected = False
-        self.problem: str | None = None
+        self.state = SeedState()
+        self._check_clock = check_clock  # only at the join: a peer whose clock jumps later must still get back
+
+    @property
+    def connected(self) -> bool:
+        return self.state.connected
 
     async def keep_connected(self) -> None:
         while True:
@@ -49,15 +61,16 @@ class Seed:
             await asyncio.wait_for(
                 self._node.p2p._client.connect(self.peer, [Multiaddr(route)] if route else []), _DIAL_TIMEOUT
             )
-            if await self._node.protocol.call_ping(self.peer, validate=True) is None:
+            if await self._node.protocol.call_ping(self.peer, validate=self._check_clock) is None:
                 raise ConnectionError("it is not a hivemind DHT node, or runs in client mode. Use another address")
             if not self.connected:
                 await self._node.find_nearest_nodes([self._node.node_id])  # meet our neighbours, and they us
-            self.connected, self.problem = True, None
+            self.state, self._check_clock = SeedState(connected=True), False
         except Exception as error:
-            self.connected = False
-            if "dial backoff" not in str(error):  # the daemon is only refusing to try again so soon
-                self.problem = _explain(error)
+            if "dial backoff" in str(error):  # the daemon is only refusing to try again so soon
+                self.state = self.state._replace(connected=False)
+            else:
+                self.state = SeedState(False, _explain(error), "mismatch" in str(error) or "local time" in str(error))
 
 
 async def _knock(route: str) -> None:

@@ -35,7 +35,7 @@ def settle(optimizer: SwarmOptimizer, timeout: float) -> bool:
     give_up = time.monotonic() + timeout
     optimizer.take_model_weights()  # what we serve must be what we mark
     mine, downloads = _own_mark(optimizer, optimizer.group_size), 0
-    while time.monotonic() < give_up and not optimizer.state_averager.abandoned.is_set():
+    while time.monotonic() < give_up and not optimizer.state_averager.abandoned.is_set() and not optimizer.cut_off:
         with contextlib.suppress(OSError):  # a timeout is one
             marks = _exchange(optimizer, mine)
             if None not in marks:
@@ -43,8 +43,8 @@ def settle(optimizer: SwarmOptimizer, timeout: float) -> bool:
                 if all((mark.step, mark.fingerprint) == (mine.step, mine.fingerprint) for mark in posted):
                     return True
                 best = max((mark for mark in posted if mark.serves), default=None)
-                if best is None:
-                    return False  # peers in client mode cannot send each other anything
+                if best is None or best.step < mine.step - 1:
+                    return False  # a client cannot send its weights, and must not trade them for far earlier ones
                 if (best.step, best.fingerprint) != (mine.step, mine.fingerprint):
                     if (downloads := downloads + 1) > _MAX_DOWNLOADS:
                         return False

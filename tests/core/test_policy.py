@@ -40,7 +40,7 @@ def test_a_lucky_batch_is_not_counted_again_while_it_is_repeated():
 def test_a_heavy_minority_does_not_reach_the_target_loss():
     def turn(at):
         honest = make_report(loss=2.0, total=at, at=at)
-        return status_of(honest, honest, make_report(loss=0.1, samples=10**9, at=at), now=at)
+        return status_of(honest, honest, make_report(loss=0.1, samples=9000, at=at), now=at)
 
     assert turn(0).loss < 1.0
     assert not any(causes(map(turn, range(0, 100, 10)), target_loss=1.0))
@@ -101,3 +101,9 @@ def test_peers_on_their_way_to_the_agreed_step_are_waited_for_but_not_for_ever()
     assert call.closes(1)
     assert not call.peers_are_done(600)
     assert call.peers_are_done(1000)
+
+
+def test_peers_that_only_seem_lost_after_our_restart_get_their_time():
+    call = RollCall(make_decision(), 30, status_of(make_report()), now=0)
+    call.update(status_of(make_report(), now=600))
+    assert not call.closes(1)

@@ -126,3 +126,13 @@ def test_an_observer_adds_the_coordinators_memory_to_what_it_sees():
 def test_a_summary_is_bounded_but_keeps_the_total():
     summary = summarise(status_of(*[make_report(total=1)] * 500), "0" * 16)
     assert (len(summary.status.peers), summary.status.samples_total) == (MAX_LISTED_PEERS, 500)
+
+
+def test_a_run_that_ended_while_the_coordinator_was_down_gets_its_last_step():
+    early, last = make_report(50, state="left"), make_report(200, state="left", at=1000)
+    assert status_of(early, early, early, last, last, now=5000).step == 200
+
+
+def test_an_absurd_sample_count_does_not_carry_the_loss():
+    status = status_of(make_report(loss=3.0), make_report(loss=3.0), make_report(loss=0.0, samples=10**12))
+    assert (status.loss, flags(status)) == (3.0, {peer_id(2): ["weight_outlier"]})

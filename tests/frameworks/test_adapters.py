@@ -1,5 +1,6 @@
 """The callbacks, with a real coordinator, in this process."""
 
+import signal
 import threading
 
 import lightning
@@ -9,8 +10,9 @@ import transformers
 from styles import POINTS, STYLES, Regression, checkpoints, fit
 
 import swarmpulse
-from support import wait_until
+from support import LOOPBACK, wait_until
 from swarmpulse.peers.coordinator.organiser import order
+from swarmpulse.peers.frameworks.counting import StepCounts
 
 FRAMEWORKS = STYLES[1:]
 UNTRAINED_LOSS = Regression()(POINTS)["loss"].item()
@@ -174,3 +176,42 @@ def test_user_metrics_are_bounded(coordinate, join):
     for metrics in {"a b": 1.0}, {f"m{number}": 1.0 for number in range(9)}:
         with pytest.raises(ValueError, match="up to 8 metrics"):
             peer.report_metrics(metrics)
+
+
+def test_a_fresh_peers_weights_do_not_replace_a_resumed_checkpoint(coordinate, join, tmp_path, machine):
+    task = {"target_batch_size": 8, "timing": {"matchmaking_time": 1, "averaging_timeout": 5}}
+    with join(coordinate("before", task=task, max_steps=20)) as peer:
+        earlier = fit("lightning", trained := Regression(), tmp_path / "out", peer=peer, averaging=True)
+    coordinator, first = coordinate("after", task=task), []
+    fresh = "import swarmpulse, sys, time, torch; swarmpulse.join(sys.argv[1], host_maddrs=sys.argv[2]).optimizer("
+    fresh += "torch.nn.Linear(4, 1), lambda params: torch.optim.SGD(params, 0.05)); print('serving', flush=True); "
+    machine.python("-c", fresh + "time.sleep(300)", coordinator.addresses[0], LOOPBACK).wait_for("serving")
+    peer = join(coordinator)
+    wait_until(lambda: peer._delegate.member.node.dht.get("after_state_averager.all_averagers", latest=True))
+    model = Regression(lambda model, _: first.append(model.linear.weight.tolist()))
+    fit("lightning", model, tmp_path / "out", peer=peer, averaging=True, resume=True, steps=earlier.global_step + 1)
+    assert first[0] == trained.linear.weight.tolist()
+
+
+def test_the_stop_checkpoint_survives_beside_trainers_best_one(tmp_path):
+    rows = [{"points": point} for point in POINTS]
+    every = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "load_best_model_at_end": True}
+    arguments = transformers.TrainingArguments(tmp_path, max_steps=99, save_total_limit=1, use_cpu=True, **every)
+    model = Regression(lambda model, _: signal.raise_signal(signal.SIGUSR1) if model.batches == 3 else None)
+    callbacks = [swarmpulse.TimeoutTerminateCallback(exit=False)]
+    transformers.Trainer(model, arguments, None, rows, rows, callbacks=callbacks).train()
+    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-3"]
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        POINTS[:5],
+        [POINTS[:5], POINTS[:5, 0]],
+        {"meta": 7, "pixels": POINTS[:5]},
+        (["a text"] * 5, POINTS[:5]),
+        ((torch.zeros(3, 8, 8),) * 5, ({"boxes": POINTS[:2]},) * 5),
+    ],
+)
+def test_samples_are_found_in_common_batches(batch):
+    assert StepCounts().add_batch(batch) == 5

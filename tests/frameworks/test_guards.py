@@ -34,7 +34,11 @@ def skip_ahead(monkeypatch):
     """Moves the clock that the guards read."""
 
     class Clock:
-        offset, monotonic, sleep = 0, time.monotonic, time.sleep
+        offset, sleep = 0, time.sleep
+
+        @classmethod
+        def monotonic(cls):
+            return time.monotonic() + cls.offset
 
         @classmethod
         def time(cls):
@@ -46,7 +50,9 @@ def skip_ahead(monkeypatch):
 
 def test_a_time_limit_leaves_room_for_the_longest_recent_step():
     limit = TimeLimit(stop_time=100)
-    assert [limit.has_room(now) for now in (0, 30, 40, 69, 70)] == [True] * 4 + [False]
+    for seconds in 30, 10:
+        limit.note_step(seconds)
+    assert [limit.has_room(now) for now in (69, 70)] == [True, False]
 
 
 @every_style
@@ -242,3 +248,21 @@ def test_a_slow_close_names_its_culprit(log, monkeypatch):
     with swarmpulse.logged_closing(Slow(), "the uploader"):
         pass
     assert (log[0], log[-1]) == ("Closing the uploader.", "Closed the uploader.")
+
+
+@pytest.mark.parametrize("style", STYLES[1:])
+def test_a_harmless_nan_does_not_disable_checkpoints_when_no_guard_stops_on_it(tmp_path, style):
+    model = at_batch(2, lambda _, loss: loss + NAN)
+    fit(style, model, tmp_path, guards=[TimeoutTerminateCallback()], steps=4, save_every=4)
+    assert len(checkpoints(tmp_path)) == 1
+
+
+def test_a_signal_that_also_kills_the_loaders_workers_does_not_crash_the_step():
+    with TimeoutTerminateCallback() as guard:
+        loader = iter(torch.utils.data.DataLoader(range(100), num_workers=1))
+        next(loader)
+        worker = psutil.Process(loader._workers[0].pid)
+        os.kill(os.getpid(), signal.SIGTERM)
+        worker.kill()
+        wait_until(lambda: worker.status() == psutil.STATUS_ZOMBIE)
+        assert (guard.should_stop(), guard.exit_code) == (True, 143)

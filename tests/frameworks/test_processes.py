@@ -112,3 +112,14 @@ def test_the_examples(machine, coordinate, example, saved):
     assert machine.python(ROOT / f"examples/{example}.py", *flags).wait() == 0
     assert coordinator.wait(60)
     assert (coordinator.status().step, len(list(machine.folder.glob(saved)))) == (12, 1)
+
+
+def test_lightning_tasks_under_srun_are_one_peer(machine, coordinate):
+    coordinator = coordinate(max_steps=5)
+    options = {"style": "lightning", "folder": "pair", "devices": 2, "join": {"initial_peers": coordinator.addresses}}
+    job = ON_LOOPBACK | {"MASTER_PORT": torchrun()[-1].split("=")[1], "SLURM_JOB_NAME": "job", "SLURM_NODEID": "0"}
+    job |= {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2"}
+    tasks = [machine.python(SCRIPT, json.dumps(options), **job, SLURM_PROCID=n, SLURM_LOCALID=n) for n in "01"]
+    assert [task.wait() for task in tasks] == [0, 0]
+    assert coordinator.wait(60)
+    assert coordinator.status().samples_total == 8 * sum(each["batches"] for each in results(machine, "pair"))

@@ -1,6 +1,5 @@
 """`peer.optimizer` between real processes."""
 
-import json
 import signal
 
 import pytest
@@ -9,15 +8,6 @@ import torch
 from support import LOOPBACK, ROOT, wait_until
 
 TASK = {"target_batch_size": 64, "timing": {"matchmaking_time": 1, "averaging_timeout": 5}}
-
-
-@pytest.fixture
-def averaging(machine):
-    def averaging(coordinator, **options):
-        options["initial_peers"] = coordinator.addresses
-        return machine.python(ROOT / "tests/averaging_loop.py", json.dumps(options))
-
-    return averaging
 
 
 def test_peers_stop_at_the_agreed_step_with_equal_finite_weights(coordinate, averaging, machine):
@@ -44,14 +34,21 @@ def test_peers_whose_weights_differ_at_the_end_settle_on_one_set(coordinate, ave
     assert peers[0].result == peers[1].result
 
 
-def test_a_peer_stuck_in_a_round_still_obeys(coordinate, averaging, machine):
+@pytest.mark.parametrize("settling", [False, True])
+def test_a_peer_that_waits_for_a_dead_one_still_obeys_ctrl_c(coordinate, averaging, machine, settling):
     coordinator = coordinate(task=TASK | {"timing": {"matchmaking_time": 1, "averaging_timeout": 3600}})
     waiting, vanishing = averaging(coordinator, name="waiting"), averaging(coordinator)
     waiting.wait_for("group of 2")
     vanishing.popen.kill()
     wait_until(lambda: all(peer.samples_per_second is None for peer in coordinator.status().peers))
+    if settling:
+        coordinator.stop(now=True)
+        waiting.wait_for("Stopping")
     waiting.popen.send_signal(signal.SIGINT)
-    assert waiting.wait() == 130
+    assert waiting.wait() == (0 if settling else 130)
+    assert (
+        "Not every peer confirmed" in waiting.err
+    ) == settling  # it did not wait for the dead one's record to expire
     wait_until(lambda: not machine.survivors())
     assert machine.litter() == []
 
@@ -95,3 +92,14 @@ def test_a_peer_that_averages_one_step_behind_catches_up(coordinate, averaging):
     behind.wait_for("slipped")
     downloads = behind.err.count("Finished downloading")
     wait_until(lambda: behind.err.count("Finished downloading") > downloads, timeout=60)
+
+
+def test_a_client_that_is_far_ahead_keeps_its_work_when_a_fresh_peer_joins(coordinate, averaging):
+    coordinator = coordinate(task=TASK | {"target_batch_size": 16})
+    client = averaging(coordinator, client_mode=True)
+    wait_until(lambda: (coordinator.status().step or 0) >= 10)
+    fresh = averaging(coordinator)
+    client.wait_for("It trains alone, so that nothing is lost")
+    coordinator.stop(now=True)
+    assert (client.wait(), fresh.wait()) == (0, 0)
+    assert client.result["step"] >= fresh.result["step"] + 10

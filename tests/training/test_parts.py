@@ -8,13 +8,13 @@ import torch
 from support import make_spec
 from swarmpulse import ConfigError
 from swarmpulse.peers.training.architecture import load_config, load_tokenizer
-from swarmpulse.peers.training.batching import batches
+from swarmpulse.peers.training.batching import Batches
 from swarmpulse.peers.training.checkpoint import Checkpoints
-from swarmpulse.peers.training.corpus import documents, read_documents
+from swarmpulse.peers.training.corpus import _stream, documents, read_documents
 from swarmpulse.peers.training.device import choose_device
 from swarmpulse.peers.training.model import initial_model
 from swarmpulse.peers.training.trainer import learning_rate_factor
-from swarmpulse.schemas.task import OptimizerChoice, Task
+from swarmpulse.schemas.task import DataChoice, OptimizerChoice, Task
 from swarmpulse.swarm.weights import fingerprint
 
 TASK = Task(sequence_length=16)
@@ -29,7 +29,7 @@ def test_peers_start_from_the_same_weights_and_see_different_text():
     assert fingerprint(new_model().parameters()) == fingerprint(new_model().parameters())
     seen = []
     for rng in random.Random(1), random.Random(2):
-        batch = next(batches(documents(TASK, [], rng), TOKENIZER, 16, 64, rng))
+        batch = Batches(documents(TASK, [], rng), TOKENIZER, 16, rng).take(64)
         assert batch.shape == (64, 16)
         seen.append(set(TOKENIZER.batch_decode(batch)))
     assert len(seen[0] & seen[1]) < 8
@@ -92,3 +92,13 @@ def test_a_failed_save_keeps_the_last_checkpoint_and_a_damaged_one_is_named(tmp_
     (checkpoints.latest / "model.safetensors").write_bytes(b"cut short")
     with pytest.raises(ConfigError, match="latest is damaged and was left as it is"):
         checkpoints.load()
+
+
+def test_a_stream_that_breaks_carries_on_with_recent_rows():
+    class Dataset:
+        def shuffle(self, seed, buffer_size):
+            yield {"text": "before the outage"}
+            raise ConnectionError("the network is down")
+
+    stream = _stream(Dataset(), DataChoice(source="dataset", name="org/rows"), random.Random(0))
+    assert {next(stream) for _ in range(50)} == {("before the outage", True)}

@@ -1,0 +1,49 @@
+"""Keeps a node in the swarm: restarts it if it dies, and finds the way back if every known node has gone quiet."""
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from loguru import logger
+
+from swarmpulse.swarm.addresses import peer_id_in
+from swarmpulse.swarm.folder import StateFolder
+from swarmpulse.swarm.worker import Worker
+
+if TYPE_CHECKING:
+    from swarmpulse.swarm.hive.node import Node
+
+_CHECK_PERIOD = 0.5
+_NEIGHBOUR_PERIOD = 2.0
+_REMEMBERED = 16
+
+
+class Upkeep:
+    def __init__(self, node: "Node", folder: StateFolder, on_return: Callable[[], None] = lambda: None) -> None:
+        self._node, self._folder, self._on_return = node, folder, on_return
+        self._looked_at = -_NEIGHBOUR_PERIOD
+        self._worker = Worker("reconnection", self._turn)
+        self._worker.start()
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def _turn(self) -> float:
+        if not self._node.alive and self._node.can_revive:
+            logger.warning("The network process died. Starting it again under the same identity.")
+            self._node.revive()
+            self._node.call_on(self._folder.memory.neighbours)
+            self._on_return()
+        if time.monotonic() - self._looked_at >= _NEIGHBOUR_PERIOD:
+            self._looked_at = time.monotonic()
+            if neighbours := self._node.neighbours():
+                self._folder.remember(neighbours=_keep_some_old(neighbours, self._folder.memory.neighbours))
+            else:
+                self._node.call_on(self._folder.memory.neighbours)
+        return _CHECK_PERIOD
+
+
+def _keep_some_old(current: list[str], remembered: list[str]) -> list[str]:
+    """When our own network drops, neighbours vanish one by one, and the last one may be gone when it returns."""
+    ids = set(map(peer_id_in, current))
+    return [*current, *(each for each in remembered if peer_id_in(each) not in ids)][:_REMEMBERED]
