@@ -19,7 +19,7 @@ if fault == "battery":
     options["train_on_battery"] = False
 with swarmpulse.join(host_maddrs="/ip4/127.0.0.1/tcp/0", **options) as peer:
     optimizer = peer.optimizer(model, lambda params: torch.optim.SGD(params, lr=0.05), batch_size_per_step=4)
-    batch, largest_group = 0, 0
+    batch = 0
     while not peer.should_stop():
         batch += 1
         time.sleep(0.05)
@@ -28,12 +28,12 @@ with swarmpulse.join(host_maddrs="/ip4/127.0.0.1/tcp/0", **options) as peer:
         loss.backward()
         if fault == "always_nan" or (fault == "sometimes_nan" and batch % 2):
             model.weight.grad[0, 0] = float("nan")
+        before = optimizer.local_epoch
         optimizer.step()
         optimizer.zero_grad()
         peer.report(step=optimizer.local_epoch, loss=loss, samples=4)
-        if optimizer.group_size > largest_group:
-            largest_group = optimizer.group_size
-            print(f"group of {largest_group}", flush=True)
+        if optimizer.local_epoch == before + 1:
+            print(f"group of {optimizer.group_size}", flush=True)
         if fault == "slip" and optimizer.group_size == 2:
             # As after a download during the others' round. hivemind's own check has just passed.
             optimizer.state_averager.local_epoch -= 1

@@ -152,10 +152,10 @@ class Guard:
     def check_weights(self, parameters: Iterable["torch.Tensor"]) -> bool:
         """Whether these may be saved: the step that ruins them can have a finite loss. Every rank must ask."""
         ruined = not self.should_save or not all(each.isfinite().all() for each in parameters)
-        if ruined := bool(self._ranks.add_up([ruined])[0]):
-            if self._halt is None or self._halt.ending != "already_ended":
-                logger.warning("These weights are not saved, so that the last good checkpoint stays.")
-                self._tally.diverged_at = self._tally.diverged_at or self.train_state.step
+        ruined = bool(self._ranks.add_up([ruined])[0])
+        if ruined and (self._halt is None or self._halt.ending != "already_ended"):
+            logger.warning("These weights are not saved, so that the last good checkpoint stays.")
+            self._tally.diverged_at = self._tally.diverged_at or self.train_state.step
         return not ruined
 
     @property

@@ -79,7 +79,7 @@ class Credit:
 
 
 def _run(standing: Standing) -> str:
-    parts = [f"{standing.active_peers:,} peers"]
+    parts = [f"{standing.active_peers:,} active"]
     parts += [f"step {standing.step:,}"] if standing.step is not None else []
     parts += [f"loss {standing.loss:.4g}"] if standing.loss is not None else []
     parts += [f"{standing.progress:.0%} done"] if standing.progress is not None else []

@@ -65,14 +65,23 @@ def _after_fork() -> None:
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     P2P._UNIX_SOCKET_PREFIX = f"/unix{socket_folder}/"
-    connect = ControlClient._ensure_persistent_conn
+    _mend_daemon_client()
+    threading.Thread(target=_outlast, args=(parent, [socket_folder, multiprocessing_folder]), daemon=True).start()
+
+
+def _mend_daemon_client() -> None:
+    connect, make_arguments = ControlClient._ensure_persistent_conn, P2P._make_process_args
 
     async def connect_with_live_calls(client: ControlClient) -> None:
         client._pending_calls = LiveCalls()
         await connect(client)
 
+    def arguments_with_static_relays(*args: object, **flags: object) -> Any:
+        """While it may discover relays, the daemon waits three minutes for four of them before it uses any."""
+        return make_arguments(*args, **flags, **({"relayDiscovery": False} if "trustedRelays" in flags else {}))
+
     ControlClient._ensure_persistent_conn = connect_with_live_calls
-    threading.Thread(target=_outlast, args=(parent, [socket_folder, multiprocessing_folder]), daemon=True).start()
+    P2P._make_process_args = staticmethod(arguments_with_static_relays)
 
 
 def _outlast(parent: int, litter: list[Path]) -> None:

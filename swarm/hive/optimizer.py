@@ -291,6 +291,14 @@ class SwarmOptimizer(hivemind.Optimizer):
         if self.tracker.global_progress.num_peers > 1:
             super()._maybe_schedule_state_averaging()
 
+    def _update_global_epoch(self, grad_scaler: Any) -> None:
+        progress = self.tracker.global_progress
+        peers = progress.num_peers
+        try:
+            super()._update_global_epoch(grad_scaler)
+        finally:
+            progress.num_peers = peers
+
     def _average_gradients_and_load_into_optimizer(self, control: Any) -> None:
         self.group_size = self._missed_in_a_row = 0
         super()._average_gradients_and_load_into_optimizer(control)
@@ -319,7 +327,9 @@ class SwarmOptimizer(hivemind.Optimizer):
             raise _Abandoned
         if self.tracker.global_progress.num_peers > 1 and not self.tracker.alone:
             logger.warning("Averaging failed at step {}, so it used our own gradients only.", self.local_epoch + 1)
-        self.group_size = 1
+        # So that no round for the weights follows. Two peers who are half a step apart would otherwise each wait in
+        # the round that the other has just left, for ever.
+        self.group_size = self.tracker.global_progress.num_peers = 1
         super()._load_local_gradients_into_optimizer()
 
     def _gradients_are_finite(self) -> bool:

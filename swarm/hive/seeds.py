@@ -11,7 +11,7 @@ from typing import NamedTuple
 from hivemind.dht.node import DHTNode
 from hivemind.dht.protocol import ValidationError
 from hivemind.p2p import PeerID
-from hivemind.utils.multiaddr import Multiaddr
+from multiaddr import Multiaddr  # hivemind's own class encodes the Ed25519 ID in a relay address wrongly
 
 from swarmpulse.swarm.addresses import peer_id_in
 

@@ -1,7 +1,6 @@
 """Credit, leaving, and coming back."""
 
 import signal
-import socket
 import time
 
 import psutil
@@ -70,8 +69,12 @@ def test_the_command_leaves_no_process_port_or_socket(coordinate, machine, numbe
     assert peer.wait() == code
     wait_until(lambda: not machine.survivors())
     assert machine.litter() == []
-    with pytest.raises(ConnectionRefusedError):
-        socket.create_connection(("127.0.0.1", port_of(peer.address)))
+    wait_until(
+        lambda: (
+            port_of(peer.address)
+            not in {each.laddr.port for each in psutil.net_connections() if each.status == "LISTEN"}
+        )
+    )
     assert ("Saved step" in peer.err and "Receipt" in peer.err) == (number == signal.SIGINT)
 
 
@@ -119,8 +122,8 @@ def test_an_averaging_peer_averages_again_after_its_daemon_died(coordinate, aver
     (daemon,) = [each for each in psutil.Process(unlucky.popen.pid).children(recursive=True) if each.name() == "p2pd"]
     daemon.kill()
     unlucky.wait_for("Starting it again under the same identity")
-    step = coordinator.status().step
-    wait_until(lambda: row(coordinator, "unlucky").step >= step + 4)
+    rounds = unlucky.out.count("group of 2")
+    wait_until(lambda: unlucky.out.count("group of 2") >= rounds + 3)
     coordinator.stop()
     assert (unlucky.wait(), other.wait()) == (0, 0)
     assert unlucky.result == other.result
