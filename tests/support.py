@@ -25,7 +25,7 @@ LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 INSTANCE = "0123456789abcdef"
 FAST = {"report_period": 0.2, "refresh_period": 0.1}
 FAST_FLAGS = ["--report_period", "0.5", "--refresh_period", "0.2", "--host_maddrs", LOOPBACK]
-PATIENCE = int(os.environ.get("PAT", 120))
+PATIENCE = 120
 
 
 def wait_until(condition, timeout=PATIENCE):

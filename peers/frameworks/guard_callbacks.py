@@ -43,6 +43,8 @@ class _GuardCallback(TrainerHooks, LightningHooks):
         return self._current.reason if self._current else None
 
     def __enter__(self) -> Self:
+        if self._current is not None:  # Trainer has no hook for an exception
+            self._current._close(in_step=False)
         self._current = None
         self._active()
         return self
@@ -94,7 +96,7 @@ class TimeoutTerminateCallback(_GuardCallback):
 
     def _new_guard(self) -> Guard:
         guard = Guard(self._limits.own_limit(), stop_on_nan=False)
-        guard.halt_on_signals()
+        guard._halt_on_signals()
         return guard
 
 

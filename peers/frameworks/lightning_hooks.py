@@ -24,7 +24,7 @@ class LightningHooks(Hooks, AnyLightningCallback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._began(pl_module.device, str(trainer.precision))
-        self._guard.find_ranks()
+        self._guard._find_ranks()
         self._last_step, self._backward_loss = trainer.global_step, None
         self._undo = ExitStack()
         self._undo.enter_context(sigterm_taken_over())
@@ -58,7 +58,7 @@ class LightningHooks(Hooks, AnyLightningCallback):
         self._last_step = trainer.global_step
         self._stepped(trainer.global_step, _scaler(trainer))
         last_step = _is_last_step(trainer)
-        verdict = self._guard.poll(last_step=last_step)
+        verdict = self._guard._poll(last_step=last_step)
         if verdict == "pause" and not last_step:
             self._save(trainer)
             verdict = "stop" if self._guard.should_stop() else "go"

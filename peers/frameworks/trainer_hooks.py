@@ -59,7 +59,7 @@ class TrainerHooks(Hooks, TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stepped(state.global_step, self._trainer.accelerator.scaler)
         self._protect_checkpoints(control)
-        verdict = self._guard.poll(last_step=control.should_training_stop)
+        verdict = self._guard._poll(last_step=control.should_training_stop)
         if verdict == "stop":
             self._stop(control)
         elif verdict == "pause" and not control.should_training_stop:

@@ -13,6 +13,7 @@ from loguru import logger
 from swarmpulse.peers.guards.batches import Batch
 from swarmpulse.peers.guards.comfort import Comfort
 from swarmpulse.peers.guards.ranks import Ranks
+from swarmpulse.peers.guards.resting import rest, working_time
 from swarmpulse.peers.guards.signals import INTERRUPTED, halting_on_signals
 from swarmpulse.peers.guards.tally import POOL_SIZE, Tally
 from swarmpulse.peers.guards.train_state import TrainState
@@ -31,27 +32,12 @@ OUT_OF_TIME = Halt("timeout", "this process's time limit is near")
 RUN_PAUSED = "the run is paused"
 _PAUSE_POLL = 0.1
 
-open_peers: list["Guard"] = []
-"""A guard that stops this process's training tells these why, so that the swarm and `peer.exit_code` know."""
-open_limits: list[TimeLimit] = []
-"""A peer watches these too while it holds the loop, in a pause or in an averaging round."""
-
-
-_time_rested = 0.0
-
-
-def _rest(seconds: float) -> None:
-    global _time_rested
-    time.sleep(seconds)
-    _time_rested += seconds
-
-
-def _working_time() -> float:
-    """A clock that stands while any guard holds the loop, so that another does not take a pause for a long step."""
-    return time.monotonic() - _time_rested
+_open_guards: list["Guard"] = []
 
 
 class Guard:
+    _is_peer = False
+
     def __init__(
         self, limit: TimeLimit | None = None, comfort: Comfort | None = None, *, stop_on_nan: bool = True
     ) -> None:
@@ -65,9 +51,8 @@ class Guard:
         self._step_began: tuple[float, float] | None = None
         if comfort is not None:
             self._stack.callback(comfort.close)
-        if limit is not None:
-            open_limits.append(limit)
-            self._stack.callback(open_limits.remove, limit)
+        _open_guards.append(self)
+        self._stack.callback(_open_guards.remove, self)
 
     def report(
         self,
@@ -82,18 +67,18 @@ class Guard:
 
         With an enabled gradient `scaler`, a loss that is not finite is an overflow that the scaler skips.
         """
-        self._tally.pooling = self.find_ranks()
+        self._tally.pooling = self._find_ranks()
         scaled = scaler is not None and scaler.is_enabled()
         self._tally.add(Batch.capture(step, loss, samples, tokens, time.monotonic(), scaled))
         self._counted()
 
     def should_stop(self) -> bool:
         """Whether to leave the training loop. Every rank must ask, and all get one answer. It waits while paused."""
-        while (verdict := self.poll()) == "pause":
-            _rest(_PAUSE_POLL)
+        while (verdict := self._poll()) == "pause":
+            rest(_PAUSE_POLL)
         return verdict == "stop"
 
-    def poll(self, *, last_step: bool = False) -> Verdict:
+    def _poll(self, *, last_step: bool = False) -> Verdict:
         """Like `should_stop`, but it returns when the run is paused, so that the caller can save first.
 
         After the `last_step`, a time limit is not why training ends, and there is nothing to rest for.
@@ -110,26 +95,26 @@ class Guard:
                 return self._stop(cause)
             self._hold(None if last_step else hold)
             if hold is None or last_step:
-                self._step_began = _working_time(), self._time_waited()
+                self._step_began = working_time(), self._time_waited()
                 return "go"
             if hold == RUN_PAUSED:
                 return "pause"
-            _rest(_PAUSE_POLL)
+            rest(_PAUSE_POLL)
 
     def _after_step(self, last_step: bool) -> None:
         if self._comfort is not None:
             self._comfort.start()
         if self._step_began is None:
             return
-        (began, waited), now, self._step_began = self._step_began, _working_time(), None
+        (began, waited), now, self._step_began = self._step_began, working_time(), None
         if self._limit is not None:
             self._limit.note_step(now - began)
         if self._comfort is not None and self._comfort.duty_cycle < 1 and not last_step:
             self._tally.wait_for_device()  # or the GPU would work off its queue during our rest
-            busy = _working_time() - began - (self._time_waited() - waited)
+            busy = working_time() - began - (self._time_waited() - waited)
             until = time.monotonic() + rest_after(busy, self._comfort.duty_cycle)
             while (left := until - time.monotonic()) > 0 and self._find_cause() is None:
-                _rest(min(left, _PAUSE_POLL))
+                rest(min(left, _PAUSE_POLL))
 
     def _stop(self, cause: Halt) -> Verdict:
         self._tally.wait_for_device()  # a loss that is still on its way decides whether we may save
@@ -139,13 +124,13 @@ class Guard:
         self._wind_up(self._halt)
         return "stop"
 
-    def find_ranks(self) -> bool:
+    def _find_ranks(self) -> bool:
         """Whether there are other ranks. Lightning starts or connects them only inside `fit`."""
         if self._ranks.size == 1 and self._ranks.connect():
             self._meet_ranks()
         return self._ranks.size > 1
 
-    def halt_on_signals(self) -> None:
+    def _halt_on_signals(self) -> None:
         """Until it is closed, take Ctrl-C, SIGTERM and SIGUSR1 as causes."""
         self._stack.enter_context(halting_on_signals(self._end))
 
@@ -227,7 +212,7 @@ class Guard:
     def _agree(self) -> tuple[Halt | None, str | None, bool]:
         """The cause for which all ranks stop, the reason for which they wait, and whether all are closing."""
         cause, hold, ranks = self._cause, self._reason_to_hold(), self._ranks
-        if not self.find_ranks():
+        if not self._find_ranks():
             return cause, hold, True
         # Each rank has a place of its own in the sum, so all learn whose cause or reason is the most urgent.
         urgencies = [0.0] * ranks.size
@@ -246,10 +231,14 @@ class Guard:
         return cause, hold, closing == ranks.size
 
     def _find_cause(self) -> Halt | None:
-        """For whoever waits in this rank alone."""
-        if any(time.time() >= limit.stop_time for limit in open_limits):
-            self._end(OUT_OF_TIME)
-        self._review()
+        """For whoever holds the loop. The process's other guards get no turn meanwhile, so it looks for them too."""
+        for guard in list(_open_guards):
+            if guard is self or not (guard._is_peer and self._is_peer):
+                if guard._limit is not None and time.time() >= guard._limit.stop_time:
+                    guard._end(OUT_OF_TIME)
+                guard._review()
+                if cause := guard._own_cause or guard._cause:
+                    self._end(cause)
         return self._own_cause or self._halt or self._cause
 
     def _hold(self, reason: str | None) -> None:
@@ -288,8 +277,9 @@ class Guard:
         pass
 
     def _wind_up(self, halt: Halt) -> None:
-        for peer in open_peers:
-            peer._end(halt)
+        for guard in _open_guards:
+            if guard._is_peer:  # so that the swarm and `peer.exit_code` know
+                guard._end(halt)
 
     def _leave(self) -> None:
         pass

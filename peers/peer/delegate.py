@@ -70,9 +70,9 @@ class Delegate:
 
     def become(self, state: PeerState) -> None:
         """Also acknowledges the last decision, which the new state has taken into account."""
+        if self.optimizer is not None:  # at every step: the sentry may have rested it for a pause that is over already
+            self.optimizer.rest() if state == "paused" else self.optimizer.wake()
         if state != self.state:
-            if self.optimizer is not None and "paused" in (state, self.state):
-                self.optimizer.rest() if state == "paused" else self.optimizer.wake()
             self.state = state
             self.report_now()
         self._acknowledge()

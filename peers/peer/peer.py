@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, SupportsFloat
 from loguru import logger
 
 from swarmpulse.peers.guards.comfort import Comfort
-from swarmpulse.peers.guards.guard import RUN_PAUSED, Guard, open_peers
+from swarmpulse.peers.guards.guard import RUN_PAUSED, Guard
 from swarmpulse.peers.peer.delegate import Delegate
 from swarmpulse.peers.peer.options import PeerOptions
 from swarmpulse.peers.peer.reporter import Reporter
@@ -42,10 +42,12 @@ class _Joined:
 class Peer(Guard):
     """A member of a run. Get one from `swarmpulse.join`, and close it, best with `with`."""
 
+    _is_peer = True
+
     def __init__(self, options: PeerOptions, *, need_spec: bool = False, gpus: list[int] | None = None) -> None:
+        self._delegate: Delegate | None = None
         super().__init__(options.own_limit(), Comfort(options, gpus), stop_on_nan=options.stop_on_nan)
         self._reporter = Reporter(self._tally, options.name)
-        self._delegate: Delegate | None = None
         self._optimizer: Any = None
         self._sync_ranks: Callable[[], object] = lambda: None
         self._network = self._stack.enter_context(ExitStack())
@@ -55,9 +57,7 @@ class Peer(Guard):
                 raise joined
             self._take(joined)
             if self._halt is None:
-                self.halt_on_signals()
-            open_peers.append(self)
-            stack.callback(open_peers.remove, self)
+                self._halt_on_signals()
             self._stack = stack.pop_all()
         before_exit(lambda: self._close(in_step=self._halt is not None))
 
@@ -151,7 +151,7 @@ class Peer(Guard):
         groups = [each for each in model.parameters() if each.requires_grad] if params is None else list(params)
         groups = [{**each, "params": list(each["params"])} if isinstance(each, dict) else each for each in groups]
         flat = [tensor for each in groups for tensor in (each["params"] if isinstance(each, dict) else [each])]
-        mirror = Mirror(self._ranks, flat) if self.find_ranks() else None
+        mirror = Mirror(self._ranks, flat) if self._find_ranks() else None
         if mirror is not None and self._ranks.rank != 0:
             made: Any = MirrorOptimizer(groups, mirror)
             self._sync_ranks = made.sync

@@ -44,7 +44,8 @@ def skip_ahead(monkeypatch):
         def time(cls):
             return time.time() + cls.offset
 
-    monkeypatch.setattr("swarmpulse.peers.guards.guard.time", Clock)
+    for module in "guard", "resting":
+        monkeypatch.setattr(f"swarmpulse.peers.guards.{module}.time", Clock)
     return lambda seconds: setattr(Clock, "offset", Clock.offset + seconds)
 
 

@@ -10,7 +10,7 @@ import psutil
 import pynvml
 import pytest
 import torch
-from styles import STYLES, Regression, fit
+from styles import STYLES, Regression, checkpoints, fit
 
 import swarmpulse
 from support import LOOPBACK, wait_until
@@ -139,7 +139,8 @@ def test_the_duty_cycle_rests_in_proportion(coordinate, join, monkeypatch):
     peer = join(coordinate(), duty_cycle="25%")
     clock = SimpleNamespace(now=0.0, time=time.time, monotonic=lambda: clock.now)
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds + 1e-9)
-    monkeypatch.setattr("swarmpulse.peers.guards.guard.time", clock)
+    for module in "guard", "resting":
+        monkeypatch.setattr(f"swarmpulse.peers.guards.{module}.time", clock)
     for _ in range(3):
         assert not peer.should_stop()
         clock.now += 1
@@ -172,3 +173,11 @@ def test_out_of_memory_halves_the_batch_and_mixed_precision_trains(coordinate, j
     assert [line[-2] for line in log if line.startswith("Out of memory")] == ["8", "4"]
     assert (peer.reason, {dtype for dtype, _ in outputs}) == ("reached step 6", {getattr(torch, precision)})
     assert outputs[-1][1] < outputs[0][1] - 0.2
+
+
+def test_a_gpu_that_never_cools_does_not_outlast_another_guards_time_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(sensors, "hottest_gpu", lambda devices: 99)
+    clock = swarmpulse.TimeoutTerminateCallback(exit=False)
+    model = Regression(lambda *_: setattr(clock._guard._limit, "stop_time", time.time() + 1))
+    fit("trainer", model, tmp_path, guards=[clock, swarmpulse.TemperatureSlowdownCallback()])
+    assert (model.batches, clock.exit_code, len(checkpoints(tmp_path))) == (1, 124, 1)

@@ -1,0 +1,15 @@
+"""Time that a guard makes the loop wait, which no guard may take for a long step."""
+
+import time
+
+_time_rested = 0.0
+
+
+def rest(seconds: float) -> None:
+    global _time_rested
+    time.sleep(seconds)
+    _time_rested += seconds
+
+
+def working_time() -> float:
+    return time.monotonic() - _time_rested
