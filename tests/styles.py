@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 import swarmpulse
+from swarmpulse.peers.guards import sensors
 from swarmpulse.swarm.rank import rank
 from swarmpulse.swarm.weights import fingerprint
 
@@ -166,7 +167,9 @@ def _lightning(model, folder, peer, guards, make_optimizer, steps, batch, accumu
 def main(style, folder, join=None, fault=None, limit=None, **options):
     def on_batch(model, loss):
         time.sleep(0.02)
-        if rank() == 1 and model.batches == 5 and fault:
+        if rank() == 1 and fault == "battery":
+            sensors.on_battery = lambda: True
+        elif rank() == 1 and model.batches == 5 and fault:
             return loss * float("nan") if fault == "nan" else os.kill(os.getpid(), fault)
         return None
 

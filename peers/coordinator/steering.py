@@ -15,14 +15,12 @@ from swarmpulse.peers.coordinator.books import Books
 from swarmpulse.peers.coordinator.coordinator import Coordinator
 from swarmpulse.peers.coordinator.options import CoordinatorOptions
 from swarmpulse.peers.coordinator.organiser import order
-from swarmpulse.schemas.decision import Action, Decision
-from swarmpulse.schemas.status import RunStatus
+from swarmpulse.schemas.decision import Action
 from swarmpulse.swarm.core.rollcall import RollCall
 from swarmpulse.swarm.errors import JoinError, SwarmpulseError
 from swarmpulse.swarm.identity import Identity
 
 _COORDINATOR_PATIENCE = 20.0
-_TIME_TO_REDIAL = 5.0
 _POLL = 0.1
 
 
@@ -32,40 +30,35 @@ def steer(books: Books, action: Action, reason: str, *, at_once: bool, ack_timeo
     signer, last = Identity.load(books.folder.signing_key_path()).id, books.status()
     record = partial(order, books.database, signer, action=action, reason=reason, at_once=at_once)
     with ExitStack() as stack:
-        stand_in = None
         if not last.coordinator_alive:
             logger.info("The coordinator is down, so this command stands in for it.")
             options = CoordinatorOptions(state_dir=books.folder.path, ack_timeout=ack_timeout)
             try:
-                stand_in = stack.enter_context(Coordinator(options, standing_in=True))
+                stack.enter_context(Coordinator(options, standing_in=True))
             except SwarmpulseError as error:
                 record(last)
                 raise JoinError(f"The {action} is recorded for the coordinator's next start. {error}") from None
-            _soon(lambda: _has_caught_up(books.status(), last), _TIME_TO_REDIAL)
-        before = books.status()
-        decision = record(before)
+            _soon(lambda: books.status().updated_at > last.updated_at, _COORDINATOR_PATIENCE)
+        decision = record(books.status())
         if not _soon(lambda: books.database.was_announced(decision), _COORDINATOR_PATIENCE):
             raise JoinError(
                 f"The {action} is recorded, but the coordinator that holds {books.folder.path} has not sent it. "
                 "If it hangs, kill it and run this command again."
             )
-        yield _collect_answers(decision, before, books.status, ack_timeout)
-        if stand_in is not None and action == "stop" and not stand_in.wait(_TIME_TO_REDIAL):
+        # It begins with the peers of last time: those in client mode may take a while to dial a stand-in.
+        call = RollCall(decision, ack_timeout, last, time.monotonic())
+        _follow(call, books, call.closes)
+        yield call
+        if not last.coordinator_alive and action == "stop":
             logger.info("Staying until the peers have saved and left. They stop even if you press Ctrl-C.")
-            stand_in.wait()
+            _follow(call, books, call.peers_are_done)
 
 
-def _has_caught_up(now: RunStatus, last: RunStatus) -> bool:
-    return now.updated_at > last.updated_at and now.active_peers >= last.active_peers
-
-
-def _collect_answers(decision: Decision, before: RunStatus, look: Callable[[], RunStatus], timeout: float) -> RollCall:
-    call = RollCall(decision, timeout, before, time.monotonic())
-    call.update(look())
-    while not call.closes(time.monotonic()):
+def _follow(call: RollCall, books: Books, is_over: Callable[[float], bool]) -> None:
+    call.update(books.status())
+    while not is_over(time.monotonic()):
         time.sleep(_POLL)
-        call.update(look())
-    return call
+        call.update(books.status())
 
 
 def _soon(condition: Callable[[], bool], timeout: float) -> bool:

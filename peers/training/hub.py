@@ -1,17 +1,19 @@
 """Files from the Hugging Face hub. A name in a run spec never reaches a loader, which could take it as a path."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from swarmpulse.swarm.errors import ConfigError, gist
 
 
 def fetch(name: str, revision: str | None, wanted: str, *also: str) -> Path:
     """A folder that holds `wanted`, and those of `also` that exist."""
-    folder = _download(name, revision, [wanted, *also])
+    folder = _download(name, revision, [wanted, *also], quiet=True)
     if not (folder / wanted).is_file():
         raise ConfigError(f"{name} on the hub has no {wanted}. The organiser must choose one that does.")
     return folder
@@ -38,9 +40,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+def _download(name: str, revision: str | None, patterns: list[str], *, quiet: bool = False) -> Path:
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        with disable_progress_bars() if quiet else nullcontext():
+            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the hub's client raises its own errors and those of its HTTP library
         raise ConfigError(
             f"Cannot fetch {name} from the Hugging Face hub: {gist(error)} "

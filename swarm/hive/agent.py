@@ -82,6 +82,8 @@ class Agent:
         return sorted(self._address_of.values())
 
     async def ask(self, peer_id: str, call: str, request: bytes, timeout: float) -> bytes:
+        if self._is_lost_seed(PeerID.from_base58(peer_id)):
+            return b""
         try:
             reply = self._client.call_unary_handler(PeerID.from_base58(peer_id), call, request)
             return bytes(await asyncio.wait_for(reply, timeout))
@@ -97,7 +99,7 @@ class Agent:
 
     async def publish(self, record: Record, urgent: bool) -> int:
         if record.kind == Kind.REPORT:
-            direct = [self._contact] if urgent and self._contact else []
+            direct = [self._contact] if urgent and self._contact and not self._is_lost_seed(self._contact) else []
             return await self._replicas.store(record, REPORT_REPLICAS, also=direct)
         self._shelf.offer(record.key, record.raw, time.time())  # wakes those who watch us
         seeds = [seed.peer for seed in self._seeds.values() if seed.connected]
@@ -143,6 +145,12 @@ class Agent:
             if seed.peer == source:
                 await seed.await_return()
                 return
+
+    def _is_lost_seed(self, peer: PeerID) -> bool:
+        """Calls to it would only make the daemon shun it for longer. `Seed` finds out when it is back."""
+        states = [seed.state for seed in self._seeds.values() if seed.peer == peer]
+        lost = bool(states) and all(not state.connected and not state.hopeless for state in states)
+        return lost and peer not in self._node.protocol.routing_table
 
     def _sources(self, peer_ids: list[str]) -> set[PeerID]:
         seeds = [seed.peer for seed in self._seeds.values() if seed.connected][:_SEEDS_TO_WATCH]

@@ -20,7 +20,7 @@ from swarmpulse.swarm.hive.process import forget_dead_lock
 class _Interruptible(DecentralizedAverager):
     abandoned: threading.Event
     rounds: list[StepControl]
-    own_step: Callable[[], int | None]
+    own_step: Callable[[], object]
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         kwargs.setdefault("gather", self.own_step())
@@ -73,7 +73,7 @@ class _GradientAverager(GradientAverager, _Interruptible):
         """hivemind would download another peer's stale gradients, as large as the model, and drop them."""
 
 
-def make_interruptible(averager: DecentralizedAverager, own_step: Callable[[], int | None]) -> _Interruptible:
+def make_interruptible(averager: DecentralizedAverager, own_step: Callable[[], object]) -> _Interruptible:
     """The class changes after the fork, because the names of an averager's handlers come from its class."""
     averager.abandoned, averager.rounds, averager.own_step = threading.Event(), [], own_step
     if isinstance(averager, TrainingStateAverager):

@@ -8,6 +8,7 @@ import torch
 from loguru import logger
 
 from swarmpulse.swarm.hive.offloading import OffloadingOptimizer
+from swarmpulse.swarm.hive.tracker import FAR_AHEAD
 
 _CATCH_UP_TRIES = 3
 _MISSES_BEFORE_WARNING = 3
@@ -25,6 +26,7 @@ class SteppingOptimizer(OffloadingOptimizer):
     skipped_in_a_row = 0
     group_size = 1
     """How many peers' gradients went into the last global step."""
+    scheduled_grads: Any
     _missed_in_a_row = 0
 
     @property
@@ -83,27 +85,50 @@ class SteppingOptimizer(OffloadingOptimizer):
         self.group_size = self._missed_in_a_row = 0
         super()._average_gradients_and_load_into_optimizer(control)
         if self.group_size == 0:
-            steps = control.result().values()
-            self.group_size = len(steps)
-            # Matchmaking ignores steps. A peer that downloads weights during a round can join the next one a step
-            # late, and hivemind lets it stay there: one update short, and with no time to contribute.
-            latest = max((step for step in steps if type(step) is int), default=0)
-            if latest > self.local_epoch and not self.delay_grad_averaging:
-                raise _Behind(latest)
+            self._compare_steps(list(control.result().values()))
+
+    def _compare_steps(self, group: list[object]) -> None:
+        """Matchmaking ignores steps. A peer that downloads weights during a round can join the next one a step late,
+        and hivemind lets it stay there: one update short, and with no time to contribute."""
+        self.group_size = len(group)
+        told = [each for each in group if isinstance(each, list) and list(map(type, each)) == [int, bool]]
+        latest = max((step for step, serves in told if serves), default=None)  # nobody can download from a client
+        if latest is None or self.delay_grad_averaging:
+            return
+        if latest > self.local_epoch:
+            raise _Behind(latest)
+        if self.local_epoch > latest + FAR_AHEAD:
+            raise _Abandoned  # the tracker is about to keep us apart
+        # A client that took a step or two alone falls back in line; the round for the weights then blends them.
+        self.state_averager.local_epoch = self.tracker.global_progress.epoch = latest
+        if not all(latest <= step <= latest + FAR_AHEAD for step, _ in told):
+            self._skip_weights_round()
+
+    def _begin_averaging_gradients(self, grad_scaler: Any) -> bool:
+        if self.scheduled_grads is not None and (self.scheduled_grads.triggered or self.scheduled_grads.done()):
+            self.scheduled_grads = None  # on finding a used round, hivemind would not look for a new one
+        began: bool = super()._begin_averaging_gradients(grad_scaler)
+        if not began:
+            self.group_size, self._missed_in_a_row = 1, 0
+        return began
+
+    def _skip_weights_round(self) -> None:
+        """For when others will not come to it. Peers who are half a step apart would otherwise each wait in the round
+        that the other has just left, for ever."""
+        self.tracker.global_progress.num_peers = 1
 
     def _load_local_gradients_into_optimizer(self) -> None:
         if self._giving_up:
             raise _Abandoned
         if self.tracker.global_progress.num_peers > 1 and not self.tracker.alone:
             logger.warning("Averaging failed at step {}, so it used our own gradients only.", self.local_epoch + 1)
-        # So that no round for the weights follows. Two peers who are half a step apart would otherwise each wait in
-        # the round that the other has just left, for ever.
-        self.group_size = self.tracker.global_progress.num_peers = 1
+        self.group_size = 1
+        self._skip_weights_round()
         super()._load_local_gradients_into_optimizer()
 
-    def _own_step(self) -> int | None:
-        """What we tell a group. Like hivemind, nobody follows a client: its weights cannot be downloaded."""
-        return None if self.client_mode else int(self.local_epoch)
+    def _own_step(self) -> list[object]:
+        """What we tell a group: our step, and whether our weights can be downloaded."""
+        return [int(self.local_epoch), not self.client_mode]
 
     def _catch_up_beyond(self, step: int) -> None:
         for _ in range(_CATCH_UP_TRIES):

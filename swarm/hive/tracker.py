@@ -10,7 +10,7 @@ from loguru import logger
 
 _GOODBYE_TIMEOUT = 3.0
 _TICK = 0.05
-_FAR_AHEAD = 2
+FAR_AHEAD = 2
 
 
 class Tracker(ProgressTracker):
@@ -99,7 +99,7 @@ class Tracker(ProgressTracker):
         """Nobody can download a client's weights. If it is far ahead, averaging with the others would ruin them."""
         steps = [each.get("epoch") for each in listed if isinstance(each, dict) and not each.get("client_mode")]
         furthest = max((step for step in steps if isinstance(step, int)), default=None)
-        apart = self.client_mode and furthest is not None and furthest < self.local_progress.epoch - _FAR_AHEAD
+        apart = self.client_mode and furthest is not None and furthest < self.local_progress.epoch - FAR_AHEAD
         if apart and not self._apart:
             logger.warning(
                 "This peer is at step {} and the others at {}, but a client cannot send them its weights. It trains "

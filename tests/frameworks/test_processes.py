@@ -123,3 +123,13 @@ def test_lightning_tasks_under_srun_are_one_peer(machine, coordinate):
     assert [task.wait() for task in tasks] == [0, 0]
     assert coordinator.wait(60)
     assert coordinator.status().samples_total == 8 * sum(each["batches"] for each in results(machine, "pair"))
+
+
+def test_when_one_rank_must_rest_all_do_and_they_still_obey(machine, coordinate):
+    coordinator = coordinate()
+    join = {"initial_peers": coordinator.addresses, "train_on_battery": False}
+    job = start(machine, "pair", ranks=2, style="plain", join=join, fault="battery")
+    wait_until(lambda: [peer.pause_reason for peer in coordinator.status().peers] == ["on battery"])
+    coordinator.stop()
+    assert job.wait() == 0
+    assert [each["batches"] for each in results(machine, "pair")] == [1, 1]

@@ -85,13 +85,14 @@ def test_the_plain_loop_example(machine):
     assert status["loss"] < 1
 
 
-def test_a_peer_that_averages_one_step_behind_catches_up(coordinate, averaging):
-    coordinator = coordinate(task=TASK)
-    averaging(coordinator)
+def test_a_peer_that_averages_one_step_behind_catches_up_and_nobody_waits_for_it(coordinate, averaging):
+    coordinator = coordinate(task=TASK | {"timing": {"matchmaking_time": 1, "averaging_timeout": 3600}})
+    ahead = averaging(coordinator)
     behind = averaging(coordinator, fault="slip", client_mode=True)
     behind.wait_for("slipped")
-    downloads = behind.err.count("Finished downloading")
-    wait_until(lambda: behind.err.count("Finished downloading") > downloads, timeout=60)
+    downloads, rounds = behind.err.count("Finished downloading"), ahead.out.count("group of 2")
+    wait_until(lambda: behind.err.count("Finished downloading") > downloads)
+    wait_until(lambda: ahead.out.count("group of 2") >= rounds + 3)
 
 
 def test_a_client_that_is_far_ahead_keeps_its_work_when_a_fresh_peer_joins(coordinate, averaging):
@@ -103,3 +104,15 @@ def test_a_client_that_is_far_ahead_keeps_its_work_when_a_fresh_peer_joins(coord
     coordinator.stop(now=True)
     assert (client.wait(), fresh.wait()) == (0, 0)
     assert client.result["step"] >= fresh.result["step"] + 10
+
+
+def test_a_client_that_is_a_step_ahead_falls_back_in_line(coordinate, averaging):
+    coordinator = coordinate(task=TASK)
+    server, client = averaging(coordinator), averaging(coordinator, fault="skip", client_mode=True)
+    client.wait_for("slipped")
+    rounds = client.out.count("group of 2")
+    wait_until(lambda: client.out.count("group of 2") > rounds)
+    coordinator.stop()
+    assert (server.wait(), client.wait()) == (0, 0)
+    assert server.result == client.result
+    assert "Not every peer confirmed" not in server.err + client.err
