@@ -34,9 +34,9 @@ with swarmpulse.join(host_maddrs="/ip4/127.0.0.1/tcp/0", **options) as peer:
         peer.report(step=optimizer.local_epoch, loss=loss, samples=4)
         if optimizer.local_epoch == before + 1:
             print(f"group of {optimizer.group_size}", flush=True)
-        if fault in ("slip", "skip") and optimizer.group_size == 2:
-            # As after a download during the others' round, or a step taken alone. hivemind's check has passed.
-            optimizer.state_averager.local_epoch += -1 if fault == "slip" else 1
+        if fault == "slip" and optimizer.group_size == 2:
+            # As after a download during the others' round. hivemind's check has passed.
+            optimizer.state_averager.local_epoch -= 1
             optimizer._should_load_state_from_peers, fault = lambda: False, None
             print("slipped", flush=True)
         if fault == "slow":

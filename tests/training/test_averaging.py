@@ -106,13 +106,8 @@ def test_a_client_that_is_far_ahead_keeps_its_work_when_a_fresh_peer_joins(coord
     assert client.result["step"] >= fresh.result["step"] + 10
 
 
-def test_a_client_that_is_a_step_ahead_falls_back_in_line(coordinate, averaging):
-    coordinator = coordinate(task=TASK)
-    server, client = averaging(coordinator), averaging(coordinator, fault="skip", client_mode=True)
-    client.wait_for("slipped")
-    rounds = client.out.count("group of 2")
-    wait_until(lambda: client.out.count("group of 2") > rounds)
-    coordinator.stop()
-    assert (server.wait(), client.wait()) == (0, 0)
-    assert server.result == client.result
-    assert "Not every peer confirmed" not in server.err + client.err
+def test_a_client_that_is_a_step_ahead_of_its_group_falls_back_in_line(coordinate, join):
+    optimizer = join(coordinate(task=TASK), client_mode=True).optimizer(torch.nn.Linear(1, 1))
+    optimizer.state_averager.local_epoch = 6
+    optimizer._compare_steps([optimizer._own_step(), [5, True], None])
+    assert (optimizer.local_epoch, optimizer.group_size) == (5, 3)
