@@ -48,7 +48,7 @@ def examine(flags: Mapping[str, Any]) -> Iterator[Finding]:
         yield Finding.failure("arguments", error)
         yield from _hardware(flags.get("device"))
         return
-    yield Finding("ok", "arguments", f"{len(options.initial_peers)} well-formed initial peers")
+    yield Finding("ok", "arguments", "every address and flag is well formed")
     try:
         with closing(start_visitor_node(use_ipfs=options.use_ipfs)) as scout:
             yield from _network(scout, options)
@@ -83,7 +83,7 @@ def _clock(scout: "Node", addresses: list[str]) -> Finding:
         if (hello := scout.hello(peer_id_in(address))) is not None and hello.time is not None:
             offset = (asked_at + time.time()) / 2 - hello.time
             if abs(offset) <= CLOCK_TOLERANCE:
-                return Finding("ok", "clock", f"{offset:+.1f} s from the initial peer's")
+                return Finding("ok", "clock", f"within {abs(offset):.1f} s of the initial peer's")
             return Finding("FAIL", "clock", f"{offset:+.0f} s from the initial peer's. Switch on network time (NTP)", 3)
     return Finding("?", "clock", "no swarmpulse node told its time. The seeds' verdicts say if hivemind objects")
 

@@ -23,27 +23,17 @@ class Ranks:
     def __init__(self) -> None:
         self.rank, self.size = rank(), 1
         self._group: Any = None
-        self.connect()
+        if not self.connect() and "RANK" in os.environ and "MASTER_ADDR" in os.environ and world_size() > 1:
+            self._use(_group_from_torchrun())
 
     def connect(self) -> bool:
-        """Whether there are other ranks."""
-        if self._group is not None:
-            return True
-        if distributed := process_group():
-            if distributed.get_world_size() > 1:
-                self._group = distributed.new_group(backend="gloo", timeout=_TIMEOUT)
-        elif "RANK" in os.environ and "MASTER_ADDR" in os.environ and world_size() > 1:
-            import torch.distributed as dist
-            from torch.distributed.rendezvous import rendezvous
-
-            # The default group is the program's to create, so this one is made from torchrun's store alone.
-            store, *place = next(rendezvous("env://", timeout=_TIMEOUT))
-            prefix = f"swarmpulse/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_serials)}"
-            own_store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
-            self._group = dist.ProcessGroupGloo(own_store, place[0], place[1], _TIMEOUT)
-        if self._group is not None:
-            self.rank, self.size = rank(), world_size()
+        """Whether there are other ranks. It is asked at every step, so without any it must cost next to nothing."""
+        if self._group is None and (distributed := process_group()) and distributed.get_world_size() > 1:
+            self._use(distributed.new_group(backend="gloo", timeout=_TIMEOUT))
         return self._group is not None
+
+    def _use(self, group: object) -> None:
+        self._group, self.rank, self.size = group, rank(), world_size()
 
     def add_up(self, values: list[float]) -> list[float]:
         if self._group is None:
@@ -73,3 +63,14 @@ class Ranks:
         options = dist.BroadcastOptions()
         options.rootRank = source
         self._group.broadcast([tensor], options).wait()
+
+
+def _group_from_torchrun() -> object:
+    """The default group is the program's to create, so this one is made from torchrun's store alone."""
+    import torch.distributed as dist
+    from torch.distributed.rendezvous import rendezvous
+
+    store, own_rank, size = next(rendezvous("env://", timeout=_TIMEOUT))
+    prefix = f"swarmpulse/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_serials)}"
+    own_store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+    return dist.ProcessGroupGloo(own_store, own_rank, size, _TIMEOUT)
