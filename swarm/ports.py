@@ -1,6 +1,8 @@
 """Choosing and checking ports before the daemon starts."""
 
+import contextlib
 import errno
+import secrets
 import socket
 
 import psutil
@@ -9,12 +11,23 @@ from swarmpulse.swarm.addresses import port_of
 from swarmpulse.swarm.errors import ConfigError
 
 ALL_INTERFACES = "/ip4/0.0.0.0/tcp/0"
+# Below the range from which systems take ports for outgoing connections. One of those could take a port of that range
+# between our choosing it and the daemon's listening on it, or while a coordinator is down.
+_QUIET_PORTS = range(10000, 32768)
+_TRIES = 20
 
 
 def listening_addresses(wanted: list[str], last_time: list[str]) -> list[str]:
     """`wanted`, or else those of last time, with each port 0 replaced by last time's port or by a free one."""
     earlier = {_with_port(address, 0): address for address in last_time}
-    return [_try_binding(earlier.get(address, address)) for address in wanted or last_time or [ALL_INTERFACES]]
+    return [_choose(earlier.get(address, address)) for address in wanted or last_time or [ALL_INTERFACES]]
+
+
+def _choose(address: str) -> str:
+    for _ in range(_TRIES if port_of(address) == 0 else 0):
+        with contextlib.suppress(ConfigError):
+            return _try_binding(_with_port(address, secrets.choice(_QUIET_PORTS)))
+    return _try_binding(address)
 
 
 def _try_binding(address: str) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
+from swarmpulse.peers.guards.guard import RUN_PAUSED
 from swarmpulse.peers.guards.tally import MAX_SKIPPED_BATCHES, Tally
 from swarmpulse.peers.peer.credit import Credit
 from swarmpulse.peers.peer.membership import Membership
@@ -56,6 +57,10 @@ class Delegate:
     def orders(self) -> Orders:
         return self.member.follower.orders
 
+    @property
+    def _rests_alone(self) -> bool:
+        return self._reporter.pause_reason not in (None, RUN_PAUSED)
+
     def review(self) -> Halt | None:
         optimizer = self.optimizer
         if optimizer is not None and optimizer.skipped_in_a_row >= MAX_SKIPPED_BATCHES:
@@ -63,7 +68,7 @@ class Delegate:
         node, now = self.member.node, self.member.clock.now()
         if optimizer is not None and not node.alive and not node.can_revive:
             return Halt("disconnected", "the DHT that this peer was given has died, so averaging cannot go on")
-        if optimizer is not None and self.state == "paused" and not self.orders.paused:
+        if optimizer is not None and self._rests_alone:
             halt = self.orders.halt(now, None)  # resting alone, it cannot reach an agreed step, and nobody waits for it
             return halt and replace(halt, shared=False)
         return self.orders.halt(now, optimizer.completed_step if optimizer else None)
@@ -71,7 +76,7 @@ class Delegate:
     def become(self, state: PeerState) -> None:
         """Also acknowledges the last decision, which the new state has taken into account."""
         if self.optimizer is not None:  # at every step: the sentry may have rested it for a pause that is over already
-            self.optimizer.rest() if state == "paused" else self.optimizer.wake()
+            self.optimizer.rest(alone=self._rests_alone) if state == "paused" else self.optimizer.wake()
         if state != self.state:
             self.state = state
             self.report_now()
@@ -92,8 +97,10 @@ class Delegate:
             """An averaging round can hold the training thread for minutes, so causes are also watched from here."""
             if halt := find_cause():
                 optimizer.give_up(at_once=not halt.shared or self.orders.time_to_settle(self.member.clock.now()) <= 0)
+            elif reason := must_pause():
+                optimizer.rest(alone=reason != RUN_PAUSED)
             else:
-                optimizer.end_pointless_waits(pausing=bool(must_pause()))
+                optimizer.end_pointless_waits()
             if self.orders.stop is not None:
                 self._acknowledge()
             return _SENTRY_PERIOD

@@ -61,17 +61,19 @@ class SwarmOptimizer(SteppingOptimizer):
         self._ending = True
         self._end_waits(at_once)
 
-    def end_pointless_waits(self, *, pausing: bool) -> None:
-        """From any thread: do not wait out a round that we are leaving, or that nobody is left to join."""
-        if pausing:
-            self.rest()
-        elif self.cut_off or self.tracker.alone:
+    def end_pointless_waits(self) -> None:
+        """From any thread: do not wait out a round that nobody is left to join."""
+        if self.cut_off or self.tracker.alone:
             self._end_waits(at_once=self.cut_off)
 
-    def rest(self) -> None:
-        """Leave the swarm's count, so that nobody waits for us at their global steps."""
+    def rest(self, *, alone: bool) -> None:
+        """From any thread. Resting `alone`, we leave the swarm's count, so that nobody waits for us at their steps.
+
+        When all rest, all stay listed: should the run end meanwhile, they must find each other to settle.
+        """
         self._resting = True
-        self.tracker.withdraw()
+        if alone:
+            self.tracker.withdraw()
         self._end_waits(at_once=False)
 
     def wake(self) -> None:

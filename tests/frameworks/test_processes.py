@@ -3,13 +3,14 @@
 import json
 import os
 import signal
-import socket
 import sys
 
 import pytest
 from styles import STYLES, checkpoints
 
 from support import LOOPBACK, ROOT, wait_until
+from swarmpulse.swarm.addresses import port_of
+from swarmpulse.swarm.ports import listening_addresses
 
 TASK = {"target_batch_size": 128, "timing": {"matchmaking_time": 1, "averaging_timeout": 5}}
 SCRIPT = ROOT / "tests/styles.py"
@@ -17,8 +18,7 @@ ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
 
 
 def torchrun():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = port_of(listening_addresses([LOOPBACK], [])[0])
     return ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={port}"]
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from support import peer_id
 from swarmpulse import ConfigError
-from swarmpulse.swarm.addresses import most_reachable, parse_addresses, peer_id_in
+from swarmpulse.swarm.addresses import most_reachable, parse_addresses, peer_id_in, port_of
 from swarmpulse.swarm.ports import listening_addresses
 
 ID, OTHER = peer_id(1), peer_id(2)
@@ -61,7 +61,7 @@ def test_the_most_reachable_address_is_public_then_private_then_loopback():
 
 def test_a_port_is_chosen_once_and_then_kept():
     first = listening_addresses(["/ip4/127.0.0.1/tcp/0"], [])
-    assert not first[0].endswith("/0")
+    assert 1024 <= port_of(first[0]) < 32768  # where no outgoing connection can take it meanwhile
     assert listening_addresses(["/ip4/127.0.0.1/tcp/0"], first) == listening_addresses([], first) == first
 
 

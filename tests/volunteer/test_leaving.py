@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from support import LOOPBACK, make_report, status_of, wait_until
+from swarmpulse.peers.coordinator.organiser import order
 from swarmpulse.schemas.calls import Offer
 from swarmpulse.swarm.addresses import port_of
 from swarmpulse.swarm.clock import SwarmClock
@@ -198,3 +199,15 @@ def test_a_clock_that_stood_still_during_sleep_follows_the_swarm():
     clock = SwarmClock()
     clock.align(time.time() + 3600, asked_at=clock.now())
     assert clock.local_error() == pytest.approx(-3600, abs=5)
+
+
+def test_peers_that_are_stopped_while_the_run_is_paused_end_with_equal_weights(coordinate, averaging):
+    coordinator = coordinate(task=TASK)
+    peers = [averaging(coordinator, fault="drift"), averaging(coordinator)]
+    for peer in peers:
+        peer.wait_for("group of 2")
+    order(coordinator._database, coordinator.id, coordinator.status(), "pause", "test", at_once=False)
+    wait_until(lambda: [each.state for each in coordinator.status().peers] == ["paused"] * 2)
+    coordinator.stop()
+    assert [peer.wait() for peer in peers] == [0, 0]
+    assert peers[0].result == peers[1].result
