@@ -46,7 +46,7 @@ class Replicas:
     async def store(self, record: Record | Entry, count: int, also: list[PeerID]) -> int:
         """How many other nodes acknowledged. Our own copy would prove nothing: an isolated node accepts everything."""
         asked, stored = {self._node.peer_id}, 0
-        for _ in range(2):  # the second round goes to the nodes that take the place of those that failed
+        for _ in range(3):  # later rounds go to the nodes that take the place of those that failed
             peers = {*await self.nearest(record.key, count), *also} - asked
             asked |= peers
             pending = {asyncio.create_task(self._store_at(peer, record)) for peer in peers}

@@ -76,7 +76,11 @@ def test_stop_works_while_the_coordinator_is_down_and_its_restart_resumes(machin
 
     again = machine.swarmpulse("coordinator", "--state_dir", "run")
     assert again.address == coordinator.address
-    wait_until(lambda: machine.books().samples_total > before.samples_total + 2000)
+    restarted = {peer.id: peer.samples_total for peer in machine.books().peers}
+    # Both must be back, the client too, which has to redial: `stop` does not wait for a peer that was already lost.
+    wait_until(lambda: all(peer.samples_total > restarted[peer.id] + 1000 for peer in machine.books().peers))
+    wait_until(lambda: machine.books().active_peers == 2)
+    assert machine.books().samples_total > before.samples_total + 2000
     assert machine.books().deadline == before.deadline
     again.popen.send_signal(signal.SIGINT)
     assert again.wait() == 130

@@ -116,7 +116,9 @@ def test_every_peer_is_read_over_many_replicas_also_after_some_leave(start_node)
         node.close()
     reading = Reader(nodes[1], "run", None).read()
     assert sorted(peer for peer, _ in reading.reports) == sorted(each.id for each in identities)
-    assert writer.publish(seal_report(Identity(), "run", make_report(at=time.time()))) == 3
+    # A store returns a second after its first acknowledgement, which can be before a dead replica has failed.
+    record = seal_report(Identity(), "run", make_report(at=time.time()))
+    wait_until(lambda: writer.publish(record) == 3)
 
 
 def test_a_reader_that_is_cut_off_says_so_and_a_lone_writer_counts_no_acknowledgement(start_node):
