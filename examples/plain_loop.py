@@ -24,6 +24,8 @@ with swarmpulse.join(args.initial_peers, host_maddrs=args.host_maddrs, name=args
     # To report without averaging weights, keep your own optimizer and count your own steps.
     optimizer = peer.optimizer(model, lambda params: torch.optim.Adam(params, lr=0.02), batch_size_per_step=BATCH_SIZE)
     while not peer.should_stop():
+        if peer.should_checkpoint():  # the organiser asks for one
+            torch.save(model.state_dict(), args.output)
         points = torch.randn(BATCH_SIZE, 2)
         loss = torch.nn.functional.mse_loss(model(points), points.norm(dim=1, keepdim=True))
         loss.backward()

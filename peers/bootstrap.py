@@ -22,22 +22,32 @@ class BootstrapOptions(NodeOptions):
 
 def serve(options: BootstrapOptions) -> None:
     """Runs until it is interrupted."""
-    if (options.run_id is None) != (options.coordinator is None) and not options.initial_peers:
+    if (options.run_id is None) != (options.coordinator is None) and not (options.initial_peers or options.invitation):
         raise ConfigError(
             "Without --initial_peers to ask, --run_id and --coordinator go together. Give both or neither."
         )
     with ExitStack() as stack:
         folder = stack.enter_context(closing(StateFolder.claim(options.state_dir, "bootstrap")))
         folder.identity(options.identity_path)
-        node, seeds = start_fixed_node(folder, options)
+        invitation = folder.invitation(options.invitation, options.initial_peers)
+        node, seeds = start_fixed_node(folder, options, invitation)
         stack.callback(node.close)
         if options.initial_peers and not folder.memory.neighbours:
             enter(node, seeds, options.join_timeout)
         folder.remember(initial_peers=seeds)
+        folder.keep_invitation(invitation, seeds)
         reenter(node, folder, seeds)
         run: Offer | None = None
         try:
-            run = discover(node, seeds, run_id=options.run_id, owner=options.coordinator, remembered={}, timeout=0)
+            run = discover(
+                node,
+                seeds,
+                run_id=options.run_id,
+                owner=options.coordinator,
+                remembered={},
+                timeout=0,
+                invitation=invitation,
+            )
         except JoinError:
             if options.run_id or options.coordinator:
                 raise

@@ -50,7 +50,12 @@ def examine(flags: Mapping[str, Any]) -> Iterator[Finding]:
         return
     yield Finding("ok", "arguments", "every address and flag is well formed")
     try:
-        with closing(start_visitor_node(use_ipfs=options.use_ipfs)) as scout:
+        kept = StateFolder.would_use(options.state_dir, "peer").invitation(options.invitation, options.initial_peers)
+        options = options.model_copy(update={"invitation": kept})
+    except SwarmpulseError as error:
+        yield Finding.failure("state folder", error)
+    try:
+        with closing(start_visitor_node(options.invitation, use_ipfs=options.use_ipfs)) as scout:
             yield from _network(scout, options)
     except SwarmpulseError as error:
         yield Finding.failure("daemon", error)
@@ -116,7 +121,15 @@ def _run(scout: "Node", seeds: list[str], options: TrainerOptions) -> tuple[Offe
         )
     try:
         owners = StateFolder.would_use(options.state_dir, "peer").memory.owners
-        run = discover(scout, seeds, run_id=options.run_id, owner=options.coordinator, remembered=owners, timeout=0)
+        run = discover(
+            scout,
+            seeds,
+            run_id=options.run_id,
+            owner=options.coordinator,
+            remembered=owners,
+            timeout=0,
+            invitation=options.invitation,
+        )
     except SwarmpulseError as error:
         return None, [Finding.failure("run", error), version]
     with closing(Follower(scout, run)) as follower:

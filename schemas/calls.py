@@ -1,16 +1,26 @@
 """The calls that swarmpulse nodes answer beside the DHT's own. Their version is part of their names."""
 
-from typing import Annotated
+import math
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from swarmpulse.schemas.base import Label, Message, PeerId, RunId, Timestamp, Token
+from swarmpulse.schemas.admission import Pass
+from swarmpulse.schemas.base import Count, Label, Message, PeerId, RunId, Timestamp, Token
 
 HELLO = "swarmpulse/1/hello"
 WATCH = "swarmpulse/1/watch"
 DIAL_BACK = "swarmpulse/1/dial-back"
 STANDING = "swarmpulse/1/standing"
+LEDGER = "swarmpulse/1/ledger"
+LAYOUT = "swarmpulse/1/layout"
 MAX_OFFERS = 16
+
+Refusal = Literal["uninvited", "foreign", "expired", "revoked", "observer"]
+
+
+class Request(Message):
+    admission: Pass | None = None
 
 
 class Offer(Message):
@@ -25,9 +35,11 @@ class Hello(Message):
     address: Annotated[str, Field(max_length=512)] | None = None
     version: Label | None = None
     time: Timestamp | None = None
+    refusal: Refusal | None = None
+    """Why a node of an invite-only run does not admit the caller."""
 
 
-class DialBack(Message):
+class DialBack(Request):
     """Asks to be sent `token` over a new TCP connection to `port`, at the address that this call came from."""
 
     port: Annotated[int, Field(ge=1, le=65535)]
@@ -38,13 +50,13 @@ class Dialled(Message):
     host: Annotated[str, Field(pattern=r"^[0-9a-fA-F.:]{2,45}$")] | None = None
 
 
-class Whose(Message):
+class Whose(Request):
     """Asks a coordinator for this peer's signed `Standing`."""
 
     peer_id: PeerId
 
 
-class Watch(Message):
+class Watch(Request):
     """Asks for the records under these keys that expire later than the caller's copies, as soon as there are any."""
 
     known: Annotated[list[tuple[bytes, Timestamp]], Field(max_length=32)]
@@ -53,3 +65,17 @@ class Watch(Message):
 class News(Message):
     records: Annotated[list[tuple[bytes, bytes]], Field(max_length=32)] = []
     """Pairs of key and signed record."""
+
+
+class Layout(Message):
+    """The parameters that a peer averages, in the order in which hivemind sends them."""
+
+    shapes: dict[Annotated[str, Field(max_length=512)], Annotated[list[Count], Field(max_length=16)]]
+    prefix: Annotated[str, Field(max_length=128)]
+    """The namespace of the handler that serves them."""
+    of_task: bool = False
+    """Whether the model is the one that the spec's task describes."""
+
+    @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))

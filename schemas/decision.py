@@ -1,10 +1,12 @@
-"""What a run's owner tells its peers to do."""
+"""What a run's coordinators tell its peers to do."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from swarmpulse.schemas.base import Count, Message, Positive, Sentence, Timestamp, Token
+from pydantic import Field, OnErrorOmit
 
-Action = Literal["stop", "pause", "resume"]
+from swarmpulse.schemas.base import Count, Message, PeerId, Positive, Sentence, Timestamp, Token
+
+Action = Literal["stop", "stop_at", "pause", "resume", "checkpoint", "extend"]
 Cause = Literal["target", "organiser", "timeout", "stalled", "diverged"]
 
 
@@ -12,10 +14,23 @@ class Decision(Message):
     instance: Token
     revision: Positive
     """The revision of the spec under which it was taken."""
+    term: Count = 0
+    """That spec's term. A stop ends only its own term."""
     number: Positive
+    signer: PeerId
     action: Action
     cause: Cause
     reason: Sentence
     issued_at: Timestamp
     at_step: Count | None = None
-    """Peers that average weights train up to this global step. None stops them at once."""
+    """For `stop_at`, the last step. For `stop`, the step that peers who average weights still reach, if any."""
+
+    @property
+    def deed(self) -> str:
+        return f"stop at step {self.at_step}" if self.action == "stop_at" else self.action
+
+
+class Decisions(Message):
+    """All that stand, so that whoever missed some needs only the newest record. An unknown one hides no other."""
+
+    standing: Annotated[list[OnErrorOmit[Decision]], Field(max_length=16)]

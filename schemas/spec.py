@@ -1,9 +1,28 @@
 """The owner's description of a run."""
 
-from swarmpulse.schemas.base import Message, Number, PeerId, Period, Positive, Rate, RunId, Timestamp, Token
+from typing import Annotated, Self
+
+from pydantic import Field
+
+from swarmpulse.schemas.base import (
+    Count,
+    Message,
+    Number,
+    PeerId,
+    Period,
+    Positive,
+    Rate,
+    RunId,
+    Sentence,
+    SignerId,
+    Timestamp,
+    Token,
+)
 from swarmpulse.schemas.task import Task
 
 DEFAULT_REPORT_PERIOD = 10.0
+DEFAULT_SPEED_RATIO = 200.0
+MAX_STANDBYS, MAX_BANS, MAX_REVOKED = 4, 400, 500  # with the largest task, these fill one record
 
 
 class RunSpec(Message):
@@ -11,7 +30,12 @@ class RunSpec(Message):
     instance: Token
     """Drawn when the run is created. It keeps apart runs that reuse a run id."""
     revision: Positive
+    term: Count = 0
+    """Only `extend` raises it, and that reopens an ended run."""
     started_at: Timestamp
+    revised_at: Timestamp | None = None
+    change: Sentence | None = None
+    """What this revision changed, and why."""
     contact: PeerId | None = None
     """The coordinator's network ID, if it is not the owner's ID: so it is with an RSA identity file."""
     max_steps: Positive | None = None
@@ -23,6 +47,13 @@ class RunSpec(Message):
     stall_timeout: Rate | None = None
     report_period: Period = DEFAULT_REPORT_PERIOD
     refresh_period: Period = 5.0
+    max_speed_ratio: Annotated[Rate, Field(ge=2)] = DEFAULT_SPEED_RATIO
+    checkpoint_every: Positive | None = None
+    invite_only: bool = False
+    standbys: Annotated[list[SignerId], Field(max_length=MAX_STANDBYS)] = []
+    banned: Annotated[list[PeerId], Field(max_length=MAX_BANS)] = []
+    revoked: Annotated[list[Token], Field(max_length=MAX_REVOKED)] = []
+    """The IDs of invitations."""
     task: Task = Task()
 
     @property
@@ -34,3 +65,11 @@ class RunSpec(Message):
     def stop_time(self) -> float | None:
         """When training ends, which leaves `pre_terminate_time` for saving."""
         return None if self.deadline is None else self.deadline - self.pre_terminate_time
+
+    @property
+    def longest_turn(self) -> float:
+        """A coordinator that has not looked for this long was asleep or cut off."""
+        return 2 * self.refresh_period + self.report_period
+
+    def revised(self, change: str, now: float) -> Self:
+        return self.model_copy(update={"revision": self.revision + 1, "change": change, "revised_at": now})

@@ -20,7 +20,11 @@ class PeerStatus(Message):
     samples_per_second: float | None = None
     samples_total: int = 0
     tokens_total: int | None = None
+    last_report_at: float | None = None
+    invited_as: Label | None = None
+    failed_rounds: int | None = None
     obeyed: int = 0
+    saved: int = 0
     flags: list[Label] = []
 
 
@@ -42,7 +46,11 @@ class RunStatus(Message):
     progress: float | None = None
     eta_seconds: float | None = None
     deadline: float | None = None
+    stop_at_step: int | None = None
     active_peers: int = 0
+    flagged: dict[Label, int] = {}
+    """How many peers have each flag."""
+    banned: int = 0
     complete: bool = True
     rejected: dict[Label, int] = {}
     coordinator_alive: bool = True
@@ -64,6 +72,9 @@ class Standing(Message):
     loss: float | None = None
     progress: float | None = None
     eta_seconds: float | None = None
+    flags: list[Label] = []
+    wants_weights: bool = False
+    """The coordinator has yet to download the run's final weights."""
 
 
 class Summary(Message):

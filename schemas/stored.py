@@ -4,6 +4,8 @@ from typing import Literal
 
 from swarmpulse.schemas.base import Count, Message, PeerId, Rate, RunId
 
+CHECKPOINT_INFO_FILE = "swarmpulse.json"
+
 
 class Stored(Message):
     """`format` rises when an older swarmpulse could no longer use the file correctly."""
@@ -17,15 +19,19 @@ class Memory(Stored):
     identity_path: str | None = None
     host_maddrs: list[str] = []
     announce_maddrs: list[str] = []
+    join_line: str | None = None
     initial_peers: list[str] = []
     neighbours: list[str] = []
     owners: dict[RunId, PeerId] = {}
+    standby: bool = False
 
 
 class CheckpointInfo(Stored):
     run_id: RunId
     step: Count
     fingerprint: str
+    source: PeerId | None = None
+    """The peer from which a coordinator downloaded it."""
 
 
 class SavedTrainState(Message):

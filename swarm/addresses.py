@@ -31,8 +31,8 @@ def parse_addresses(value: object, *, of_peers: bool) -> list[str]:
         raise ValueError(f"it is too long; give at most {MAX_ADDRESSES} addresses")
     words = list(dict.fromkeys(word for word in _SEPARATORS.split(text) if word))
     if of_peers and any("/p2p/" in word for word in words):  # a whole line from a log or a chat
-        if {"--run_id", "--coordinator"} & set(words):
-            raise ValueError("it holds more flags of a join line. Give --run_id and --coordinator on their own")
+        if flags := [flag for flag in ("--run_id", "--coordinator", "--invitation") if flag in words]:
+            raise ValueError(f"it holds more flags of a join line. Give {' and '.join(flags)} on their own")
         words = [word for word in words if _MEANT_AS_ADDRESS.search(word)]
     if not words:
         raise ValueError("it is empty; " + (_WHERE if of_peers else "give an address like /ip4/0.0.0.0/tcp/31337"))
@@ -115,6 +115,12 @@ def reach_of(address: str) -> Reach:
 def most_reachable(addresses: Iterable[str]) -> str:
     """Among equals, IPv4 and TCP pass through the most networks."""
     return min(addresses, key=lambda address: (reach_of(address), address.startswith("/ip6"), "/tcp/" not in address))
+
+
+def local_address(host_maddrs: Sequence[str], peer_id: str) -> str:
+    """Where a node that listens at these addresses is reached from its own machine, whatever it announces."""
+    address = min(host_maddrs, key=lambda each: "/tcp/" not in each)
+    return address.replace("/0.0.0.0/", "/127.0.0.1/").replace("/ip6/::/", "/ip6/::1/") + f"/p2p/{peer_id}"
 
 
 def join_line(addresses: Sequence[str], *flags: str) -> str:

@@ -4,9 +4,13 @@ import time
 from collections import Counter
 from typing import TYPE_CHECKING
 
+from swarmpulse.schemas.calls import Offer
+from swarmpulse.schemas.ledger import Launch
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import RunStatus
-from swarmpulse.swarm.core.ledger import Launch, Ledger
+from swarmpulse.swarm.admission import Door
+from swarmpulse.swarm.core.ledger import Ledger
+from swarmpulse.swarm.core.orders import Orders
 from swarmpulse.swarm.core.progress import fold
 from swarmpulse.swarm.core.stock import record_sighting
 from swarmpulse.swarm.reader import Reader
@@ -17,21 +21,22 @@ if TYPE_CHECKING:
 
 
 class Census:
-    def __init__(self, node: "Node", run_id: str, spec: RunSpec | None, ledger: Ledger) -> None:
-        self._reader, self._stock = Reader(node, run_id, spec.instance if spec else None), StockReader(node, run_id)
-        self._ledger = ledger
-        self._usual_gap = 2 * spec.refresh_period + spec.report_period if spec else 0.0
+    def __init__(self, node: "Node", run: Offer, spec: RunSpec | None, ledger: Ledger) -> None:
+        self._reader = Reader(node, run.run_id, spec.instance if spec else None)
+        self._stock, self._owner, self._ledger = StockReader(node, run.run_id), run.owner, ledger
         self._read_at = 0.0
 
-    def take(self, previous: RunStatus) -> tuple[RunStatus, list[Launch]]:
+    def take(self, previous: RunStatus, orders: Orders) -> tuple[RunStatus, list[Launch]]:
         """The figures now, and the launches that have changed."""
-        reading, now = self._reader.read(), time.time()
-        watching, self._read_at = now - self._read_at < self._usual_gap, now
+        spec = orders.spec
+        door = Door.of(spec, self._owner) if spec and spec.invite_only and self._owner else None
+        reading, now = self._reader.read(door), time.time()
+        watching, self._read_at = spec is not None and now - self._read_at < spec.longest_turn, now
         changed = [self._ledger.record(peer, report, now, watching=watching) for peer, report in reading.reports]
-        sightings, stock_complete = self._stock.read(self._ledger.stock_ids, reading.rejected, now)
-        changed += [record_sighting(self._ledger, sighting, now) for sighting in sightings]
-        facts = {
-            "complete": reading.complete and stock_complete,
-            "rejected": dict(Counter(previous.rejected) + reading.rejected),
-        }
-        return fold(self._ledger, previous.model_copy(update=facts), now), [each for each in changed if each]
+        complete = reading.complete
+        if door is None:  # stock records carry no pass
+            sightings, stock_complete = self._stock.read(self._ledger.stock_ids, reading.rejected, now)
+            changed += [record_sighting(self._ledger, sighting, now) for sighting in sightings]
+            complete &= stock_complete
+        facts = {"complete": complete, "rejected": dict(Counter(previous.rejected) + reading.rejected)}
+        return fold(self._ledger, previous.model_copy(update=facts), orders, now), [each for each in changed if each]

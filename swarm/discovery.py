@@ -8,6 +8,7 @@ from loguru import logger
 
 from swarmpulse.schemas.calls import Offer
 from swarmpulse.swarm.addresses import peer_id_in
+from swarmpulse.swarm.admission import Invitation
 from swarmpulse.swarm.errors import JoinError
 from swarmpulse.swarm.identity import public_key_of
 
@@ -24,8 +25,11 @@ def discover(
     remembered: Mapping[str, str],
     timeout: float,
     need_owner: bool = False,
+    invitation: Invitation | None = None,
 ) -> Offer:
     """Ask the seeds for whatever the user did not name. The answer lacks an owner if nobody knows of one."""
+    if invitation is not None:
+        return Offer(run_id=invitation.door.run_id, owner=invitation.door.owner)
     if run_id and owner:
         return Offer(run_id=run_id, owner=owner)
     give_up = time.monotonic() + timeout

@@ -8,6 +8,7 @@ from loguru import logger
 
 from swarmpulse.schemas.base import printable
 from swarmpulse.swarm.addresses import Reach, join_line, most_reachable, reach_of
+from swarmpulse.swarm.admission import Invitation
 from swarmpulse.swarm.errors import JoinError
 from swarmpulse.swarm.folder import StateFolder
 from swarmpulse.swarm.logs import adopt_library_logs
@@ -27,7 +28,9 @@ _REACH_WARNINGS = {
 }
 
 
-def start_fixed_node(folder: StateFolder, options: NodeOptions) -> tuple["Node", list[str]]:
+def start_fixed_node(
+    folder: StateFolder, options: NodeOptions, invitation: Invitation | None
+) -> tuple["Node", list[str]]:
     """A node that others rely on comes back at the same address. Returns it with its seeds, which last too."""
     memory = folder.memory
     host_maddrs = listening_addresses(options.host_maddrs, memory.host_maddrs)
@@ -35,30 +38,30 @@ def start_fixed_node(folder: StateFolder, options: NodeOptions) -> tuple["Node",
     seeds = options.initial_peers or memory.initial_peers
     folder.remember(host_maddrs=host_maddrs, announce_maddrs=announce_maddrs)
     placing = {"host_maddrs": host_maddrs, "announce_maddrs": announce_maddrs}
-    return start_node(folder, options, serves_as_relay=not options.use_auto_relay, **placing), seeds
+    return start_node(folder, options, invitation, serves_as_relay=not options.use_auto_relay, **placing), seeds
 
 
-def start_node(folder: StateFolder, options: NodeOptions, **placing: Any) -> "Node":
+def start_node(folder: StateFolder, options: NodeOptions, invitation: Invitation | None, **placing: Any) -> "Node":
     wishes = options.model_dump(include={"use_ipfs", "use_auto_relay", "nat_port_map"})
-    return _node(identity_path=folder.transport_key_path(), **wishes, **placing)
+    return _node(invitation, identity_path=folder.transport_key_path(), **wishes, **placing)
 
 
-def start_visitor_node(*, use_ipfs: bool = False) -> "Node":
+def start_visitor_node(invitation: Invitation | None, *, use_ipfs: bool = False) -> "Node":
     """A passing client that stores nothing for others and has no lasting identity."""
-    return _node(use_ipfs=use_ipfs)
+    return _node(invitation, use_ipfs=use_ipfs)
 
 
 def attach_node(dht: object) -> "Node":
-    return _node(dht)
+    return _node(None, dht)
 
 
-def _node(dht: object = None, **network: Any) -> "Node":
+def _node(invitation: Invitation | None, dht: object = None, **network: Any) -> "Node":
     require_posix()
     from swarmpulse.swarm.hive.node import Node  # imports torch, which takes seconds
     from swarmpulse.swarm.hive.process import Network
 
     adopt_library_logs()
-    return Node(Network(**network)) if dht is None else Node(dht=dht)
+    return Node(Network(**network), invitation=invitation) if dht is None else Node(dht=dht)
 
 
 def enter(node: "Node", seeds: list[str], timeout: float, spares: Sequence[str] = ()) -> list[str]:
@@ -109,6 +112,8 @@ def announce(node: "Node", *flags: str, use_ipfs: bool = False) -> str:
     if node.relayed and not any("/p2p-circuit" in each for each in addresses):
         logger.warning("No relay has taken this peer. It needs a coordinator or bootstrap node with a public address.")
     logger.info("Visible multiaddrs: {}", " ".join(addresses))
+    if node.invite_only:
+        logger.info("The run is invite-only, so the join line needs an --invitation, from `swarmpulse invite`.")
     if use_ipfs:
         return print_join_line([f"/p2p/{node.id}"], "--use_ipfs", *flags)
     best = most_reachable(addresses)

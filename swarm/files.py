@@ -57,6 +57,15 @@ def write_atomically(path: Path, content: bytes) -> None:
     flush_to_disk(path.parent)
 
 
+def point_link(link: Path, target: Path) -> None:
+    """Move a link to a folder beside it, in one step."""
+    draft = link.with_name(f".{link.name}")
+    draft.unlink(missing_ok=True)
+    draft.symlink_to(target.name)
+    draft.replace(link)
+    flush_to_disk(link.parent)
+
+
 def flush_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -11,12 +11,15 @@ from typing import Any, Self
 import platformdirs
 
 from swarmpulse.schemas.stored import Memory
+from swarmpulse.swarm.addresses import join_line
+from swarmpulse.swarm.admission import Invitation
 from swarmpulse.swarm.errors import ConfigError
-from swarmpulse.swarm.files import load_stored, write_atomically
+from swarmpulse.swarm.files import load_stored, read_text, write_atomically
 from swarmpulse.swarm.identity import Identity, is_rsa_identity
 from swarmpulse.swarm.system import require_posix
 
 _MAX_PER_MACHINE = 256
+_INVITATION_FILE = "invitation"
 _held: "weakref.WeakSet[StateFolder]" = weakref.WeakSet()
 
 
@@ -101,6 +104,22 @@ class StateFolder:
         if given is not None:
             self.remember(identity_path=str(given))
         return identity
+
+    def invitation(self, given: Invitation | None, initial_peers: list[str]) -> Invitation | None:
+        """The one that is given or else, if we are going back the same way, the one that got us in before."""
+        path = self.path / _INVITATION_FILE
+        if given is not None or not path.exists():
+            return given
+        *words, secret = read_text(path, 2**20).split() or [""]
+        try:
+            return Invitation.parse(secret) if not initial_peers or set(initial_peers) & set(words) else None
+        except ValueError:
+            raise ConfigError(f"{path} is damaged and was left as it is. Give your --invitation again.") from None
+
+    def keep_invitation(self, invitation: Invitation | None, initial_peers: list[str]) -> None:
+        if invitation is not None:
+            line = join_line(initial_peers, "--invitation", invitation.reveal())
+            write_atomically(self.path / _INVITATION_FILE, line.encode() + b"\n")
 
 
 def _numbered(role: str) -> Iterator[Path]:

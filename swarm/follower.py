@@ -1,4 +1,4 @@
-"""Keeps a run's spec and last decision current."""
+"""Keeps a run's spec and decisions current."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from loguru import logger
 
 from swarmpulse.schemas.calls import Offer
-from swarmpulse.schemas.decision import Decision
+from swarmpulse.schemas.decision import Decisions
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.swarm.core.orders import Orders
 from swarmpulse.swarm.identity import public_key_of
@@ -17,43 +17,52 @@ from swarmpulse.swarm.worker import Worker
 if TYPE_CHECKING:
     from swarmpulse.swarm.hive.node import Node
 
-
-def control_keys(run: Offer, kinds: Iterable[Kind] = (Kind.SPEC, Kind.DECISION)) -> list[bytes]:
-    return [key_for(kind, run.run_id, public_key_of(run.owner)) for kind in kinds] if run.owner else []
+_NEWS_TIMEOUT = 30.0
 
 
-def adopt(node: "Node", run: Offer) -> None:
-    node.adopt(run, control_keys(run, (Kind.SPEC, Kind.DECISION, Kind.SUMMARY)) + report_keys(run.run_id))
+def coordinators(run: Offer, spec: RunSpec | None) -> dict[str, str]:
+    """The network ID of each key that may sign decisions, the owner's first."""
+    if run.owner is None or spec is None:
+        return {run.owner: run.owner} if run.owner else {}
+    return {run.owner: spec.contact or run.owner} | {standby: standby for standby in spec.standbys}
 
 
-def updated(orders: Orders, records: Iterable[Record]) -> Orders:
-    for record in sorted(records, key=lambda each: each.kind):  # the spec first: decisions refer to it
-        try:
-            if record.kind == Kind.SPEC:
-                orders = orders.with_spec(record.parse(RunSpec))
-            elif record.kind == Kind.DECISION:
-                orders = orders.with_decision(record.parse(Decision))
-        except Rejected:
-            logger.warning(
-                "The coordinator sent a {} that we cannot read. Upgrade swarmpulse.", record.kind.name.lower()
-            )
-    return orders
+def keys_of(kind: Kind, run_id: str, signers: Iterable[str]) -> list[bytes]:
+    return [key_for(kind, run_id, public_key_of(signer)) for signer in signers]
+
+
+def order_keys(run: Offer, spec: RunSpec | None) -> list[bytes]:
+    signers = list(coordinators(run, spec))
+    return keys_of(Kind.SPEC, run.run_id, signers[:1]) + keys_of(Kind.DECISION, run.run_id, signers)
+
+
+def adopt(node: "Node", run: Offer, spec: RunSpec | None) -> None:
+    summaries = keys_of(Kind.SUMMARY, run.run_id, coordinators(run, spec))
+    node.adopt(run, order_keys(run, spec) + summaries + report_keys(run.run_id))
+    if spec is not None and spec.invite_only:
+        node.revoke(spec.revoked)
 
 
 class Follower:
     def __init__(self, node: "Node", run: Offer, on_change: Callable[[], None] = lambda: None) -> None:
         self.orders = Orders()
-        self._node, self._owner, self._on_change = node, run.owner, on_change
-        self._keys = control_keys(run)
+        self._node, self._run, self._on_change = node, run, on_change
         self._records: dict[bytes, Record] = {}
         self._changed = threading.Condition()
         self._worker = Worker("follower", self._turn)
-        adopt(node, run)
+        self._following: RunSpec | None = None
+        adopt(node, run, None)
+
+    @property
+    def coordinators(self) -> dict[str, str]:
+        return coordinators(self._run, self.orders.spec)
 
     def start(self) -> None:
         """Returns with whatever the swarm holds now, so that nobody starts training in a run that has ended."""
-        if self._owner is not None:
-            self._take(self._node.fetch_control(self._keys, [self._owner]))
+        if self._run.owner is not None:
+            asked: list[bytes] = []
+            while (keys := self._keys()) != asked:  # the spec may name standbys
+                self._take(self._node.fetch_control(asked := keys, list(self.coordinators.values())))
             self._follow()
             self._worker.start()
 
@@ -64,20 +73,36 @@ class Follower:
     def close(self) -> None:
         self._worker.close()
 
+    def _keys(self) -> list[bytes]:
+        return order_keys(self._run, self.orders.spec)
+
     def _turn(self) -> float:
-        known = {key: self._records[key].expires_at if key in self._records else 0.0 for key in self._keys}
-        if self._take(self._node.news(known, timeout=30)):
-            self._on_change()
+        if self._following != self.orders.spec:
             self._follow()
+        known = {key: self._records[key].expires_at if key in self._records else 0.0 for key in self._keys()}
+        if self._take(self._node.news(known, _NEWS_TIMEOUT)):
+            self._on_change()
         return 0
 
     def _follow(self) -> None:
-        assert self._owner is not None
-        self._node.follow(self._keys, (self.orders.spec.contact if self.orders.spec else None) or self._owner)
+        adopt(self._node, self._run, self.orders.spec)
+        self._node.follow(self._keys(), list(self.coordinators.values()))
+        self._following = self.orders.spec
 
     def _take(self, records: list[Record]) -> bool:
         self._records |= {record.key: record for record in sorted(records, key=lambda each: each.expires_at)}
+        orders = self.orders
+        for record in sorted(self._records.values(), key=lambda each: each.kind):  # the spec first: it says who decides
+            try:
+                if record.kind == Kind.SPEC:
+                    orders = orders.with_spec(record.parse(RunSpec))
+                elif record.key in order_keys(self._run, orders.spec):
+                    orders = orders.with_decisions(record.parse(Decisions).standing)
+            except Rejected:
+                if record in records:
+                    kind = record.kind.name.lower()
+                    logger.warning("The coordinator sent a {} that we cannot read. Upgrade swarmpulse.", kind)
         with self._changed:
-            before, self.orders = self.orders, updated(self.orders, self._records.values())
+            before, self.orders = self.orders, orders
             self._changed.notify_all()
-        return self.orders != before
+        return orders != before

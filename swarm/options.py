@@ -9,11 +9,21 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Self, cast, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from swarmpulse.schemas.base import RunId, printable
 from swarmpulse.swarm.addresses import parse_addresses, port_of
+from swarmpulse.swarm.admission import Invitation
 from swarmpulse.swarm.core.durations import MINUTES, SECONDS, parse_duration
 from swarmpulse.swarm.errors import ConfigError
 from swarmpulse.swarm.files import read_text
@@ -35,7 +45,19 @@ def _read_peers(value: object) -> list[str]:
     return parse_addresses(items, of_peers=True)
 
 
+def _read_invitation(value: object) -> Invitation:
+    """A path, or `@path`, stands for the invitation in that file, which may hold the whole join line."""
+    if isinstance(value, Invitation):
+        return value
+    text = str(value)
+    name = os.path.expanduser(text.removeprefix("@"))
+    if isinstance(value, os.PathLike) or text.startswith("@") or os.path.isfile(name):
+        text = read_text(Path(name), 2**20)
+    return Invitation.parse(text.rpartition("--invitation")[2].lstrip("= "))
+
+
 INITIAL_PEERS_VARIABLE = "SWARMPULSE_INITIAL_PEERS"
+INVITATION_VARIABLE = "SWARMPULSE_INVITATION"
 Duration = float | str | timedelta
 Seconds = Annotated[float, BeforeValidator(partial(parse_duration, bare_unit=SECONDS))]
 Minutes = Annotated[float, BeforeValidator(partial(parse_duration, bare_unit=MINUTES))]
@@ -62,21 +84,36 @@ class NetworkOptions(Options):
         [], description=f"multiaddrs of nodes in the swarm, or a file of them (default: ${INITIAL_PEERS_VARIABLE})"
     )
     run_id: RunId | None = Field(None, description="the run's name")
+    invitation: Annotated[Invitation, PlainValidator(_read_invitation)] | None = Field(
+        None, description=f"for an invite-only run, or a file with it (default: ${INVITATION_VARIABLE})"
+    )
     state_dir: UserPath | None = Field(None, description="the folder for the identity and all other state")
     use_ipfs: bool = Field(False, description="find nodes through the public IPFS network")
     join_timeout: Seconds = Field(45.0, description="how long to keep trying the initial peers (default: 45s)")
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], name_of: Callable[[str], str] = str) -> Self:
-        if given.get("initial_peers") is not None or INITIAL_PEERS_VARIABLE not in os.environ or cls._is_local(given):
-            return super().parse(given, name_of)
-        given = {**given, "initial_peers": os.environ[INITIAL_PEERS_VARIABLE]}
-        return super().parse(given, lambda name: INITIAL_PEERS_VARIABLE if name == "initial_peers" else name_of(name))
+        variables = {
+            name: variable
+            for name, variable in (("initial_peers", INITIAL_PEERS_VARIABLE), ("invitation", INVITATION_VARIABLE))
+            if given.get(name) is None and variable in os.environ and not cls._is_local(given)
+        }
+        given = {**given, **{name: os.environ[variable] for name, variable in variables.items()}}
+        return super().parse(given, lambda name: variables.get(name) or name_of(name))
 
     @staticmethod
     def _is_local(given: Mapping[str, Any]) -> bool:
         """Whether what was given leaves no use for initial peers."""
         return given.get("dht") is not None
+
+    @model_validator(mode="after")
+    def _fits_its_invitation(self) -> Self:
+        door = self.invitation.door if self.invitation else None
+        if door and (
+            self.run_id not in (None, door.run_id) or getattr(self, "coordinator", None) not in (None, door.owner)
+        ):
+            raise ValueError(f"The invitation is for run {door.run_id} of coordinator {door.owner}. Name no other")
+        return self
 
     @model_validator(mode="after")
     def _can_dial(self) -> Self:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from swarmpulse.schemas.report import Report
+from swarmpulse.swarm.admission import Door
 from swarmpulse.swarm.identity import peer_id_of
 from swarmpulse.swarm.records import Rejected, report_keys, unseal
 
@@ -26,21 +27,28 @@ class Reader:
         self._node, self._keys, self._instance = node, report_keys(run_id), instance
         self._seen: dict[bytes, set[bytes]] = {}
 
-    def read(self) -> Reading:
+    def read(self, door: Door | None = None) -> Reading:
+        """In an invite-only run, `door` says whose reports count."""
         fetched, now = self._node.fetch_reports(self._keys), time.time()
         reports, rejected = [], fetched.refused
         for key, values in fetched.values.items():
             for raw in values - self._seen.get(key, set()):
                 try:
-                    reports.append(self._judge(raw, key, now))
+                    reports.append(self._judge(raw, key, door, now))
                 except Rejected as rejection:
                     rejected[rejection.reason] += 1
         self._seen = fetched.values
         return Reading(reports, rejected, fetched.complete)
 
-    def _judge(self, raw: bytes, key: bytes, now: float) -> tuple[str, Report]:
+    def _judge(self, raw: bytes, key: bytes, door: Door | None, now: float) -> tuple[str, Report]:
         record = unseal(raw, key, now)
         report = record.parse(Report)
         if self._instance is not None and report.instance not in (None, self._instance):
             raise Rejected("other_run")
-        return peer_id_of(record.signer), report
+        peer_id = peer_id_of(record.signer)
+        if door is None:  # nobody has checked its pass, so it must not be shown
+            return peer_id, report.model_copy(update={"admission": None}) if report.admission else report
+        # A report may have waited for us until after its invitation expired.
+        if door.refusal(report.admission, peer_id, min(now, report.sent_at), writing=True):
+            raise Rejected("not_invited")
+        return peer_id, report

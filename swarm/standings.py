@@ -1,6 +1,5 @@
 """The coordinator's signed answer to "Am I counted?". Its size and its cost do not depend on the swarm's."""
 
-from swarmpulse.schemas.calls import Offer
 from swarmpulse.schemas.status import RunStatus, Standing
 from swarmpulse.swarm.identity import Identity, public_key_of
 from swarmpulse.swarm.records import MAX_LIFETIME, Kind, Rejected, encode, key_for, seal, unseal
@@ -9,8 +8,9 @@ from swarmpulse.swarm.records import MAX_LIFETIME, Kind, Rejected, encode, key_f
 class Standings:
     """One turn's table, from which each peer's answer is signed when it asks."""
 
-    def __init__(self, owner: Identity, status: RunStatus) -> None:
-        self._owner, self._run = owner, status.model_copy(update={"peers": []})
+    def __init__(self, signer: Identity, status: RunStatus, *, wants_weights: bool = False) -> None:
+        self._signer, self._run, self._wants_weights = signer, status.model_copy(update={"peers": []}), wants_weights
+        self._flags = {peer.id: peer.flags for peer in status.peers if peer.flags}
         self._places = {peer.id: (rank, peer.samples_total) for rank, peer in enumerate(status.peers, 1)}
 
     def seal_for(self, peer_id: str, now: float) -> bytes:
@@ -22,15 +22,16 @@ class Standings:
             share=samples / run.samples_total if samples is not None and run.samples_total else None,
             rank=rank,
             contributors=len(self._places),
+            flags=self._flags.get(peer_id, []),
+            wants_weights=self._wants_weights,
             **run.model_dump(include={"step", "loss", "progress", "eta_seconds", "active_peers"}),
         )
-        return seal(self._owner, Kind.STANDING, run.run_id, encode(standing), now + MAX_LIFETIME[Kind.STANDING]).raw
+        return seal(self._signer, Kind.STANDING, run.run_id, encode(standing), now + MAX_LIFETIME[Kind.STANDING]).raw
 
 
-def open_standing(raw: bytes, run: Offer, peer_id: str, now: float) -> Standing | None:
-    assert run.owner is not None
+def open_standing(raw: bytes, run_id: str, signer: str, peer_id: str, now: float) -> Standing | None:
     try:
-        standing = unseal(raw, key_for(Kind.STANDING, run.run_id, public_key_of(run.owner)), now).parse(Standing)
+        standing = unseal(raw, key_for(Kind.STANDING, run_id, public_key_of(signer)), now).parse(Standing)
     except Rejected:
         return None
     return standing if standing.peer_id == peer_id else None

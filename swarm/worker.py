@@ -16,7 +16,7 @@ class Worker:
 
     def __init__(self, name: str, turn: Callable[[], float]) -> None:
         self._name, self._turn = name, turn
-        self._nudged, self._closing = threading.Event(), False
+        self._nudged, self.closing = threading.Event(), False
         self._thread = threading.Thread(target=self._run, name=f"swarmpulse-{name}", daemon=True)
 
     def start(self, after: float = 0.0) -> None:
@@ -28,7 +28,7 @@ class Worker:
 
     def close(self, timeout: float = 0) -> None:
         """Take no further turn, and wait for up to `timeout` for the one in progress."""
-        self._closing = True
+        self.closing = True
         self._nudged.set()
         if self._thread.is_alive():
             self._thread.join(timeout)
@@ -36,12 +36,13 @@ class Worker:
     def _run(self) -> None:
         last_failure = None
         self._nudged.wait(self._delay)
-        while not self._closing:
+        self._nudged.clear()
+        while not self.closing:
             try:
                 pause, last_failure = self._turn(), None
             except Exception as error:
                 # Whoever restarts a dead network process says so once, for all.
-                if not self._closing and repr(error) != last_failure and not isinstance(error, NodeDown):
+                if not self.closing and repr(error) != last_failure and not isinstance(error, NodeDown):
                     unexpected = not isinstance(error, SwarmpulseError | OSError)
                     # loguru's default traceback would print local values.
                     detail = traceback.format_exc() if unexpected else error

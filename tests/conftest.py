@@ -8,12 +8,12 @@ import pytest
 from loguru import logger
 
 import swarmpulse
-from support import FAST, LOOPBACK, ROOT, Machine
+from support import FAST, LOOPBACK, ROOT, Loop, Machine
 
 
 @pytest.fixture(autouse=True)
 def private_state(tmp_path, monkeypatch):
-    for name in "SWARMPULSE_INITIAL_PEERS", "SLURM_JOB_END_TIME":
+    for name in "SWARMPULSE_INITIAL_PEERS", "SWARMPULSE_INVITATION", "SLURM_JOB_END_TIME":
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
 
@@ -43,7 +43,7 @@ def log():
 @pytest.fixture
 def coordinate(stack, tmp_path):
     def coordinate(run_id="run", **options):
-        options = FAST | {"state_dir": tmp_path / run_id, "host_maddrs": LOOPBACK} | options
+        options = FAST | {"state_dir": tmp_path / (run_id or "standby"), "host_maddrs": LOOPBACK} | options
         return stack.enter_context(swarmpulse.coordinate(run_id, **options))
 
     return coordinate
@@ -59,14 +59,21 @@ def join(stack):
 
 
 @pytest.fixture
+def train(stack, join):
+    """Joins, and trains in the background."""
+    return lambda through, **options: stack.enter_context(closing(Loop(join(through, **options))))
+
+
+@pytest.fixture
 def start_node(stack):
     """One of our nodes, with no role."""
     from swarmpulse.swarm.entry import enter
     from swarmpulse.swarm.hive.node import Node
     from swarmpulse.swarm.hive.process import Network
 
-    def start_node(seeds=(), client_mode=False):
-        node = stack.enter_context(closing(Node(Network(host_maddrs=[] if client_mode else [LOOPBACK]))))
+    def start_node(seeds=(), client_mode=False, invitation=None):
+        network = Network(host_maddrs=[] if client_mode else [LOOPBACK])
+        node = stack.enter_context(closing(Node(network, invitation=invitation)))
         if seeds:
             enter(node, list(seeds), timeout=30)
         return node

@@ -13,7 +13,7 @@ async def _store(target, key, value, expiry, subkey, in_cache, dht, node):
     if target is None:
         return (node.protocol.cache if in_cache else node.protocol.storage).store(key, value, expiry, subkey)
     answers = await node.protocol.call_store(PeerID.from_base58(target), [key], [value], [expiry], [subkey], in_cache)
-    return answers[0]
+    return bool(answers and answers[0])
 
 
 def store(dht, key, value, *, at=None, subkey=None, expiry=None, in_cache=False):

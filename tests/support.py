@@ -5,6 +5,7 @@ import os
 import shlex
 import subprocess
 import sys
+import threading
 import time
 from contextlib import closing, suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from swarmpulse.schemas.report import LocalMetrics, Report
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import RunStatus
 from swarmpulse.swarm.core.ledger import Ledger
+from swarmpulse.swarm.core.orders import Halt, Orders
 from swarmpulse.swarm.core.progress import fold
 from swarmpulse.swarm.identity import peer_id_of
 
@@ -53,19 +55,55 @@ def make_spec(**fields):
 
 def make_decision(**fields):
     defaults = {"instance": INSTANCE, "revision": 1, "number": 1, "action": "stop", "cause": "organiser"}
+    defaults["signer"] = peer_id(1000)
     return Decision(**defaults | {"reason": "enough", "issued_at": 0.0} | fields)
+
+
+def make_orders(*decisions, **spec):
+    return Orders(make_spec(**spec)).with_decisions(filter(None, decisions))
 
 
 def make_status(at=0.0, **fields):
     return RunStatus(run_id="run", updated_at=at, **fields)
 
 
-def status_of(*reports, now=0.0):
+def status_of(*reports, now=0.0, orders=None):
     """The figures of a run in which peer number n has sent the nth report."""
     ledger = Ledger()
     for number, report in enumerate(reports):
         ledger.record(peer_id(number), report, now, watching=False)
-    return fold(ledger, make_status(), now)
+    return fold(ledger, make_status(), orders or make_orders(), now)
+
+
+class Loop:
+    """Trains a peer of this process in a thread, until the peer is told to stop or the loop is closed."""
+
+    def __init__(self, peer):
+        self.peer, self.step, self.checkpoints = peer, 0, 0
+        self._thread = threading.Thread(target=self._train, daemon=True)
+        self._thread.start()
+
+    @property
+    def samples(self):
+        return 10 * self.step
+
+    def _train(self):
+        while not self.peer.should_stop():
+            self.checkpoints += self.peer.should_checkpoint()
+            time.sleep(0.02)
+            self.step += 1
+            self.peer.report(step=self.step, loss=2.0, samples=10)
+
+    def wait(self):
+        """Returns why it ended."""
+        self._thread.join(PATIENCE)
+        assert not self._thread.is_alive()
+        self.peer.close()
+        return self.peer.reason
+
+    def close(self):
+        self.peer._end(Halt("finished", "the test is over"))
+        self.wait()
 
 
 class Process:

@@ -13,7 +13,6 @@ from swarmpulse.peers.cli.flags import as_flag
 from swarmpulse.peers.coordinator.books import Books
 from swarmpulse.peers.coordinator.coordinator import Coordinator
 from swarmpulse.peers.coordinator.options import load_options
-from swarmpulse.peers.coordinator.steering import steer
 from swarmpulse.peers.demo import DemoOptions, run_demo
 from swarmpulse.peers.doctor import examine
 from swarmpulse.peers.guards.signals import exit_on_second_interrupt, interruptible
@@ -21,20 +20,11 @@ from swarmpulse.peers.observer.display import panel, watching
 from swarmpulse.peers.observer.observer import ObserverOptions, observe
 from swarmpulse.peers.peer.peer import Peer
 from swarmpulse.peers.training.options import TrainerOptions
-from swarmpulse.schemas.base import RunId
-from swarmpulse.schemas.decision import Action
 from swarmpulse.schemas.status import RunStatus
 from swarmpulse.swarm.errors import ConfigError
-from swarmpulse.swarm.options import Options, Seconds, UserPath
 
 _TABLE_ROWS = 50
 _WATCH_PERIOD = 1.0
-_DEFAULT_REASONS = {"stop": "stopped", "pause": "paused", "resume": "resumed"}
-STEERING: tuple[tuple[Action, tuple[str, ...], str], ...] = (  # with the flags that each one has no use for
-    ("stop", (), "end a run, also while its coordinator is down"),
-    ("pause", ("now",), "make all peers wait"),
-    ("resume", ("now",), "let them go on"),
-)
 
 
 class StatusOptions(ObserverOptions):
@@ -46,14 +36,6 @@ class StatusOptions(ObserverOptions):
         return "state_dir" in given
 
 
-class SteerOptions(Options):
-    state_dir: UserPath | None = Field(None, description="the coordinator's state folder, which holds the key")
-    run_id: RunId | None = Field(None, description="the run, if its state is in the default place")
-    reason: str | None = Field(None, description="what peers are told")
-    now: bool = Field(False, description="do not wait for peers that average weights to reach an agreed step")
-    ack_timeout: Seconds = Field(30.0, description="how long to wait for peers to acknowledge (default: 30s)")
-
-
 def demo(flags: dict[str, Any]) -> int:
     return run_demo(DemoOptions.parse(flags, as_flag))
 
@@ -61,12 +43,10 @@ def demo(flags: dict[str, Any]) -> int:
 def coordinator(flags: dict[str, Any]) -> int:
     options = load_options(flags, as_flag)
     with Coordinator(options) as running, watching() as show:
-        while not running.wait(0.25):
+        while not (ended := running.wait(0.25)) or options.keep_serving:
             show(running.status())
+            time.sleep(_WATCH_PERIOD if ended else 0)
         show(running.status())
-        while options.keep_serving and running.wait():
-            time.sleep(_WATCH_PERIOD)
-            show(running.status())
     return running.exit_code
 
 
@@ -133,15 +113,3 @@ def _print_json(current: RunStatus) -> None:
 
 def _print_table(current: RunStatus) -> None:
     Console().print(panel(current, _TABLE_ROWS))
-
-
-def steering(action: Action, flags: dict[str, Any]) -> int:
-    options = SteerOptions.parse(flags, as_flag)
-    reason = options.reason or f"{_DEFAULT_REASONS[action]} by the organiser"
-    with (
-        closing(Books(options.state_dir, options.run_id)) as books,
-        steer(books, action, reason, at_once=options.now, ack_timeout=options.ack_timeout) as call,
-    ):
-        decision = call.decision
-        print(f"Decision {decision.number}: {decision.action} ({decision.reason}). {call}.", flush=True)
-    return 0

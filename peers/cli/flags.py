@@ -3,17 +3,18 @@
 import argparse
 import difflib
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn, get_origin
 
 from swarmpulse.schemas.base import printable
+from swarmpulse.swarm.admission import PREFIX
 from swarmpulse.swarm.errors import ConfigError
 from swarmpulse.swarm.options import Options
 
 _ALIASES = {"run_id": ["--experiment_prefix"]}
 _METAVARS = {"peers": "ADDR", "maddrs": "ADDR", "dir": "DIR", "path": "FILE", "config": "FILE", "data": "FILE"}
-_METAVARS |= dict.fromkeys(("time", "limit", "timeout", "period"), "TIME") | {"coordinator": "ID"}
-_METAVARS |= dict.fromkeys(("steps", "samples", "tokens", "size"), "N")
+_METAVARS |= dict.fromkeys(("time", "limit", "timeout", "period", "expires"), "TIME") | {"coordinator": "ID"}
+_METAVARS |= dict.fromkeys(("steps", "samples", "tokens", "size", "step", "every"), "N")
 
 
 class Parser(argparse.ArgumentParser):
@@ -26,17 +27,17 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{printable(message)}. See `{self.prog} --help`.")
 
-    def add_options(self, options: type[Options], leave_out: Collection[str] = ()) -> None:
+    def add_options(self, options: type[Options]) -> None:
         """A model's own fields come before those that it inherits."""
         declared = [name for owner in options.__mro__ for name in vars(owner).get("__annotations__", {})]
         for name in dict.fromkeys(name for name in declared if name in options.model_fields):
             field = options.model_fields[name]
-            if field.description is None or name in leave_out:
+            if field.description is None:
                 continue
             flags = [f"--{name}", *_ALIASES.get(name, [])]
             self.flags += flags
             metavar = _METAVARS.get(name.split("_")[-1], name.split("_")[-1].upper())
-            if field.annotation is bool:
+            if field.annotation in (bool, bool | None):
                 self.add_argument(*flags, action="store_true", help=field.description)
             elif get_origin(field.annotation) is list:
                 self.add_argument(*flags, nargs="+", action="extend", metavar=metavar, help=field.description)
@@ -45,6 +46,7 @@ class Parser(argparse.ArgumentParser):
 
     def refuse(self, extra: str) -> NoReturn:
         close = difflib.get_close_matches(extra.split("=")[0], self.flags, n=1) if extra.startswith("-") else []
+        extra = "an invitation" if extra.startswith(PREFIX) else extra.split(f"={PREFIX}")[0]  # a secret
         self.error(f"{extra} is not understood here" + (f"; did you mean {close[0]}" if close else ""))
 
 

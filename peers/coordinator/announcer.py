@@ -1,50 +1,57 @@
-"""Signs the spec and the last decision in the database, and keeps them in the DHT."""
+"""Signs the spec and the standing decisions in the database, and keeps them in the DHT."""
 
 import time
-from typing import TYPE_CHECKING
 
-from swarmpulse.peers.coordinator.database import Database
+from swarmpulse.peers.coordinator.founding import Seat
 from swarmpulse.schemas.base import Message
-from swarmpulse.swarm.identity import Identity
+from swarmpulse.schemas.decision import Decisions
+from swarmpulse.swarm.follower import adopt
 from swarmpulse.swarm.records import MAX_LIFETIME, Kind, Record, encode, seal
-
-if TYPE_CHECKING:
-    from swarmpulse.swarm.hive.node import Node
 
 _REPEAT_PERIOD = 30.0  # replicas come and go, and hivemind re-replicates nothing
 _DAY = 86400.0
 
 
 class Announcer:
-    def __init__(self, node: "Node", identity: Identity, run_id: str, database: Database) -> None:
-        self._node, self._identity, self._run_id, self._database = node, identity, run_id, database
+    def __init__(self, seat: Seat) -> None:
+        self._seat = seat
         self._sealed: dict[Kind, tuple[Message, Record]] = {}
-        self._repeat_at = 0.0
+        self._repeat_at, self._edition = 0.0, 0
 
     def announce_orders(self) -> bool:
-        """Publish what is new, and now and then the rest. Returns whether there was a new decision."""
-        orders, repeat = self._database.orders(), time.monotonic() >= self._repeat_at
+        """Publish what is new, and now and then the rest. Returns whether anything was new.
+
+        Each coordinator vouches for the others' decisions too, so a stop outlasts the standby that took it.
+        """
+        seat = self._seat
+        edition, repeat = seat.database.edition(), time.monotonic() >= self._repeat_at
+        if edition == self._edition and not repeat:
+            return False
+        orders = seat.database.orders()
+        assert orders.spec is not None
+        adopt(seat.node, seat.run, orders.spec)
+        if seat.owns:
+            self.announce(Kind.SPEC, orders.spec, repeat)
+        if orders.standing and (seat.owns or seat.identity.id in orders.spec.standbys):
+            self.announce(Kind.DECISION, Decisions(standing=list(orders.standing.values())), repeat)
         if repeat:
             self._repeat_at = time.monotonic() + _REPEAT_PERIOD
-        assert orders.spec is not None
-        self.announce(Kind.SPEC, orders.spec, repeat)
-        if orders.decision is None or not self.announce(Kind.DECISION, orders.decision, repeat):
+        if edition == self._edition:
             return False
-        self._database.mark_announced(orders.decision)
+        seat.database.note("announced", edition)
+        self._edition = edition
         return True
 
-    def announce(self, kind: Kind, message: Message, repeat: bool = False) -> bool:
-        """Whether it was signed anew. A repeat sends the same bytes, so it wakes nobody who has them."""
-        expiry = time.time() + MAX_LIFETIME[kind] - _DAY
+    def announce(self, kind: Kind, message: Message, repeat: bool = False) -> None:
+        """A repeat sends the same bytes, so it wakes nobody who has them."""
+        seat, expiry = self._seat, time.time() + MAX_LIFETIME[kind] - _DAY
         old_message, record = self._sealed.get(kind, (None, None))
-        if record is not None and message == old_message and expiry - record.expires_at < _DAY:
-            if repeat:
-                self._node.publish(record)
-            return False
-        record = seal(self._identity, kind, self._run_id, encode(message), self._database.later_expiry(expiry))
-        self._node.publish(record)
+        if record is None or message != old_message or expiry - record.expires_at >= _DAY:
+            record = seal(seat.identity, kind, seat.run.run_id, encode(message), seat.database.later_expiry(expiry))
+        elif not repeat:
+            return
+        seat.node.publish(record)
         self._sealed[kind] = message, record
-        return True
 
     def repeat_soon(self) -> None:
         self._repeat_at = 0.0

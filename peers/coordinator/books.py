@@ -4,6 +4,7 @@ import time
 from pathlib import Path
 
 from swarmpulse.peers.coordinator.database import FILE_NAME, Database
+from swarmpulse.peers.coordinator.organiser import Organiser
 from swarmpulse.schemas.status import RunStatus
 from swarmpulse.swarm.core.ledger import Ledger
 from swarmpulse.swarm.core.orders import Orders
@@ -16,14 +17,15 @@ def default_folder(run_id: str) -> Path:
     return default_root() / "runs" / run_id
 
 
-class Books:
+class Books(Organiser):
     """An existing run. With neither a folder nor a run id, it is the only one in the default place."""
 
     def __init__(self, state_dir: Path | None, run_id: str | None) -> None:
         path = state_dir or (default_folder(run_id) if run_id else _only_run())
         if not (path / FILE_NAME).is_file():
             raise _no_run_in(path)
-        self.folder, self.database = StateFolder(path), Database(path)
+        self._folder = self.folder = StateFolder(path)
+        self._database = self.database = Database(path)
         spec = self.database.orders().spec
         if spec is None or run_id not in (None, spec.run_id):
             self.close()
@@ -42,7 +44,7 @@ def last_status(database: Database, orders: Orders) -> tuple[Ledger, RunStatus]:
     assert orders.spec is not None
     ledger, stored = database.last_turn()
     status = stored or RunStatus(run_id=orders.spec.run_id, updated_at=orders.spec.started_at)
-    return ledger, with_orders(fold(ledger, status, status.updated_at), orders, time.time())
+    return ledger, with_orders(fold(ledger, status, orders, status.updated_at), orders, time.time())
 
 
 def other_run_in(path: Path, run_id: str) -> ConfigError:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Self
 
@@ -10,43 +10,46 @@ from loguru import logger
 
 from swarmpulse.peers.coordinator.announcer import Announcer
 from swarmpulse.peers.coordinator.books import last_status
-from swarmpulse.peers.coordinator.founding import open_run, store_spec
+from swarmpulse.peers.coordinator.colleagues import Colleagues
+from swarmpulse.peers.coordinator.founding import take_seat
+from swarmpulse.peers.coordinator.keeper import Keeper
 from swarmpulse.peers.coordinator.options import CoordinatorOptions
-from swarmpulse.peers.coordinator.organiser import order
-from swarmpulse.schemas.calls import Offer
+from swarmpulse.peers.coordinator.organiser import Organiser
+from swarmpulse.schemas.ledger import Launch
 from swarmpulse.schemas.status import RunStatus
 from swarmpulse.swarm.census import Census
-from swarmpulse.swarm.closing import before_exit, quietly_closing
-from swarmpulse.swarm.core.ledger import Launch
+from swarmpulse.swarm.closing import before_exit
 from swarmpulse.swarm.core.observation import summarise
 from swarmpulse.swarm.core.orders import EXIT_CODES, Orders
 from swarmpulse.swarm.core.policy import Policy, decide
 from swarmpulse.swarm.core.progress import with_orders
 from swarmpulse.swarm.core.rollcall import RollCall
-from swarmpulse.swarm.entry import announce, enter, reenter, start_fixed_node
+from swarmpulse.swarm.entry import announce, reenter
 from swarmpulse.swarm.errors import NodeDown
-from swarmpulse.swarm.follower import adopt
 from swarmpulse.swarm.records import Kind
 from swarmpulse.swarm.standings import Standings
 from swarmpulse.swarm.upkeep import Upkeep
 from swarmpulse.swarm.worker import Worker
 
-_DATABASE_POLL = 0.05  # for decisions that `swarmpulse stop` writes
+_DATABASE_POLL = 0.05  # for orders that `swarmpulse stop` and its kin write
 _ROLL_CALL_PERIOD = 0.25
 
 
-class Coordinator:
-    """It works in the background. Get one from `swarmpulse.coordinate`, and close it, best with `with`."""
+class Coordinator(Organiser):
+    """It works in the background. Get one from `swarmpulse.coordinate`, and close it, best with `with`.
+
+    One that is `standing_in` only delivers orders and counts: it decides nothing by itself.
+    """
 
     def __init__(self, options: CoordinatorOptions, *, standing_in: bool = False) -> None:
-        self._options, self._policy = options, Policy()
+        self._options, self._standing_in, self._policy = options, standing_in, Policy()
         self._finished = threading.Event()
         self._unsaved: dict[tuple[str, str], Launch] = {}
         self._roll_call: RollCall | None = None
         self._summary_at = -float("inf")
         with ExitStack() as stack:
             self._open(stack)
-            self.join_line: str = "" if standing_in else announce(self._node, use_ipfs=options.use_ipfs)
+            self.join_line: str = "" if standing_in else self._tell_how_to_join()
             self._turns, self._announcements = Worker("refresh", self._turn), Worker("announcer", self._announce)
             stack.callback(self._sign_off)
             for worker in self._turns, self._announcements:
@@ -56,42 +59,35 @@ class Coordinator:
         before_exit(self.close)
 
     def _open(self, stack: ExitStack) -> None:
-        options = self._options
-        self._folder, self._database, draft = open_run(options, stack)
-        self._identity = identity = self._folder.identity(options.identity_path)
-        self._node, seeds = start_fixed_node(self._folder, options)
-        stack.enter_context(quietly_closing(self._node, "the DHT node"))
-        resumed = self._database.orders().spec is not None
-        if seeds and not resumed:
-            enter(self._node, seeds, options.join_timeout)
-        self._folder.remember(initial_peers=seeds)  # only now: a mistyped one must not stick
-        contact = None if self._node.id == identity.id else self._node.id
-        self._spec = store_spec(self._database, draft.model_copy(update={"contact": contact}))
-        self.id: str = identity.id
-        self.run_id: str = self._spec.run_id
-        self.state_dir: Path = self._folder.path
-        self.addresses: list[str] = self._node.addresses()
-        self._folder.remember(owners={self.run_id: self.id})
-        ledger, self._status = last_status(self._database, self._database.orders())
-        self._census = Census(self._node, self.run_id, self._spec, ledger)
-        self._announcer = Announcer(self._node, identity, self.run_id, self._database)
-        adopt(self._node, Offer(run_id=self.run_id, owner=self.id))
+        self._seat = seat = take_seat(self._options, stack)
+        self._folder, self._database, self._node = seat.folder, seat.database, seat.node
+        self.id: str = seat.identity.id
+        self.run_id: str = seat.run.run_id
+        self.state_dir: Path = seat.folder.path
+        self.addresses: list[str] = seat.node.addresses()
+        self._announcer = Announcer(seat)
         self._announcer.announce_orders()
-        if resumed:
-            reenter(self._node, self._folder, seeds)
+        if seat.resumed:
+            reenter(seat.node, seat.folder, seat.folder.memory.initial_peers)
             self._announcer.repeat_soon()
-        stack.callback(Upkeep(self._node, self._folder, self._announcer.repeat_soon).close)
-        verb = "Resumed" if resumed else "Started"
-        logger.info("{} run {} as coordinator {}. Its state is in {}.", verb, self.run_id, self.id, self.state_dir)
+        self._colleagues = stack.enter_context(closing(Colleagues(seat)))
+        self._colleagues.meet(self._spec())
+        self._keeper = stack.enter_context(closing(Keeper(seat)))
+        self._ledger, self._status = last_status(seat.database, self._orders())
+        self._census = Census(seat.node, seat.run, self._spec(), self._ledger)
+        stack.callback(Upkeep(seat.node, seat.folder, self._announcer.repeat_soon).close)
+        verb = "Resumed" if seat.resumed else "Started" if seat.owns else "Joined"
+        role = "coordinator" if seat.owns else "standby"
+        logger.info("{} run {} as {} {}. Its state is in {}.", verb, self.run_id, role, self.id, self.state_dir)
+
+    def _tell_how_to_join(self) -> str:
+        line = announce(self._node, use_ipfs=self._options.use_ipfs)
+        self._folder.remember(join_line=line)
+        return line
 
     def status(self) -> RunStatus:
         """The figures of the last refresh."""
         return self._status
-
-    def stop(self, reason: str = "stopped by the organiser", *, now: bool = False) -> None:
-        """End the run for good. Peers that average weights first reach an agreed step, unless `now`."""
-        order(self._database, self.id, self._status, "stop", reason, at_once=now)
-        self._announcements.nudge()
 
     def wait(self, timeout: float | None = None) -> bool:
         """Whether the run has ended and its peers have left, or have had their time. Waits for up to `timeout`."""
@@ -100,8 +96,8 @@ class Coordinator:
     @property
     def exit_code(self) -> int:
         """0 unless the run stalled or diverged. 124 is for the peers: a coordinator has nothing to requeue."""
-        stop = self._roll_call.decision if self._roll_call else None
-        return EXIT_CODES[stop.cause] if stop and stop.cause != "timeout" else 0
+        last = self._roll_call.decision if self._roll_call else None
+        return EXIT_CODES[last.cause] if last and last.cause != "timeout" else 0
 
     def close(self) -> None:
         """Go away without ending the run. Peers train on, and a later start resumes."""
@@ -113,56 +109,72 @@ class Coordinator:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _ordered(self) -> None:
+        if self._orders().stop is None:
+            self._finished.clear()
+        self._announcements.nudge()
+
     def _turn(self) -> float:
-        began, before = time.monotonic(), self._status
-        status, changed = self._census.take(before)
-        self._unsaved |= {(launch.peer_id, launch.report.launch): launch for launch in changed}
-        orders = self._decide(status)
+        began, before, spec = time.monotonic(), self._status, self._spec()
+        self._colleagues.meet(spec)
+        self._note(list(filter(None, map(self._ledger.merge, self._colleagues.launches()))))
+        status, changed = self._census.take(before, self._orders())
+        self._note(changed)
+        in_charge = self._colleagues.may_decide(spec)
+        orders = self._apply_policy(status) if in_charge and not self._standing_in else self._orders()
         self._status = with_orders(status, orders, status.updated_at)
         self._database.save_turn(self._unsaved.values(), self._status)
         self._unsaved.clear()
+        if not self._standing_in:
+            self._colleagues.note_turn(spec)
+        if in_charge:
+            self._keeper.review(orders, self._ledger, self._status)
         hurry = self._call_the_roll(orders, before)
-        self._publish_summary()
-        self._node.post_standings(Standings(self._identity, self._status))
-        pause = min(self._spec.refresh_period, _ROLL_CALL_PERIOD) if hurry else self._spec.refresh_period
+        self._publish(wants_weights=in_charge and self._keeper.wants_final(orders))
+        pause = min(spec.refresh_period, _ROLL_CALL_PERIOD) if hurry else spec.refresh_period
         pause -= time.monotonic() - began
-        if orders.stop is None and self._spec.stop_time is not None:
-            pause = min(pause, self._spec.stop_time - time.time())
+        if spec.stop_time is not None and spec.stop_time > status.updated_at:
+            pause = min(pause, spec.stop_time - time.time())
         return pause
 
-    def _decide(self, status: RunStatus) -> Orders:
-        orders = self._database.orders()
-        if (verdict := self._policy.review(orders, status)) is None:
-            return orders
-        orders = self._database.add_decision(
-            self.id, lambda latest: None if latest.stop else decide(latest, status, "stop", *verdict, time.time())
-        )
-        self._announcements.nudge()
-        return orders
+    def _note(self, launches: list[Launch]) -> None:
+        self._unsaved |= {(launch.peer_id, launch.report.launch): launch for launch in launches}
+
+    def _apply_policy(self, status: RunStatus) -> Orders:
+        with self._database.writing():
+            orders = self._orders()
+            if verdict := self._policy.review(orders, status, split=self._colleagues.are_split(self._spec())):
+                self._database.add_decisions([decide(orders, status, self.id, "stop", *verdict, time.time())])
+                self._announcements.nudge()
+            return self._orders()
 
     def _call_the_roll(self, orders: Orders, before: RunStatus) -> bool:
         """Whether answers or goodbyes are still due."""
-        decision, now = orders.decision, time.monotonic()
+        decision, now = orders.latest, time.monotonic()
         if decision is None:
             return False
         if self._roll_call is None or self._roll_call.decision != decision:
-            logger.info("Decided to {}: {}.", decision.action, decision.reason)
+            who = "Decided" if decision.signer == self.id else f"Coordinator {decision.signer} decided"
+            logger.info("{} to {}: {}.", who, decision.deed, decision.reason)
             self._roll_call = RollCall(decision, self._options.ack_timeout, before, now)
-        self._roll_call.update(self._status)
-        if self._roll_call.closes(now):
-            logger.log("WARNING" if self._roll_call.silent else "INFO", "{}.", self._roll_call)
-        if self._roll_call_is_over():
-            self._finished.set()
-        return not self._finished.is_set() and (orders.stop is not None or not self._roll_call.closed)
-
-    def _roll_call_is_over(self) -> bool:
         call = self._roll_call
-        return call is not None and call.decision.action == "stop" and call.peers_are_done(time.monotonic())
+        call.update(self._status)
+        if call.closes(now):
+            logger.log("WARNING" if call.silent else "INFO", "{}.", call)
+        if self._orders().stop is None:
+            self._finished.clear()
+        elif orders.stop is not None and call.peers_are_done(now) and not self._keeper.busy:
+            self._finished.set()
+        return not self._finished.is_set() and (orders.stop is not None or not call.closed)
 
-    def _publish_summary(self) -> None:
-        if time.monotonic() - self._summary_at >= self._spec.report_period:
+    def _publish(self, *, wants_weights: bool) -> None:
+        spec = self._spec()
+        if not self._seat.owns and self.id not in spec.standbys:
+            return
+        if time.monotonic() - self._summary_at >= spec.report_period:
             self._summary_at = time.monotonic()
-            self._announcer.announce(Kind.SUMMARY, summarise(self._status, self._spec.instance))
+            self._announcer.announce(Kind.SUMMARY, summarise(self._status, spec.instance))
+        self._node.post_standings(Standings(self._seat.identity, self._status, wants_weights=wants_weights))
 
     def _announce(self) -> float:
         if self._announcer.announce_orders():
@@ -175,4 +187,4 @@ class Coordinator:
             self._announcer.repeat_soon()
             self._announcer.announce_orders()
             status = self._status.model_copy(update={"coordinator_alive": False})
-            self._announcer.announce(Kind.SUMMARY, summarise(status, self._spec.instance))
+            self._announcer.announce(Kind.SUMMARY, summarise(status, self._spec().instance))

@@ -1,18 +1,21 @@
 """A run's books, in SQLite. The coordinator, `swarmpulse status` and `swarmpulse stop` may all have them open."""
 
 import contextlib
+import os
 import sqlite3
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
+from swarmpulse.schemas.admission import Grant
 from swarmpulse.schemas.decision import Decision
-from swarmpulse.schemas.report import Report
+from swarmpulse.schemas.ledger import PAGE_SIZE, Bookmark, Launch, Page
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import RunStatus
-from swarmpulse.swarm.core.ledger import Launch, Ledger
+from swarmpulse.swarm.core.ledger import Ledger
 from swarmpulse.swarm.core.orders import Orders
 from swarmpulse.swarm.errors import ConfigError
 from swarmpulse.swarm.files import refuse_newer
@@ -23,22 +26,29 @@ _SCHEMA = f"""
 BEGIN;
 CREATE TABLE specs (revision INTEGER PRIMARY KEY, spec TEXT NOT NULL);
 CREATE TABLE decisions (
-    number INTEGER PRIMARY KEY, signer TEXT NOT NULL, decision TEXT NOT NULL, announced INTEGER NOT NULL DEFAULT 0
+    row INTEGER PRIMARY KEY AUTOINCREMENT, signer TEXT NOT NULL, number INTEGER NOT NULL, issued_at REAL NOT NULL,
+    decision TEXT NOT NULL, UNIQUE (signer, number, issued_at)
 );
 CREATE TABLE launches (
-    peer TEXT NOT NULL, launch TEXT NOT NULL, heard_at REAL NOT NULL, report TEXT NOT NULL, PRIMARY KEY (peer, launch)
+    row INTEGER PRIMARY KEY AUTOINCREMENT, peer TEXT NOT NULL, launch TEXT NOT NULL, entry TEXT NOT NULL,
+    UNIQUE (peer, launch)
 );
+CREATE TABLE invitations (id TEXT PRIMARY KEY, issued_at REAL NOT NULL, public_half TEXT NOT NULL);
 CREATE TABLE latest (name TEXT PRIMARY KEY, value NOT NULL);
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
+_EDITION = "SELECT (SELECT coalesce(max(revision), 0) FROM specs) + (SELECT coalesce(max(row), 0) FROM decisions)"
 
 
 class Database:
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE_NAME
         self._lock = threading.RLock()
+        self._orders = 0, Orders()
         with self._explained():
+            with contextlib.suppress(OSError):  # SQLite would make it readable for all, and explains any failure
+                os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
             self._db = sqlite3.connect(self._path, timeout=30, isolation_level=None, check_same_thread=False)
             try:
                 self._prepare()
@@ -59,58 +69,99 @@ class Database:
         with self._lock:
             self._db.close()
 
+    def writing(self) -> contextlib.AbstractContextManager[None]:
+        """Under this lock, what is read stays true until what follows from it is written, all of it or none."""
+        return self._transaction("IMMEDIATE")
+
+    def query(self, sql: str, values: Sequence[object] = ()) -> list[Any]:
+        with self._transaction():
+            return self._db.execute(sql, values).fetchall()
+
+    def edition(self) -> int:
+        """It rises with every spec and every decision."""
+        return int(self.query(_EDITION)[0][0])
+
     def orders(self) -> Orders:
         with self._transaction():
-            spec = self._db.execute("SELECT spec FROM specs ORDER BY revision DESC LIMIT 1").fetchone()
-            decision = self._db.execute("SELECT decision FROM decisions ORDER BY number DESC LIMIT 1").fetchone()
-            return Orders(
-                spec and RunSpec.model_validate_json(spec[0]), decision and Decision.model_validate_json(decision[0])
-            )
+            if (edition := self.edition()) != self._orders[0]:
+                newest = self.query("SELECT spec FROM specs ORDER BY revision DESC LIMIT 1")
+                spec = RunSpec.model_validate_json(newest[0][0]) if newest else None
+                self._orders = edition, Orders(spec).with_decisions(self.decisions())
+            return self._orders[1]
+
+    def specs(self) -> list[RunSpec]:
+        with self._transaction():
+            return [
+                RunSpec.model_validate_json(spec) for (spec,) in self.query("SELECT spec FROM specs ORDER BY revision")
+            ]
+
+    def decisions(self) -> list[Decision]:
+        with self._transaction():
+            rows = self.query("SELECT decision FROM decisions ORDER BY issued_at")
+            return [Decision.model_validate_json(decision) for (decision,) in rows]
 
     def add_spec(self, spec: RunSpec) -> None:
-        with self._transaction("IMMEDIATE"):
-            self._db.execute("INSERT INTO specs VALUES (?, ?)", (spec.revision, spec.model_dump_json()))
+        with self.writing():
+            self._db.execute("INSERT OR IGNORE INTO specs VALUES (?, ?)", (spec.revision, spec.model_dump_json()))
 
-    def add_decision(self, signer: str, decide: Callable[[Orders], Decision | None]) -> Orders:
-        """`decide` sees the latest orders under a write lock, so that two deciders never use one number."""
-        with self._transaction("IMMEDIATE"):
-            if decision := decide(self.orders()):
-                self._db.execute(
-                    "INSERT INTO decisions (number, signer, decision) VALUES (?, ?, ?)",
-                    (decision.number, signer, decision.model_dump_json()),
-                )
-            return self.orders()
+    def add_decisions(self, decisions: Iterable[Decision]) -> None:
+        """Those that are there already are skipped."""
+        with self.writing():
+            self._db.executemany(
+                "INSERT OR IGNORE INTO decisions (signer, number, issued_at, decision) VALUES (?, ?, ?, ?)",
+                [(each.signer, each.number, each.issued_at, each.model_dump_json()) for each in decisions],
+            )
 
-    def mark_announced(self, decision: Decision) -> None:
-        with self._transaction("IMMEDIATE"):
-            self._db.execute("UPDATE decisions SET announced = 1 WHERE number = ?", (decision.number,))
+    def add_invitation(self, grant: Grant, now: float) -> None:
+        with self.writing():
+            self._db.execute("INSERT INTO invitations VALUES (?, ?, ?)", (grant.id, now, grant.model_dump_json()))
 
-    def was_announced(self, decision: Decision) -> bool:
+    def invitations(self) -> list[Grant]:
         with self._transaction():
-            query = "SELECT 1 FROM decisions WHERE number = ? AND announced"
-            return self._db.execute(query, (decision.number,)).fetchone() is not None
+            rows = self.query("SELECT public_half FROM invitations ORDER BY issued_at")
+            return [Grant.model_validate_json(grant) for (grant,) in rows]
+
+    def noted(self, name: str) -> Any:
+        return next((value for (value,) in self.query("SELECT value FROM latest WHERE name = ?", (name,))), None)
+
+    def note(self, name: str, value: str | float) -> None:
+        with self.writing():
+            self._db.execute("REPLACE INTO latest VALUES (?, ?)", (name, value))
 
     def later_expiry(self, wanted: float) -> float:
         """Replicas keep the later expiry, so each one that we sign follows the last, even if the clock steps back."""
-        with self._transaction("IMMEDIATE"):
-            last = self._db.execute("SELECT value FROM latest WHERE name = 'expiry'").fetchone()
-            expiry = max(wanted, last[0] + 0.001) if last else wanted
-            self._db.execute("REPLACE INTO latest VALUES ('expiry', ?)", (expiry,))
+        with self.writing():
+            self.note("expiry", expiry := max(wanted, (self.noted("expiry") or 0) + 0.001))
             return float(expiry)
 
     def save_turn(self, launches: Iterable[Launch], status: RunStatus) -> None:
-        rows = [(each.peer_id, each.report.launch, each.heard_at, each.report.model_dump_json()) for each in launches]
-        with self._transaction("IMMEDIATE"):
-            self._db.executemany("REPLACE INTO launches VALUES (?, ?, ?, ?)", rows)
-            self._db.execute("REPLACE INTO latest VALUES ('status', ?)", (status.model_dump_json(exclude={"peers"}),))
+        rows = [(each.peer_id, each.report.launch, each.model_dump_json(exclude_none=True)) for each in launches]
+        with self.writing():
+            self._db.executemany("REPLACE INTO launches (peer, launch, entry) VALUES (?, ?, ?)", rows)
+            self.note("status", status.model_dump_json(exclude={"peers"}))
 
     def last_turn(self) -> tuple[Ledger, RunStatus | None]:
         """The status comes without its peers: they follow from the ledger."""
         with self._transaction():
-            rows = self._db.execute("SELECT peer, report, heard_at FROM launches")
-            ledger = Ledger(Launch(peer, Report.model_validate_json(report), at) for peer, report, at in rows)
-            status = self._db.execute("SELECT value FROM latest WHERE name = 'status'").fetchone()
-            return ledger, status and RunStatus.model_validate_json(status[0])
+            ledger = Ledger(Launch.model_validate_json(entry) for (entry,) in self.query("SELECT entry FROM launches"))
+            status = self.noted("status")
+            return ledger, status and RunStatus.model_validate_json(status)
+
+    def page_after(self, mark: Bookmark) -> Page:
+        """A launch that changes gets a new row, so the rows after a bookmark are all that its reader lacks."""
+        with self._transaction():
+            query = f"WHERE row > ? ORDER BY row LIMIT {PAGE_SIZE}"
+            launches = self.query(f"SELECT row, entry FROM launches {query}", (mark.launches,))
+            decisions = self.query(f"SELECT row, decision FROM decisions {query}", (mark.decisions,))
+            return Page(
+                bookmark=Bookmark(
+                    books=mark.books,
+                    launches=launches[-1][0] if launches else mark.launches,
+                    decisions=decisions[-1][0] if decisions else mark.decisions,
+                ),
+                launches=[Launch.model_validate_json(entry) for _, entry in launches],
+                decisions=[Decision.model_validate_json(decision) for _, decision in decisions],
+            )
 
     @contextlib.contextmanager
     def _transaction(self, mode: str = "DEFERRED") -> Iterator[None]:
@@ -119,8 +170,12 @@ class Database:
                 yield
                 return
             self._db.execute(f"BEGIN {mode}")
-            with self._db:
-                yield
+            try:
+                with self._db:
+                    yield
+            except BaseException:
+                self._orders = 0, Orders()  # it may hold what has just been rolled back
+                raise
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

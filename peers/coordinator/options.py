@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, StringConstraints
 
 from swarmpulse.schemas.base import MAX_COUNT, Number, printable
 from swarmpulse.schemas.spec import RunSpec
@@ -17,8 +17,10 @@ from swarmpulse.swarm.core.durations import format_duration
 from swarmpulse.swarm.core.time_limit import default_pre_terminate_time
 from swarmpulse.swarm.errors import ConfigError
 from swarmpulse.swarm.files import read_text
-from swarmpulse.swarm.options import Minutes, NodeOptions, Seconds, UserPath
-from swarmpulse.swarm.records import MAX_SIZE, Kind, encode
+from swarmpulse.swarm.options import Minutes, NodeOptions, Options, Seconds, UserPath
+from swarmpulse.swarm.records import encode
+
+_MAX_TASK_SIZE = 30_000  # the rest of a spec's record is for its lists
 
 
 def _scientific(value: object) -> object:
@@ -53,8 +55,44 @@ class CoordinatorOptions(NodeOptions):
     report_period: Period | None = Field(None, description="how often peers report (default: 10s)")
     refresh_period: Period | None = Field(None, description="how often reports are read (default: 5s)")
     ack_timeout: Seconds = Field(30.0, description="how long to wait for peers to acknowledge (default: 30s)")
+    checkpoint_every: Target | None = Field(
+        None, description="download the model from the swarm every N steps, and at the end"
+    )
+    max_speed_ratio: Annotated[float, Field(ge=2, le=1e18)] | None = Field(
+        None, description="do not believe a peer that is this many times faster than the median one (default: 200)"
+    )
+    invite_only: bool | None = Field(None, description="admit only peers with an invitation; fixed for the whole run")
+    standby: bool = Field(False, description="stand by for the run at --initial_peers, to carry on if its owner fails")
     keep_serving: bool = Field(False, description="stay up after the run has ended")
     task: Task | None = None
+
+    def spec_settings(self) -> dict[str, Any]:
+        names = sorted(RunSpec.model_fields.keys() & type(self).model_fields.keys() - {"run_id"})
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+
+class ExtendOptions(Options):
+    more_time: Annotated[Minutes, Field(gt=0)] | None = Field(
+        None, description="add this to the time that is left, like 2h"
+    )
+    time_limit: Minutes | None = Field(None, description="the new time limit, counted from the run's first start")
+    max_steps: Target | None = Field(None, description="the new last step")
+    max_samples: Target | None = Field(None, description="the new number of samples")
+    max_tokens: Target | None = Field(None, description="the new number of tokens")
+    target_loss: Number | None = Field(None, description="the new, lower loss")
+
+
+class InviteOptions(Options):
+    name: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=64)] = Field(
+        description="whom it is for; others see this name"
+    )
+    expires: Annotated[Seconds, Field(gt=0)] | None = Field(
+        None, description="how long it admits, like 7d (default: the whole run)"
+    )
+
+
+class StepOption(Options):
+    at_step: Target | None = Field(None, description="let the run go on until this step")
 
 
 def load_options(given: Mapping[str, Any], name_of: Callable[[str], str] = str) -> CoordinatorOptions:
@@ -80,10 +118,16 @@ def load_options(given: Mapping[str, Any], name_of: Callable[[str], str] = str) 
     )
 
 
-def next_spec(options: CoordinatorOptions, run_id: str, old: RunSpec | None, now: float) -> RunSpec:
-    """A new run's spec, or the stored one with whatever was given anew. It lacks only its contact and revision."""
-    settings = RunSpec.model_fields.keys() & CoordinatorOptions.model_fields.keys()
-    given = {key: value for key in settings if (value := getattr(options, key)) is not None}
+def next_spec(
+    options: CoordinatorOptions, run_id: str, old: RunSpec | None, given_before: Mapping[str, Any], now: float
+) -> RunSpec:
+    """A new run's spec, or the stored one with whatever was given anew. It lacks only its contact and revision.
+
+    What was `given_before` is not new: a service that restarts with its old flags must not undo an extension.
+    """
+    given = {key: value for key, value in options.spec_settings().items() if given_before.get(key) != value}
+    if old is not None and given.get("invite_only", old.invite_only) != old.invite_only:
+        raise ConfigError("--invite_only is fixed when a run is created. Start a new run with another --run_id.")
     if options.time_limit and not (old and old.time_limit):
         given.setdefault("pre_terminate_time", default_pre_terminate_time(options.time_limit))
     spec = old or RunSpec(run_id=run_id, instance=secrets.token_hex(8), revision=1, started_at=now)
@@ -120,5 +164,5 @@ def _check(spec: RunSpec) -> None:
             f"--stall_timeout ({spec.stall_timeout:g}s) would pass between two healthy reports. "
             f"Make it at least twice --report_period ({spec.report_period:g}s)."
         )
-    if len(encode(spec)) > MAX_SIZE[Kind.SPEC] - 1024:
-        raise ConfigError("The task is larger than the limit of 31 kB. Put the model's config on the hub, and name it.")
+    if len(encode(spec.task)) > _MAX_TASK_SIZE:
+        raise ConfigError("The task is larger than the limit of 30 kB. Put the model's config on the hub, and name it.")

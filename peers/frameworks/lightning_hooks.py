@@ -61,9 +61,11 @@ class LightningHooks(Hooks, AnyLightningCallback):
         verdict = self._guard._poll(last_step=last_step)
         if verdict == "pause" and not last_step:
             self._save(trainer)
-            verdict = "stop" if self._guard.should_stop() else "go"
-        if verdict == "stop":
+            stop = self._guard._sit_out_pause(self._guard.should_checkpoint)  # that save meets a request
+            verdict = "stop" if stop else "go"
+        if verdict == "stop" or self._guard.should_checkpoint():
             self._save(trainer)
+        if verdict == "stop":
             self._stop_fit(trainer)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:

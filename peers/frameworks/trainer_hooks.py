@@ -60,7 +60,10 @@ class TrainerHooks(Hooks, TrainerCallback):
         self._stepped(state.global_step, self._trainer.accelerator.scaler)
         self._protect_checkpoints(control)
         verdict = self._guard._poll(last_step=control.should_training_stop)
-        if verdict == "stop":
+        if verdict == "go" and self._guard.should_checkpoint():
+            control.should_save = True
+            self._protect_checkpoints(control)
+        elif verdict == "stop":
             self._stop(control)
         elif verdict == "pause" and not control.should_training_stop:
             self._pausing, control.should_save, control.should_evaluate = True, True, False
@@ -68,7 +71,7 @@ class TrainerHooks(Hooks, TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._pausing:
             self._pausing = False
-            if self._guard.should_stop():
+            if self._guard._sit_out_pause(self._guard.should_checkpoint):  # the save before the pause meets a request
                 self._stop(control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

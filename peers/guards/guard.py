@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import TracebackType
@@ -17,6 +17,7 @@ from swarmpulse.peers.guards.resting import rest, working_time
 from swarmpulse.peers.guards.signals import INTERRUPTED, halting_on_signals
 from swarmpulse.peers.guards.tally import POOL_SIZE, Tally
 from swarmpulse.peers.guards.train_state import TrainState
+from swarmpulse.schemas.report import RUN_PAUSED
 from swarmpulse.swarm.core.comfort import rest_after
 from swarmpulse.swarm.core.orders import EXIT_CODES, Halt
 from swarmpulse.swarm.core.time_limit import TimeLimit
@@ -29,7 +30,6 @@ Verdict = Literal["go", "pause", "stop"]
 
 EXIT_FILE_VARIABLE = "SWARMPULSE_EXIT_FILE"
 OUT_OF_TIME = Halt("timeout", "this process's time limit is near")
-RUN_PAUSED = "the run is paused"
 _PAUSE_POLL = 0.1
 
 _open_guards: list["Guard"] = []
@@ -48,6 +48,8 @@ class Guard:
         self._own_cause: Halt | None = None  # the first that is not the whole run's; it cuts an orderly end short
         self._closed = False
         self._held_for: str | None = None
+        # The numbers of the organiser's requests.
+        self._checkpoint_asked = self._checkpoint_seen = self._checkpoint_taken = 0
         self._step_began: tuple[float, float] | None = None
         if comfort is not None:
             self._stack.callback(comfort.close)
@@ -74,9 +76,24 @@ class Guard:
 
     def should_stop(self) -> bool:
         """Whether to leave the training loop. Every rank must ask, and all get one answer. It waits while paused."""
+        return self._sit_out_pause(lambda: None)
+
+    def _sit_out_pause(self, meanwhile: Callable[[], object]) -> bool:
         while (verdict := self._poll()) == "pause":
+            meanwhile()
             rest(_PAUSE_POLL)
         return verdict == "stop"
+
+    def should_checkpoint(self) -> bool:
+        """True once for each `swarmpulse checkpoint`. Ask after `should_stop`, and all ranks get one answer."""
+        if self._checkpoint_asked <= self._checkpoint_seen:
+            return False
+        self._checkpoint_seen = self._checkpoint_taken = self._checkpoint_asked
+        return True
+
+    def _checkpoint_failed(self) -> None:
+        """So that the organiser is not told of a checkpoint that does not exist."""
+        self._checkpoint_taken = 0
 
     def _poll(self, *, last_step: bool = False) -> Verdict:
         """Like `should_stop`, but it returns when the run is paused, so that the caller can save first.
@@ -213,18 +230,20 @@ class Guard:
         """The cause for which all ranks stop, the reason for which they wait, and whether all are closing."""
         cause, hold, ranks = self._cause, self._reason_to_hold(), self._ranks
         if not self._find_ranks():
+            self._checkpoint_asked = self._checkpoint_request()
             return cause, hold, True
         # Each rank has a place of its own in the sum, so all learn whose cause or reason is the most urgent.
         urgencies = [0.0] * ranks.size
         urgencies[ranks.rank] = (3 if cause.ending == "diverged" else 2) if cause else 1 if hold else 0
         try:
-            sums = ranks.add_up([*self._tally.take_pool(), self._closed, *urgencies])
-            closing, *urgencies = sums[POOL_SIZE:]
+            sums = ranks.add_up([*self._tally.take_pool(), self._closed, self._checkpoint_request(), *urgencies])
+            closing, request, *urgencies = sums[POOL_SIZE:]
             cause, hold = (
                 ranks.share((cause, hold), urgencies.index(max(urgencies))) if any(urgencies) else (None, None)
             )
         except RuntimeError:  # gloo's way of saying that a connection closed
             return self._halt or Halt("failed", "another rank has gone"), None, True
+        self._checkpoint_asked = int(request)
         self._tally.add_pooled(sums[:POOL_SIZE])
         if cause is None and 0 < closing < ranks.size:
             cause = Halt("finished", "another rank has finished")
@@ -268,6 +287,9 @@ class Guard:
 
     def _reason_to_hold(self) -> str | None:
         return self._comfort.reason if self._comfort else None
+
+    def _checkpoint_request(self) -> int:
+        return 0
 
     def _time_waited(self) -> float:
         """Seconds so far that steps spent waiting instead of computing."""

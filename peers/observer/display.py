@@ -57,6 +57,12 @@ def _notes(status: RunStatus) -> list[str]:
             )
         if status.deadline and status.eta_seconds and status.updated_at + status.eta_seconds > status.deadline:
             notes.append("at this pace the time limit comes before the target")
+        if status.stop_at_step is not None:
+            notes.append(f"stops at step {status.stop_at_step:,}")
+    if status.flagged:
+        notes.append("flagged peers: " + ", ".join(f"{n} {flag}" for flag, n in sorted(status.flagged.items())))
+    if status.banned:
+        notes.append(f"{status.banned} banned")
     if not status.complete:
         notes.append("part of the DHT could not be read, so peers may be missing")
     if status.rejected:

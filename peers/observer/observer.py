@@ -15,7 +15,7 @@ from swarmpulse.swarm.core.observation import add_history
 from swarmpulse.swarm.core.progress import with_orders
 from swarmpulse.swarm.discovery import discover
 from swarmpulse.swarm.entry import enter, start_visitor_node
-from swarmpulse.swarm.follower import Follower, control_keys
+from swarmpulse.swarm.follower import Follower, keys_of
 from swarmpulse.swarm.options import NetworkOptions, OwnerId
 from swarmpulse.swarm.records import Kind, Rejected
 
@@ -32,35 +32,44 @@ class Observer:
         self._node, self._run = node, run
         self._follower = Follower(node, run)
         self._follower.start()
-        self._census = Census(node, run.run_id, self._follower.orders.spec, Ledger())
+        self._census = Census(node, run, self._follower.orders.spec, Ledger())
         self._seen = RunStatus(run_id=run.run_id, coordinator_alive=False, updated_at=time.time())
 
     def status(self) -> RunStatus:
-        summary = self._summary()
-        status = self._seen = self._census.take(self._seen)[0]
-        now = status.updated_at
-        orders = self._follower.orders
-        if summary is not None and orders.spec is not None and summary.instance == orders.spec.instance:
-            patience = 3 * (orders.spec.report_period + orders.spec.refresh_period) + CLOCK_TOLERANCE
-            alive = summary.status.coordinator_alive and now - summary.status.updated_at < patience
-            status = add_history(status, summary).model_copy(update={"coordinator_alive": alive})
+        summaries, orders = self._summaries(), self._follower.orders
+        status = self._seen = self._census.take(self._seen, orders)[0]
+        now, spec = status.updated_at, orders.spec
+        if spec is not None and (kept := [each.status for each in summaries if each.instance == spec.instance]):
+            patience = 3 * (spec.report_period + spec.refresh_period) + CLOCK_TOLERANCE
+            alive = any(each.coordinator_alive and now - each.updated_at < patience for each in kept)
+            newest = max(kept, key=lambda each: each.updated_at)
+            status = add_history(status, newest, spec.banned).model_copy(update={"coordinator_alive": alive})
         return with_orders(status, orders, now)
 
     def close(self) -> None:
         self._follower.close()
 
-    def _summary(self) -> Summary | None:
-        if self._run.owner is not None:
-            for record in self._node.fetch_control(control_keys(self._run, [Kind.SUMMARY]), [self._run.owner]):
-                with suppress(Rejected):
-                    return record.parse(Summary)
-        return None
+    def _summaries(self) -> list[Summary]:
+        coordinators, summaries = self._follower.coordinators, []
+        keys = keys_of(Kind.SUMMARY, self._run.run_id, coordinators)
+        for record in self._node.fetch_control(keys, list(coordinators.values())) if keys else ():
+            with suppress(Rejected):
+                summaries.append(record.parse(Summary))
+        return summaries
 
 
 @contextmanager
 def observe(options: ObserverOptions) -> Iterator[Observer]:
-    with closing(start_visitor_node(use_ipfs=options.use_ipfs)) as node:
+    with closing(start_visitor_node(options.invitation, use_ipfs=options.use_ipfs)) as node:
         seeds = enter(node, options.initial_peers, options.join_timeout)
-        run = discover(node, seeds, run_id=options.run_id, owner=options.coordinator, remembered={}, timeout=0)
+        run = discover(
+            node,
+            seeds,
+            run_id=options.run_id,
+            owner=options.coordinator,
+            remembered={},
+            timeout=0,
+            invitation=options.invitation,
+        )
         with closing(Observer(node, run)) as observer:
             yield observer

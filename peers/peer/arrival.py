@@ -8,6 +8,7 @@ from loguru import logger
 from swarmpulse.peers.peer.options import PeerOptions
 from swarmpulse.schemas.calls import Offer
 from swarmpulse.swarm.addresses import Reach, peer_id_in, reach_of
+from swarmpulse.swarm.admission import REFUSALS
 from swarmpulse.swarm.discovery import discover
 from swarmpulse.swarm.entry import enter, start_node, start_visitor_node
 from swarmpulse.swarm.errors import JoinError
@@ -37,15 +38,18 @@ def arrive(options: PeerOptions, folder: StateFolder, identity: Identity, need_o
     listening = [] if options.client_mode else listening_addresses(options.host_maddrs, [])
     if identity.id in map(peer_id_in, options.initial_peers):
         raise JoinError(IDENTITY_IN_USE.format(identity.id))
+    if options.invitation is not None and options.invitation.grant.observer:
+        raise JoinError(f"Could not join: {REFUSALS['observer']}.")
     same_swarm = set(options.initial_peers) & set(folder.memory.initial_peers)
     folder.remember(initial_peers=options.initial_peers, neighbours=folder.memory.neighbours if same_swarm else [])
-    with closing(start_visitor_node(use_ipfs=options.use_ipfs)) as scout:
+    with closing(start_visitor_node(options.invitation, use_ipfs=options.use_ipfs)) as scout:
         seeds = enter(scout, options.initial_peers, options.join_timeout, spares=folder.memory.neighbours)
         run = find_run(scout, seeds, options, folder, need_owner)
         if identity.id == run.owner or identity_is_live(scout, identity, run.run_id):
             raise JoinError(IDENTITY_IN_USE.format(identity.id))
         placing = _place(scout, seeds, options, listening)
-    return Arrival(start_node(folder, options, **placing), run, seeds)
+    folder.keep_invitation(options.invitation, options.initial_peers)
+    return Arrival(start_node(folder, options, options.invitation, **placing), run, seeds)
 
 
 def find_run(node: "Node", seeds: list[str], options: PeerOptions, folder: StateFolder, need_owner: bool) -> Offer:
@@ -57,6 +61,7 @@ def find_run(node: "Node", seeds: list[str], options: PeerOptions, folder: State
         remembered=folder.memory.owners,
         timeout=options.join_timeout if seeds else 0,
         need_owner=need_owner,
+        invitation=options.invitation,
     )
 
 

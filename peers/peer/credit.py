@@ -9,6 +9,7 @@ from swarmpulse.peers.peer.membership import Membership
 from swarmpulse.schemas.spec import DEFAULT_REPORT_PERIOD
 from swarmpulse.schemas.status import Standing
 from swarmpulse.swarm.addresses import peer_id_in
+from swarmpulse.swarm.core.doubt import DOUBTS
 from swarmpulse.swarm.core.durations import format_duration
 from swarmpulse.swarm.core.ledger import CLOCK_TOLERANCE
 from swarmpulse.swarm.standings import open_standing
@@ -25,12 +26,21 @@ class Credit:
         self.standing: Standing | None = None
         self._member, self._log_period = member, log_period
         self._began, self._logged_at, self._silences = time.monotonic(), -math.inf, 0
-        self._clock_is_off = False
+        self._clock_is_off = self._banned = False
         self._worker = Worker("credit check", self._turn)
         self._worker.start(after=self._period())
 
     def close(self) -> None:
         self._worker.close()
+
+    def ask(self) -> Standing | None:
+        """The answer of the first coordinator that gives one."""
+        member = self._member
+        for signer, contact in member.follower.coordinators.items():
+            raw = member.node.ask_standing(contact, member.identity.id)
+            if standing := open_standing(raw, member.run.run_id, signer, member.identity.id, member.clock.now()):
+                return standing
+        return None
 
     def receipt(self, samples: int, delivered: bool) -> str:
         text = f"Receipt: {samples:,} samples in {format_duration(time.monotonic() - self._began)}"
@@ -44,10 +54,16 @@ class Credit:
         return spec.report_period if spec else DEFAULT_REPORT_PERIOD
 
     def _turn(self) -> float:
-        member = self._member
         self._align_clock()
-        raw = member.node.ask_standing(member.contact, member.identity.id) if member.contact else b""
-        standing = open_standing(raw, member.run, member.identity.id, member.clock.now()) if raw else None
+        spec = self._member.follower.orders.spec
+        was_banned, self._banned = self._banned, spec is not None and self._member.identity.id in spec.banned
+        if self._banned:
+            if not was_banned:
+                logger.warning(
+                    "The organiser has banned this peer, so its work is not counted. You may want to end it."
+                )
+            return self._period()
+        standing = self.ask()
         if standing is None or standing.rank is None:
             self._silences += 1
             if self._silences == _SILENCES_BEFORE_WARNING:
@@ -59,12 +75,14 @@ class Credit:
         if self._silences >= _SILENCES_BEFORE_WARNING or time.monotonic() - self._logged_at >= self._log_period:
             self._logged_at = time.monotonic()
             logger.info("{} You: {}.", _run(standing), _place(standing))
+        if set(standing.flags) & set(DOUBTS) - set(self.standing.flags if self.standing else ()):
+            logger.warning("The coordinator does not believe this peer's counts. If they are true, tell the organiser.")
         self.standing, self._silences = standing, 0
         return _PERIODS_BETWEEN_QUESTIONS * self._period()
 
     def _align_clock(self) -> None:
         member, clock = self._member, self._member.clock
-        for source in filter(None, [member.contact, *map(peer_id_in, member.seeds[:2])]):
+        for source in [*member.follower.coordinators.values(), *map(peer_id_in, member.seeds[:2])]:
             asked_at = clock.now()
             if (hello := member.node.hello(source)) is not None and hello.time is not None:
                 clock.align(hello.time, asked_at)

@@ -1,22 +1,24 @@
 """The part of a peer that deals with the swarm. Under several ranks, only rank 0 has one."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+import math
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
-from swarmpulse.peers.guards.guard import RUN_PAUSED
 from swarmpulse.peers.guards.tally import MAX_SKIPPED_BATCHES, Tally
 from swarmpulse.peers.peer.credit import Credit
 from swarmpulse.peers.peer.membership import Membership
 from swarmpulse.peers.peer.options import PeerOptions
 from swarmpulse.peers.peer.reporter import Reporter
-from swarmpulse.schemas.report import PeerState, Report
+from swarmpulse.schemas.report import RUN_PAUSED, Averaging, PeerState, Report
 from swarmpulse.schemas.task import Task
 from swarmpulse.swarm.closing import quietly_closing
 from swarmpulse.swarm.core.orders import Halt, Orders
+from swarmpulse.swarm.errors import NodeDown
 from swarmpulse.swarm.publisher import Publisher
 from swarmpulse.swarm.worker import Worker
 
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from swarmpulse.swarm.hive.optimizer import SwarmOptimizer
 
 _SENTRY_PERIOD = 0.2
+_HANDOVER_POLL, _LONGEST_HANDOVER = 0.5, 600.0
 
 
 class Delegate:
@@ -36,7 +39,11 @@ class Delegate:
         self.state: PeerState = "syncing"
         self.optimizer: SwarmOptimizer | None = None
         self._publisher: Publisher | None = None
+        self._averaging: Averaging | None = None
+        self._acknowledged: Orders | None = None
         self.member = member = Membership(options, stack, self.report_now, need_spec)
+        reporter.admission, reporter.started_at = member.admission, member.clock.now()
+        reporter.saved = self.orders.checkpoint_number  # asked for before we had anything to save
         self.already_ended = member.ended_reason()
         self.join_line: str | None = None
         self.credit: Credit | None = None
@@ -68,10 +75,19 @@ class Delegate:
         node, now = self.member.node, self.member.clock.now()
         if optimizer is not None and not node.alive and not node.can_revive:
             return Halt("disconnected", "the DHT that this peer was given has died, so averaging cannot go on")
-        if optimizer is not None and self._rests_alone:
-            halt = self.orders.halt(now, None)  # resting alone, it cannot reach an agreed step, and nobody waits for it
+        if reason := self.member.shut_out():
+            return Halt("shut_out", reason)
+        if optimizer is None:
+            return self.orders.halt(now, self._tally.state.step, shared=False)
+        if self._rests_alone:  # it cannot reach an agreed step, and nobody waits for it
+            halt = self.orders.halt(now, None, shared=False)
             return halt and replace(halt, shared=False)
-        return self.orders.halt(now, optimizer.completed_step if optimizer else None)
+        return self.orders.halt(now, optimizer.completed_step, shared=True)
+
+    def note_saved(self, request: int) -> None:
+        if request > self._reporter.saved:
+            self._reporter.saved = request
+            self.report_now()
 
     def become(self, state: PeerState) -> None:
         """Also acknowledges the last decision, which the new state has taken into account."""
@@ -83,15 +99,22 @@ class Delegate:
         self._acknowledge()
 
     def start_averaging(
-        self, find_cause: Callable[[], Halt | None], must_pause: Callable[[], object], **options: Any
+        self,
+        find_cause: Callable[[], Halt | None],
+        must_pause: Callable[[], object],
+        names: Mapping[Any, str],
+        of_task: bool,
+        **options: Any,
     ) -> "SwarmOptimizer":
         from swarmpulse.swarm.hive.optimizer import SwarmOptimizer
 
         node, spec = self.member.node, self.orders.spec
-        self._reporter.averaging, self._reporter.stock_id = True, node.stock_signer.id
+        self._reporter.stock_id = node.stock_signer.id
         self.report_now()  # before our progress record appears, so that we are not taken for a stock trainer
         optimizer = SwarmOptimizer(node, self.member.run.run_id, spec.task if spec else Task(), self._jump, **options)
         self.optimizer = self._stack.enter_context(quietly_closing(optimizer, "the optimizer"))
+        node.post_layout(layout := optimizer.layout(names, of_task=of_task))
+        self._averaging = Averaging(contact=None if node.client_mode else node.id, parameters=layout.parameters)
 
         def stand_sentry() -> float:
             """An averaging round can hold the training thread for minutes, so causes are also watched from here."""
@@ -125,9 +148,25 @@ class Delegate:
         ):
             logger.warning("Not every peer confirmed the final weights in time, so theirs may differ from ours.")
         self._jump()
-        if halt.ending == "target":  # we may have seen it before the coordinator did
+        if spec.checkpoint_every is not None and self._averaging is not None:
+            self._averaging = self._averaging.model_copy(update={"final": optimizer.final_fingerprint()})
+            self.report_now()
+        if halt.ending in ("target", "organiser"):  # we may have got there before the coordinator saw it
             self.member.follower.wait_for(lambda orders: orders.stop, 2 * spec.refresh_period + 1)
         self._acknowledge()
+
+    def hand_over_weights(self, cut_short: Callable[[], object]) -> None:
+        """Stay until the coordinator has the final weights: those who could send them are all about to leave."""
+        mine, spec, clock = self._averaging, self.orders.spec, self.member.clock
+        if mine is None or mine.final is None or mine.contact is None or spec is None or self.credit is None:
+            return
+        give_up, told = min(clock.now() + _LONGEST_HANDOVER, spec.deadline or math.inf), False
+        with suppress(NodeDown):
+            while not cut_short() and clock.now() < give_up and (answer := self.credit.ask()) and answer.wants_weights:
+                if not told:
+                    logger.info("Waiting for the coordinator to download the final weights. Ctrl-C skips that.")
+                    told = True
+                time.sleep(_HANDOVER_POLL)
 
     def report_now(self) -> None:
         if self._publisher is not None:
@@ -139,10 +178,12 @@ class Delegate:
         logger.log("INFO" if delivered else "WARNING", self.credit.receipt(self._tally.state.samples_total, delivered))
 
     def _acknowledge(self) -> None:
-        decision = self.orders.decision
-        if decision is not None and decision.number > self._reporter.obeyed:
-            self._reporter.obeyed = decision.number
-            logger.info("The coordinator says {}: {}.", decision.action, decision.reason)
+        if (orders := self.orders) is self._acknowledged:
+            return
+        self._acknowledged = orders
+        if (decision := orders.latest) is not None and orders.last_number > self._reporter.obeyed:
+            self._reporter.obeyed = orders.last_number
+            logger.info("The coordinator says {}: {}.", decision.deed, decision.reason)
             self.report_now()
 
     def _jump(self) -> None:
@@ -151,7 +192,9 @@ class Delegate:
                 meter.jump_to(self.optimizer.local_epoch)
 
     def _compose(self, periodic: bool) -> Report:
-        downloading = self.state == "training" and self.optimizer is not None and self.optimizer.downloading
-        return self._reporter.compose(
-            "syncing" if downloading else self.state, self.orders.spec, periodic, self.member.clock.now()
-        )
+        state, averaging = self.state, self._averaging
+        if averaging is not None and (optimizer := self.optimizer) is not None:
+            state = "syncing" if state == "training" and optimizer.downloading else state
+            health = {name: getattr(optimizer, name) for name in ("failed_rounds", "failing", "sketches")}
+            averaging = averaging.model_copy(update=health)
+        return self._reporter.compose(state, self.orders.spec, averaging, periodic, self.member.clock.now())

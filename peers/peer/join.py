@@ -12,6 +12,7 @@ def join(
     *,
     run_id: str | None = None,
     coordinator: str | None = None,
+    invitation: str | PathLike[str] | None = None,
     name: str | None = None,
     state_dir: str | PathLike[str] | None = None,
     client_mode: bool = False,

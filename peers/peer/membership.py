@@ -7,6 +7,8 @@ from loguru import logger
 
 from swarmpulse.peers.peer.arrival import arrive, find_run
 from swarmpulse.peers.peer.options import PeerOptions
+from swarmpulse.schemas.admission import Pass
+from swarmpulse.swarm.admission import REFUSALS
 from swarmpulse.swarm.clock import SwarmClock
 from swarmpulse.swarm.closing import quietly_closing
 from swarmpulse.swarm.discovery import flags_for
@@ -26,7 +28,11 @@ class Membership:
         stack.callback(self.folder.close)
         self.identity = self.folder.identity(options.identity_path)
         self.clock = SwarmClock()
+        self.admission: Pass | None = None
         if options.dht is None:
+            invitation = self.folder.invitation(options.invitation, options.initial_peers)
+            options = options.model_copy(update={"invitation": invitation})
+            self.admission = invitation.pass_for(self.identity.id) if invitation else None
             node, self.run, self.seeds = arrive(options, self.folder, self.identity, need_spec)
             self.node = stack.enter_context(quietly_closing(node, "the DHT node"))
             enter(node, self.seeds, options.join_timeout)
@@ -63,10 +69,15 @@ class Membership:
         else:
             self.folder.remember(owners={**self.folder.memory.owners, run_id: owner})
 
-    @property
-    def contact(self) -> str | None:
+    def shut_out(self) -> str | None:
+        """Why our invitation no longer holds, if that is so."""
         spec = self.follower.orders.spec
-        return (spec.contact if spec else None) or self.run.owner
+        if self.admission is None or spec is None:
+            return None
+        grant = self.admission.grant
+        if grant.expires_at is not None and self.clock.now() >= grant.expires_at:
+            return REFUSALS["expired"]
+        return REFUSALS["revoked"] if grant.id in spec.revoked else None
 
     def ended_reason(self) -> str | None:
         state, reason = self.follower.orders.run_state(self.clock.now())

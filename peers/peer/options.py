@@ -21,6 +21,10 @@ class PeerOptions(ComfortOptions, LimitOptions, NodeOptions):
             for name in "host_maddrs", "announce_maddrs", "client_mode", "use_auto_relay", "nat_port_map":
                 if getattr(self, name):
                     raise ValueError(f"{name} has no effect beside dht. Give it to hivemind.DHT instead")
+            if self.invitation is not None:
+                raise ValueError(
+                    "A DHT of your own cannot enter an invite-only run. Leave out dht, and give initial_peers"
+                )
         elif not self.initial_peers:
             raise ValueError("--initial_peers is required. Paste the join line that the coordinator or a peer prints")
         return self

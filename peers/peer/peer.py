@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, SupportsFloat
 from loguru import logger
 
 from swarmpulse.peers.guards.comfort import Comfort
-from swarmpulse.peers.guards.guard import RUN_PAUSED, Guard
+from swarmpulse.peers.guards.guard import Guard
 from swarmpulse.peers.peer.delegate import Delegate
 from swarmpulse.peers.peer.options import PeerOptions
 from swarmpulse.peers.peer.reporter import Reporter
+from swarmpulse.schemas.report import RUN_PAUSED
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import Standing
 from swarmpulse.schemas.task import Task
@@ -49,6 +50,7 @@ class Peer(Guard):
         super().__init__(options.own_limit(), Comfort(options, gpus), stop_on_nan=options.stop_on_nan)
         self._reporter = Reporter(self._tally, options.name)
         self._optimizer: Any = None
+        self._trains_task = need_spec
         self._sync_ranks: Callable[[], object] = lambda: None
         self._network = self._stack.enter_context(ExitStack())
         with self._stack as stack:
@@ -160,8 +162,9 @@ class Peer(Guard):
             choice = (self.spec.task if self.spec else Task()).optimizer
             adamw = partial(torch.optim.AdamW, lr=choice.learning_rate, weight_decay=choice.weight_decay)
             options |= {"params": groups, "optimizer": optimizer or adamw, "scheduler": scheduler}
+            names = {tensor: name for name, tensor in model.named_parameters()}
             made = self._delegate.start_averaging(
-                self._find_cause, self._reason_to_hold, ranks=self._ranks.size, **options
+                self._find_cause, self._reason_to_hold, names, self._trains_task, ranks=self._ranks.size, **options
             )
             if state_dict is not None:
                 made.load_state_dict(state_dict)
@@ -184,12 +187,17 @@ class Peer(Guard):
     def _reason_to_hold(self) -> str | None:
         return RUN_PAUSED if self._delegate and self._delegate.orders.paused else super()._reason_to_hold()
 
+    def _checkpoint_request(self) -> int:
+        number = self._delegate.orders.checkpoint_number if self._delegate else 0
+        return number if number > self._reporter.saved else 0
+
     def _time_waited(self) -> float:
         return float(getattr(self._optimizer, "time_waited", 0.0))
 
     def _carry_on(self, hold: str | None) -> None:
         self._reporter.pause_reason = hold
         if (delegate := self._delegate) is not None:
+            delegate.note_saved(self._checkpoint_taken)  # the loop has come round since it was told, so it has saved
             delegate.become("paused" if hold else "training" if self._held_for else delegate.state)
 
     def _wind_up(self, halt: Halt) -> None:
@@ -201,4 +209,6 @@ class Peer(Guard):
     def _leave(self) -> None:
         self._reporter.ending = self._halt.ending if self._halt else "finished"
         if self._delegate is not None:
+            if self._reporter.ending not in ("failed", "diverged"):
+                self._delegate.hand_over_weights(cut_short=lambda: self._own_cause)
             self._delegate.state = "left"

@@ -9,8 +9,9 @@ from typing import SupportsFloat
 from pydantic import TypeAdapter, ValidationError
 
 from swarmpulse.peers.guards.tally import Tally
+from swarmpulse.schemas.admission import Pass
 from swarmpulse.schemas.base import MAX_MAGNITUDE
-from swarmpulse.schemas.report import MAX_USER_METRICS, Ending, Evaluation, PeerState, Report, UserMetrics
+from swarmpulse.schemas.report import MAX_USER_METRICS, Averaging, Ending, Evaluation, PeerState, Report, UserMetrics
 from swarmpulse.schemas.spec import DEFAULT_REPORT_PERIOD, RunSpec
 
 _USER_METRICS: TypeAdapter[UserMetrics] = TypeAdapter(UserMetrics)
@@ -19,10 +20,11 @@ _USER_METRICS: TypeAdapter[UserMetrics] = TypeAdapter(UserMetrics)
 class Reporter:
     def __init__(self, tally: Tally, name: str | None) -> None:
         self.device: str | None = None
-        self.averaging = False
+        self.admission: Pass | None = None
         self.stock_id: str | None = None
         self.pause_reason: str | None = None
-        self.obeyed = 0
+        self.obeyed = self.saved = 0
+        self.started_at: float | None = None
         self.ending: Ending | None = None
         self._tally, self._name = tally, name
         self._evaluation: Evaluation | None = None
@@ -45,7 +47,9 @@ class Reporter:
                 f"but these are {list(merged)!r:.400}"
             ) from None
 
-    def compose(self, state: PeerState, spec: RunSpec | None, periodic: bool, sent_at: float) -> Report:
+    def compose(
+        self, state: PeerState, spec: RunSpec | None, averaging: Averaging | None, periodic: bool, sent_at: float
+    ) -> Report:
         period = spec.report_period if spec else DEFAULT_REPORT_PERIOD
         with self._tally.current() as meter:
             self._sequence += 1
@@ -55,13 +59,15 @@ class Reporter:
                 launch=self._launch,
                 sequence=self._sequence,
                 sent_at=sent_at,
+                started_at=self.started_at,
                 period=period,
                 state=state,
                 pause_reason=self.pause_reason if state == "paused" else None,
                 instance=spec.instance if spec else None,
-                name=self._name,
+                name=self._name or (self.admission.grant.name if self.admission else None),
                 device=self.device[:64] if self.device else None,
-                averaging=self.averaging,
+                admission=self.admission,
+                averaging=averaging,
                 stock_id=self.stock_id,
                 metrics=meter.metrics(now),
                 samples_total=meter.samples_total,
@@ -71,6 +77,7 @@ class Reporter:
                 evaluation=self._evaluation,
                 user_metrics=self._user_metrics or None,
                 obeyed=self.obeyed,
+                saved=self.saved,
                 ending=self.ending,
             )
             if periodic:

@@ -44,10 +44,10 @@ def load_tokenizer(choice: ModelChoice) -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=next(known, None))
 
 
-def load_config(task: Task, tokenizer: PreTrainedTokenizerFast) -> PreTrainedConfig:
+def load_config(task: Task, tokenizer: PreTrainedTokenizerFast, *, to_train: bool = True) -> PreTrainedConfig:
     config = _build(task, _from_hub(task.model), len(tokenizer), tokenizer.eos_token_id)
     needed = _count_parameters(config) * _HOST_BYTES_PER_PARAMETER
-    if needed > psutil.virtual_memory().total:
+    if to_train and needed > psutil.virtual_memory().total:
         raise ConfigError(
             f"This run's model needs at least {needed / 2**30:,.0f} GiB of main memory, and this machine has "
             f"{psutil.virtual_memory().total / 2**30:.0f} GiB. Join from a larger machine."

@@ -10,12 +10,11 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
 
 from swarmpulse.schemas.spec import RunSpec
-from swarmpulse.schemas.stored import CheckpointInfo
+from swarmpulse.schemas.stored import CHECKPOINT_INFO_FILE, CheckpointInfo
 from swarmpulse.swarm.errors import ConfigError, gist
-from swarmpulse.swarm.files import flush_to_disk, load_stored
+from swarmpulse.swarm.files import flush_to_disk, load_stored, point_link
 from swarmpulse.swarm.weights import fingerprint
 
-INFO_FILE = "swarmpulse.json"
 _OPTIMIZER_FILE = "optimizer.pt"
 
 
@@ -29,7 +28,7 @@ class Checkpoints:
         """The model and the optimizer's state, if this peer has saved any for this run."""
         if not self.latest.exists():
             return None
-        info = load_stored(self.latest / INFO_FILE, CheckpointInfo)
+        info = load_stored(self.latest / CHECKPOINT_INFO_FILE, CheckpointInfo)
         try:
             model = AutoModelForCausalLM.from_pretrained(self.latest, dtype=torch.float32, use_safetensors=True)
             state = torch.load(self.latest / _OPTIMIZER_FILE, weights_only=True)
@@ -53,12 +52,10 @@ class Checkpoints:
             tokenizer.save_pretrained(draft)
             torch.save(state, draft / _OPTIMIZER_FILE)
             info = CheckpointInfo(run_id=self._run_id, step=step, fingerprint=fingerprint(model.parameters()))
-            (draft / INFO_FILE).write_text(info.model_dump_json())
+            (draft / CHECKPOINT_INFO_FILE).write_text(info.model_dump_json())
             for path in [*draft.iterdir(), draft]:
                 flush_to_disk(path)
-            (draft / "link").symlink_to(draft.name)
-            (draft / "link").replace(self.latest)
-            flush_to_disk(self.folder)
+            point_link(self.latest, draft)
         finally:
             for old in self.folder.glob("step-*"):
                 if old.name != self.latest.resolve().name:

@@ -64,7 +64,8 @@ class Trainer:
     def run(self) -> None:
         saved_at = time.monotonic()
         try:
-            while not self._peer.should_stop():
+            while not self._peer._sit_out_pause(self._save_if_asked):
+                self._save_if_asked()
                 self._train_one_batch()
                 if time.monotonic() - saved_at >= _CHECKPOINT_PERIOD:
                     self._save_and_carry_on()
@@ -102,11 +103,17 @@ class Trainer:
         logger.warning("Out of memory, so the micro-batch is now {}.", self._size)
         return None
 
-    def _save_and_carry_on(self) -> None:
+    def _save_if_asked(self) -> None:
+        if self._peer.should_checkpoint() and not self._save_and_carry_on():
+            self._peer._checkpoint_failed()
+
+    def _save_and_carry_on(self) -> bool:
         try:
             self._save()
         except SwarmpulseError as error:
             logger.warning("{}", error)
+            return False
+        return True
 
     def _save(self) -> None:
         if not self._peer.check_weights(self._model.parameters()):

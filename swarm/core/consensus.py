@@ -7,8 +7,8 @@ from typing import TypeVar
 Value = TypeVar("Value", int, float)
 
 QUORUM = 3
-SPEED_RATIO = 1000  # honest hardware differs by a factor of 100 or so
-_LOSS_SPREADS = 8  # median absolute deviations: about five standard deviations
+_OUTLIER_SPREADS = 8  # median absolute deviations: about five standard deviations
+_BAND_SPREADS, _BAND_SHARE = 2, 0.1
 
 
 def reached_by_majority(values: Sequence[Value]) -> Value | None:
@@ -16,19 +16,34 @@ def reached_by_majority(values: Sequence[Value]) -> Value | None:
     return sorted(values, reverse=True)[len(values) // 2] if values else None
 
 
-def loss_outliers(losses: Mapping[str, float]) -> set[str]:
-    """Those further from the median than both its own size and the others' spread allow."""
-    if len(losses) < QUORUM:
-        return set()
-    middle = median(losses.values())
-    spread = median(abs(loss - middle) for loss in losses.values())
-    reach = max(_LOSS_SPREADS * spread, abs(middle), 0.1)
-    return {peer for peer, loss in losses.items() if abs(loss - middle) > reach}
-
-
-def far_above(values: Mapping[str, Value]) -> set[str]:
-    """Those more than `SPEED_RATIO` times the median."""
+def far_above(values: Mapping[str, Value], ratio: float, floor: float = 0) -> set[str]:
+    """Those more than `ratio` times both the median and `floor`."""
     if len(values) < QUORUM:
         return set()
-    ceiling = SPEED_RATIO * max(median(values.values()), 1)
+    ceiling = ratio * max(median(values.values()), floor)
     return {peer for peer, value in values.items() if value > ceiling}
+
+
+def mean_loss(losses: Mapping[str, float], weights: Mapping[str, int]) -> tuple[float | None, set[str]]:
+    """The weighted mean, and the peers who were not believed. One without a weight only helps to judge the others.
+
+    An outlier is further from the median than both the median's size and the others' spread allow, and is left out.
+    Weights are only claims too, so the mean of the rest is held within a narrow band around the median.
+    """
+    if not losses:
+        return None, set()
+    middle = median(losses.values())
+    spread = median(abs(loss - middle) for loss in losses.values())
+    reach, band = (
+        max(_OUTLIER_SPREADS * spread, abs(middle), 0.1),
+        max(_BAND_SPREADS * spread, _BAND_SHARE * abs(middle)),
+    )
+    outliers = {peer for peer, loss in losses.items() if abs(loss - middle) > reach}
+    believed = [(loss, weights[peer]) for peer, loss in losses.items() if peer in weights and peer not in outliers]
+    if not believed:
+        return middle, outliers
+    mean = sum(loss * weight for loss, weight in believed) / sum(weight for _, weight in believed)
+    if len(losses) < QUORUM or abs(mean - middle) <= band + 1e-9 * abs(middle):
+        return mean, outliers
+    side = 1 if mean > middle else -1
+    return middle + side * band, outliers | {peer for peer, loss in losses.items() if side * (loss - middle) > band}

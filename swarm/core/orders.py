@@ -1,14 +1,17 @@
-"""What the owner has ordered, and what that means for a peer.
+"""What the run's coordinators have ordered, and what that means for a peer.
 
-- A higher revision of the spec replaces a lower one, and a higher decision number a lower one: replays change nothing.
-- A stop is final. Only a later stop can take its place.
-- The deadline holds without any decision, and so does `max_steps` for peers that share one global step.
+- A higher revision of the spec replaces a lower one.
+- Of each kind of decision, the highest ranking one stands. The ranking is total, so replays change nothing, and all who
+  have seen the same decisions agree, in whatever order and from whichever coordinator they came.
+- A stop is final within its term. Only the owner starts a new term, by extending the run.
+- The deadline and a planned stop hold without a coordinator, and so does `max_steps` for peers that share one step.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Self
 
-from swarmpulse.schemas.decision import Decision
+from swarmpulse.schemas.decision import Action, Decision
 from swarmpulse.schemas.report import Ending
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import RunState
@@ -23,6 +26,7 @@ EXIT_CODES: dict[Ending, int] = {
     "already_ended": 0,
     "failed": 1,
     "disconnected": 3,
+    "shut_out": 3,
     "diverged": 4,
     "stalled": 5,
     "timeout": 124,
@@ -41,10 +45,16 @@ class Halt:
     """All peers are ending, so those that average should agree on their last weights."""
 
 
+def _rank(decision: Decision) -> tuple[float, float, float, str]:
+    if decision.action == "stop":  # the first one stands, unless a later one hurries it
+        return decision.term, decision.at_step is None, -decision.issued_at, decision.signer
+    return decision.term, decision.number, decision.issued_at, decision.signer
+
+
 @dataclass(frozen=True, slots=True)
 class Orders:
     spec: RunSpec | None = None
-    decision: Decision | None = None
+    standing: dict[Action, Decision] = field(default_factory=dict)
 
     def with_spec(self, spec: RunSpec) -> Self:
         """A spec of another instance is another run: whoever has joined this one stays in it."""
@@ -52,47 +62,91 @@ class Orders:
             return replace(self, spec=spec)
         return self
 
-    def with_decision(self, decision: Decision) -> Self:
-        if self.spec is None or decision.instance != self.spec.instance:
-            return self
-        if self.decision is not None and decision.number <= self.decision.number:
-            return self
-        if self.stop is not None and decision.action != "stop":
-            return self
-        return replace(self, decision=decision)
+    def with_decisions(self, decisions: Iterable[Decision]) -> Self:
+        """One from a term that our spec has not reached must be offered again once it has."""
+        standing = dict(self.standing)
+        for new in decisions:
+            if self.spec is not None and new.instance == self.spec.instance and new.term <= self.spec.term:
+                standing[new.action] = max(standing.get(new.action, new), new, key=_rank)
+        return replace(self, standing=standing)
+
+    @property
+    def latest(self) -> Decision | None:
+        """The decision that peers should be answering."""
+        others = [each for action, each in self.standing.items() if action not in ("stop", "stop_at")]
+        others += filter(None, [self.planned_stop])
+        return self.stop or max(others, key=lambda each: (each.number, each.issued_at), default=None)
+
+    @property
+    def last_number(self) -> int:
+        return max((each.number for each in self.standing.values()), default=0)
 
     @property
     def stop(self) -> Decision | None:
-        return self.decision if self.decision is not None and self.decision.action == "stop" else None
+        return self._in_this_term("stop")
+
+    @property
+    def planned_stop(self) -> Decision | None:
+        return self._in_this_term("stop_at")
+
+    @property
+    def pause(self) -> Decision | None:
+        pause, resume = self.standing.get("pause"), self.standing.get("resume")
+        lifted = pause is not None and resume is not None and _rank(resume) > _rank(pause)
+        return None if lifted or self.stop else pause
 
     @property
     def paused(self) -> bool:
-        return self.decision is not None and self.decision.action == "pause"
+        return self.pause is not None
+
+    @property
+    def checkpoint_number(self) -> int:
+        return self.standing["checkpoint"].number if "checkpoint" in self.standing else 0
+
+    @property
+    def opened_at(self) -> float:
+        """When the run was last extended, or else 0."""
+        return self.standing["extend"].issued_at if "extend" in self.standing else 0.0
+
+    @property
+    def last_step(self) -> int | None:
+        """The step at which the run ends, if it has one."""
+        steps = [self.spec.max_steps if self.spec else None, self.planned_stop.at_step if self.planned_stop else None]
+        return min((step for step in steps if step is not None), default=None)
+
+    def _in_this_term(self, action: Action) -> Decision | None:
+        decision = self.standing.get(action)
+        return decision if decision and self.spec and decision.term == self.spec.term else None
 
     def out_of_time(self, now: float) -> bool:
         stop_time = self.spec.stop_time if self.spec else None
         return stop_time is not None and now >= stop_time
+
+    def has_ended(self, now: float) -> bool:
+        return self.stop is not None or self.out_of_time(now)
 
     def run_state(self, now: float) -> tuple[RunState, str | None]:
         if stop := self.stop:
             return "timed_out" if stop.cause == "timeout" else "stopped", stop.reason
         if self.out_of_time(now):
             return "timed_out", TIME_LIMIT_REASON
-        if self.decision is not None and self.paused:
-            return "paused", self.decision.reason
+        if pause := self.pause:
+            return "paused", pause.reason
         return "running", None
 
-    def halt(self, now: float, shared_step: int | None) -> Halt | None:
-        """Whether a peer must end now. `shared_step` is its global step if it averages weights, else None."""
-        max_steps = self.spec.max_steps if self.spec else None
-        at_target = shared_step is not None and max_steps is not None and shared_step >= max_steps
+    def halt(self, now: float, step: int | None, *, shared: bool) -> Halt | None:
+        """Whether a peer at `step` must end now. The step is `shared` if the peer averages weights."""
+        last_step, plan = self.last_step, self.planned_stop
+        arrived = shared and step is not None and last_step is not None and step >= last_step
         if stop := self.stop:
-            on_its_way = shared_step is not None and stop.at_step is not None and shared_step < stop.at_step
-            if on_its_way and not at_target and not self.out_of_time(now) and now < stop.issued_at + TIME_TO_REACH_STEP:
+            on_its_way = shared and step is not None and stop.at_step is not None and step < stop.at_step
+            if on_its_way and not arrived and not self.out_of_time(now) and now < stop.issued_at + TIME_TO_REACH_STEP:
                 return None
             return Halt(stop.cause, stop.reason, shared=True)
-        if at_target:
-            return Halt("target", f"reached step {max_steps}", shared=True)
+        if plan is not None and step is not None and step >= (plan.at_step or 0):
+            return Halt("organiser", plan.reason, shared=True)
+        if arrived:
+            return Halt("target", f"reached step {last_step}", shared=True)
         if self.out_of_time(now):
             return Halt("timeout", TIME_LIMIT_REASON, shared=True)
         return None

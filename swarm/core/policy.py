@@ -11,6 +11,7 @@ from swarmpulse.schemas.status import RunStatus
 from swarmpulse.swarm.core.consensus import QUORUM
 from swarmpulse.swarm.core.durations import format_duration
 from swarmpulse.swarm.core.orders import TIME_LIMIT_REASON, Orders
+from swarmpulse.swarm.core.progress import LATELY
 
 LOSS_READINGS = 5
 STEPS_AHEAD = 2
@@ -25,30 +26,33 @@ class Policy:
         self._work_at_loss_reading: tuple[int, int | None] | None = None
         self._last: RunStatus | None = None
         self._idle = 0.0
+        self._term = 0
+        self._work_at_opening: tuple[int, int | None] | None = None
 
-    def review(self, orders: Orders, status: RunStatus) -> tuple[Cause, str] | None:
-        """The cause and the reason for a stop, if one is due."""
-        spec = orders.spec
+    def review(self, orders: Orders, status: RunStatus, *, split: bool = False) -> tuple[Cause, str] | None:
+        """The cause and the reason for a stop, if one is due.
+
+        `split` says that another coordinator does not answer, so peers that we miss may be on its side.
+        """
+        spec, plan = orders.spec, orders.planned_stop
         if spec is None or orders.stop is not None:
+            self._last = None
             return None
         self._read_loss(spec, status)
-        self._count_idle_time(spec, status, orders.paused)
-        if reason := self._target_reached(spec, status):
+        self._count_idle_time(spec, status, excused=orders.paused or (split and not status.active_peers))
+        if plan is not None and status.step is not None and status.step >= (plan.at_step or 0):
+            return "organiser", plan.reason
+        if reason := work_done(spec, status) or self._loss_reached(spec):
             return "target", reason
         if orders.out_of_time(status.updated_at):
             return "timeout", TIME_LIMIT_REASON
+        if reason := _most_diverged(status, orders.opened_at):
+            return "diverged", reason
         if spec.stall_timeout is not None and self._idle >= spec.stall_timeout:
             return "stalled", f"stalled: no progress for {format_duration(spec.stall_timeout)}"
         return None
 
-    def _target_reached(self, spec: RunSpec, status: RunStatus) -> str | None:
-        for target, done, wording in (
-            (spec.max_steps, status.step, "reached step {}"),
-            (spec.max_samples, status.samples_total, "reached {:,} samples"),
-            (spec.max_tokens, status.tokens_total, "reached {:,} tokens"),
-        ):
-            if target is not None and done is not None and done >= target:
-                return wording.format(target)
+    def _loss_reached(self, spec: RunSpec) -> str | None:
         if spec.target_loss is not None and len(self._losses) == LOSS_READINGS:
             smoothed = median(self._losses)
             if smoothed <= spec.target_loss:
@@ -64,41 +68,69 @@ class Policy:
             self._losses.append(max(status.loss, median(voices)) if len(voices) >= QUORUM else status.loss)
             self._loss_read_at, self._work_at_loss_reading = status.updated_at, _work(status)
 
-    def _count_idle_time(self, spec: RunSpec, status: RunStatus, paused: bool) -> None:
-        """Only time that we saw counts, not our own sleep or outage. A run that has not begun is not stalled."""
-        last, self._last = self._last, status
-        if last is None or paused or status.step is None or _work(status) != _work(last):
+    def _count_idle_time(self, spec: RunSpec, status: RunStatus, excused: bool) -> None:
+        """Only time that we saw counts, not our own sleep or outage.
+
+        A run that has not begun is not stalled, and neither is one that has been extended and waits for its peers.
+        """
+        work, last, self._last = _work(status), self._last, status
+        if self._term != spec.term:
+            self._term, self._work_at_opening = spec.term, work if spec.term and not status.active_peers else None
+        if last is None or excused or status.step is None or work != _work(last) or work == self._work_at_opening:
             self._idle = 0.0
         elif status.complete:
             gap = status.updated_at - last.updated_at
-            slept = gap > 2 * spec.refresh_period + spec.report_period
-            self._idle = 0.0 if slept else self._idle + max(0.0, gap)
+            self._idle = 0.0 if gap > spec.longest_turn else self._idle + max(0.0, gap)
 
 
 def _work(status: RunStatus) -> tuple[int, int | None]:
     return status.samples_total, status.step
 
 
-def decide(orders: Orders, status: RunStatus, action: Action, cause: Cause, reason: str, now: float) -> Decision:
+def work_done(spec: RunSpec, status: RunStatus) -> str | None:
+    """Which amount of work has been reached, if any."""
+    for target, done, wording in (
+        (spec.max_steps, status.step, "reached step {}"),
+        (spec.max_samples, status.samples_total, "reached {:,} samples"),
+        (spec.max_tokens, status.tokens_total, "reached {:,} tokens"),
+    ):
+        if target is not None and done is not None and done >= target:
+            return wording.format(target)
+    return None
+
+
+def _most_diverged(status: RunStatus, opened_at: float) -> str | None:
+    """A peer leaves when it diverges, so all who were here lately count. One peer is never enough."""
+    since = max(opened_at, status.updated_at - LATELY)
+    lately = [peer for peer in status.peers if (peer.last_report_at or 0) >= since]
+    diverged = sum(peer.ending == "diverged" for peer in lately)
+    return f"{diverged} of {len(lately)} peers diverged" if diverged > max(1, len(lately) / 2) else None
+
+
+def decide(
+    orders: Orders, status: RunStatus, signer: str, action: Action, cause: Cause, reason: str, now: float
+) -> Decision:
     """The decision that follows those in `orders`."""
     assert orders.spec is not None
     in_step = action == "stop" and cause in ("target", "organiser") and not orders.paused
     return Decision(
         instance=orders.spec.instance,
         revision=orders.spec.revision,
-        number=orders.decision.number + 1 if orders.decision else 1,
+        term=orders.spec.term,
+        number=orders.last_number + 1,
+        signer=signer,
         action=action,
         cause=cause,
         reason=reason,
         issued_at=now,
-        at_step=_agreed_step(orders.spec, status, now) if in_step else None,
+        at_step=_agreed_step(orders.spec, orders.last_step, status, now) if in_step else None,
     )
 
 
-def _agreed_step(spec: RunSpec, status: RunStatus, now: float) -> int | None:
+def _agreed_step(spec: RunSpec, last_step: int | None, status: RunStatus, now: float) -> int | None:
     """Two steps past where the swarm may be by now, given that reports are up to one period old."""
     age = now - status.updated_at + spec.report_period
     if status.step is None or age > 3 * (spec.refresh_period + spec.report_period):
         return None
     step = status.step + STEPS_AHEAD + min(int((status.steps_per_second or 0) * age), 10**6)
-    return min(step, spec.max_steps or MAX_COUNT)
+    return min(step, last_step or MAX_COUNT)

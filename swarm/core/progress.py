@@ -1,50 +1,62 @@
-"""From the ledger to the figures that people see."""
+"""From the ledger to the figures that people see. docs/security.md states what they guarantee."""
 
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import compress
 from statistics import median
 from typing import Any
 
-from swarmpulse.schemas.report import LocalMetrics, Report, perplexity_of
+from swarmpulse.schemas.report import RUN_PAUSED, LocalMetrics, Report, perplexity_of
+from swarmpulse.schemas.spec import DEFAULT_REPORT_PERIOD, DEFAULT_SPEED_RATIO, RunSpec
 from swarmpulse.schemas.status import PeerStatus, RunStatus
-from swarmpulse.swarm.core.consensus import far_above, loss_outliers, reached_by_majority
+from swarmpulse.swarm.core.consensus import far_above, mean_loss, reached_by_majority
+from swarmpulse.swarm.core.doubt import DOUBTS, doubted
 from swarmpulse.swarm.core.eta import progress_and_eta
+from swarmpulse.swarm.core.health import troubled
 from swarmpulse.swarm.core.ledger import Account, Ledger, is_stock, total
 from swarmpulse.swarm.core.orders import Orders
 
 GONE = ("left", "lost")
+LATELY = 15 * 60.0
 STOCK_FLAGS = ["cannot_obey", "estimated_total"]
 _MAX_METRIC_NAMES = 16
+_STEP_RATIO = 1000
 
 
-def fold(ledger: Ledger, previous: RunStatus, now: float) -> RunStatus:
+def fold(ledger: Ledger, previous: RunStatus, orders: Orders, now: float) -> RunStatus:
     """The run's figures at `now`. Step and loss keep their `previous` values while nobody can vote on them."""
-    voters = _voters(ledger, now)
+    spec = orders.spec
+    banned, ratio = (set(spec.banned), spec.max_speed_ratio) if spec else (set(), DEFAULT_SPEED_RATIO)
+    accounts = [account for account in ledger if account.latest.peer_id not in banned]
+    flags = _doubts(accounts, spec, now)
+    unbelieved = set().union(*(flags[doubt] for doubt in DOUBTS))
+    absurd = _absurd_steps(accounts, now)
+    voters = _voters(accounts, orders, now)
     metrics = {peer: report.metrics for peer, report in voters.items() if report.metrics}
-    flags = _flag(voters, metrics)
-    step = reached_by_majority([each.step for each in metrics.values()])
-    doubted = flags["loss_outlier"] | flags["weight_outlier"]
-    loss = _weighted_loss(each for peer, each in metrics.items() if peer not in doubted)
-    working = [
-        report for peer, report in voters.items() if report.state == "training" and peer not in flags["speed_outlier"]
-    ]
-    peers = [_describe(account, flags, now) for account in ledger]
+    steps = {peer: each.step for peer, each in metrics.items()}
+    step = reached_by_majority(list(steps.values()))
+    if any(steps.get(peer) == step for peer in absurd):
+        step = reached_by_majority([each for peer, each in steps.items() if peer not in absurd])
+    if step is None or (orders.stop and previous.step is not None and step < previous.step):
+        step = previous.step
+    flags["step_outlier"] = absurd | far_above(steps, _STEP_RATIO, floor=1)
+    loss, flags["loss_outlier"] = _loss(metrics, unbelieved)
+    training = {peer: report for peer, report in voters.items() if report.state == "training"}
+    rates, flags["speed_outlier"] = _rates(training, unbelieved, ratio)
+    flags |= troubled(training, step, rates["steps_per_second"])
+    peers = [_describe(account, flags, account.latest.peer_id not in unbelieved, now) for account in accounts]
     return previous.model_copy(
         update={
-            "step": previous.step if step is None else step,
+            "step": step,
             "loss": previous.loss if loss is None else loss,
-            "steps_per_second": reached_by_majority(
-                [each.steps_per_second for each in working if each.steps_per_second]
-            ),
-            "samples_per_second": sum(each.metrics.samples_per_second for each in working if each.metrics) or None,
-            "tokens_per_second": sum(each.tokens_per_second or 0 for each in working) or None,
+            **rates,
             "samples_total": sum(peer.samples_total for peer in peers),
             "tokens_total": total(peer.tokens_total for peer in peers),
             "totals_estimated": any(is_stock(peer.id) for peer in peers),
             **_evaluation(voters),
             **_user_metrics(voters),
             "active_peers": sum(peer.state not in GONE for peer in peers),
+            "flagged": {flag: len(flagged) for flag, flagged in flags.items() if flagged},
+            "banned": len(banned),
             "updated_at": now,
             "peers": by_contribution(peers),
         }
@@ -52,16 +64,17 @@ def fold(ledger: Ledger, previous: RunStatus, now: float) -> RunStatus:
 
 
 def with_orders(status: RunStatus, orders: Orders, now: float) -> RunStatus:
-    """Add what follows from the spec and the last decision: state, reason, deadline, progress and ETA."""
+    """Add what follows from the spec and the decisions: state, reason, deadline, progress and ETA."""
     if orders.spec is None:
         return status
     state, reason = orders.run_state(now)
-    progress, eta = progress_and_eta(orders.spec, status, status.updated_at)
+    progress, eta = progress_and_eta(orders.spec, orders.last_step, status)
     if orders.stop is not None and orders.stop.cause == "target":
         progress, eta = 1.0, 0.0
     elif state != "running":
         eta = None
     changes: dict[str, Any] = {"state": state, "reason": reason, "progress": progress, "eta_seconds": eta}
+    changes["stop_at_step"] = orders.planned_stop.at_step if orders.planned_stop else None
     return status.model_copy(update={**changes, "deadline": orders.spec.deadline})
 
 
@@ -69,43 +82,71 @@ def by_contribution(peers: Iterable[PeerStatus]) -> list[PeerStatus]:
     return sorted(peers, key=lambda peer: (-peer.samples_total, peer.id))
 
 
-def _voters(ledger: Ledger, now: float) -> dict[str, Report]:
-    """The training peers or, if all are gone, the last to leave: a run that ended unseen still gets its last step."""
-    accounts = [account for account in ledger if account.latest.report.metrics]
-    states = [account.state(now) for account in accounts]
-    if all(state in GONE for state in states):
-        end = max((account.latest.heard_at for account in accounts), default=now)
-        voting = [state == "left" and account.is_recent(end) for account, state in zip(accounts, states, strict=True)]
-    else:
-        voting = [state in ("training", "stopping") for state in states]
-    return {account.latest.peer_id: account.latest.report for account in compress(accounts, voting)}
+def _doubts(accounts: list[Account], spec: RunSpec | None, now: float) -> dict[str, set[str]]:
+    if spec is None:
+        return doubted(accounts, DEFAULT_SPEED_RATIO, 0.0, DEFAULT_REPORT_PERIOD)
+    # An ended run stops ageing, so that waiting makes no claim believable.
+    end = min(now, max((account.latest.heard_at for account in accounts), default=now))
+    return doubted(accounts, spec.max_speed_ratio, max(0.0, end - spec.started_at), spec.report_period)
 
 
-def _flag(voters: dict[str, Report], metrics: dict[str, LocalMetrics]) -> dict[str, set[str]]:
-    losses = {peer: each.mean_loss for peer, each in metrics.items() if each.mean_loss is not None}
-    sample_rates = {peer: each.samples_per_second for peer, each in metrics.items() if each.samples_per_second}
-    token_rates = {peer: report.tokens_per_second for peer, report in voters.items() if report.tokens_per_second}
+def _absurd_steps(accounts: list[Account], now: float) -> set[str]:
+    """Judged by all who were here lately: a liar must not be believed for being the only one who is training."""
+    lately = (account.latest for account in accounts if now - account.latest.heard_at <= LATELY)
+    steps = {launch.peer_id: launch.report.metrics.step for launch in lately if launch.report.metrics}
+    return far_above(steps, _STEP_RATIO, floor=_STEP_RATIO)
+
+
+def _voters(accounts: list[Account], orders: Orders, now: float) -> dict[str, Report]:
+    """Those who train, or whom the run's own pause or stop has halted.
+
+    If all are gone, the last to leave vote: a run that ended unseen still gets its last step.
+    """
+    states = [(account, account.state(now)) for account in accounts if account.latest.report.metrics]
+    ended_at = orders.stop.issued_at if orders.stop else None
+    if all(state in GONE for _, state in states):
+        last = max((account.latest.heard_at for account, _ in states), default=now)
+        ended_at = min(last, ended_at or last)
     return {
-        "step_outlier": far_above({peer: each.step for peer, each in metrics.items()}),
-        "loss_outlier": loss_outliers(losses),
-        "weight_outlier": far_above({peer: each.samples_accumulated for peer, each in metrics.items()}),
-        "speed_outlier": far_above(sample_rates) | far_above(token_rates),
+        account.latest.peer_id: account.latest.report
+        for account, state in states
+        if state in ("training", "stopping")
+        or (state == "paused" and account.latest.report.pause_reason == RUN_PAUSED)
+        or (state == "left" and ended_at is not None and account.is_recent(ended_at))
     }
 
 
-def _weighted_loss(windows: Iterable[LocalMetrics]) -> float | None:
+def _loss(metrics: dict[str, LocalMetrics], unbelieved: set[str]) -> tuple[float | None, set[str]]:
+    losses = {peer: loss for peer, each in metrics.items() if (loss := each.mean_loss) is not None}
     # A peer that reports no sample counts weighs by its batches.
-    pairs = [
-        (each.mean_loss, each.samples_accumulated or each.mini_steps) for each in windows if each.mean_loss is not None
-    ]
-    return _weighted_mean(pairs)
+    weights = {
+        peer: each.samples_accumulated or each.mini_steps for peer, each in metrics.items() if peer not in unbelieved
+    }
+    return mean_loss(losses, weights)
+
+
+def _rates(training: dict[str, Report], unbelieved: set[str], ratio: float) -> tuple[dict[str, float | None], set[str]]:
+    samples = {
+        peer: rate for peer, each in training.items() if each.metrics and (rate := each.metrics.samples_per_second)
+    }
+    tokens = {peer: each.tokens_per_second for peer, each in training.items() if each.tokens_per_second}
+    outliers = far_above(samples, ratio) | far_above(tokens, ratio)
+    left_out = outliers | unbelieved
+    rates = {
+        "steps_per_second": reached_by_majority(
+            [each.steps_per_second for each in training.values() if each.steps_per_second]
+        ),
+        "samples_per_second": sum(rate for peer, rate in samples.items() if peer not in left_out) or None,
+        "tokens_per_second": sum(rate for peer, rate in tokens.items() if peer not in left_out) or None,
+    }
+    return rates, outliers
 
 
 def _evaluation(voters: dict[str, Report]) -> dict[str, float | None]:
     """Perplexity follows from the mean loss: a mean of perplexities would be another number."""
     latest = {peer: report.evaluation for peer, report in voters.items() if report.evaluation}
-    outliers = loss_outliers({peer: each.loss for peer, each in latest.items()})
-    loss = _weighted_mean([(each.loss, each.samples or 1) for peer, each in latest.items() if peer not in outliers])
+    weights = {peer: each.samples or 1 for peer, each in latest.items()}
+    loss, _ = mean_loss({peer: each.loss for peer, each in latest.items()}, weights)
     return {} if loss is None else {"eval_loss": loss, "eval_perplexity": perplexity_of(loss)}
 
 
@@ -119,11 +160,7 @@ def _user_metrics(voters: dict[str, Report]) -> dict[str, dict[str, float]]:
     return {"user_metrics": {name: median(values[name]) for name in sorted(names)}} if names else {}
 
 
-def _weighted_mean(pairs: list[tuple[float, int]]) -> float | None:
-    return sum(value * weight for value, weight in pairs) / sum(weight for _, weight in pairs) if pairs else None
-
-
-def _describe(account: Account, flags: dict[str, set[str]], now: float) -> PeerStatus:
+def _describe(account: Account, flags: dict[str, set[str]], believed: bool, now: float) -> PeerStatus:
     peer_id, report, state = account.latest.peer_id, account.latest.report, account.state(now)
     metrics = report.metrics
     return PeerStatus(
@@ -136,8 +173,12 @@ def _describe(account: Account, flags: dict[str, set[str]], now: float) -> PeerS
         step=metrics.step if metrics else None,
         loss=metrics.mean_loss if metrics else None,
         samples_per_second=metrics.samples_per_second or None if metrics and state == "training" else None,
-        samples_total=account.samples,
-        tokens_total=account.tokens,
+        samples_total=account.samples if believed else 0,
+        tokens_total=account.tokens if believed else None,
+        last_report_at=account.latest.heard_at,
+        invited_as=report.admission.grant.name if report.admission else None,
+        failed_rounds=report.averaging.failed_rounds if report.averaging else None,
         obeyed=report.obeyed,
+        saved=report.saved,
         flags=[flag for flag, flagged in flags.items() if peer_id in flagged] + STOCK_FLAGS * is_stock(peer_id),
     )

@@ -1,12 +1,20 @@
 """Who has answered a decision, and how long to wait for the rest."""
 
-from swarmpulse.schemas.decision import Decision
+from swarmpulse.schemas.decision import Action, Decision
 from swarmpulse.schemas.status import PeerStatus, RunStatus
 from swarmpulse.swarm.core.ledger import is_stock
 from swarmpulse.swarm.core.orders import TIME_TO_REACH_STEP
 from swarmpulse.swarm.core.progress import GONE
 
 _TIME_TO_SAVE = 300.0
+_DEEDS: dict[Action, str] = {
+    "stop": "acknowledged the stop",
+    "stop_at": "acknowledged the planned stop",
+    "pause": "acknowledged the pause",
+    "resume": "acknowledged the resume",
+    "checkpoint": "saved a checkpoint",
+    "extend": "acknowledged the extension",
+}
 
 
 def _can_answer(peer: PeerStatus) -> bool:
@@ -47,11 +55,13 @@ class RollCall:
         return self.closed and (not finishing or now - self._began >= patience)
 
     def _has_answered(self, peer: PeerStatus) -> bool:
+        if self.decision.action == "checkpoint":
+            return peer.saved >= self.decision.number or peer.state == "left"
         return peer.obeyed >= self.decision.number or peer.state == "left"
 
     def __str__(self) -> str:
         silent = self.silent
-        text = f"{len(self.answered)} of {len(self._peers)} peers acknowledged the {self.decision.action}"
+        text = f"{len(self.answered)} of {len(self._peers)} peers {_DEEDS[self.decision.action]}"
         if silent:
             text += "; no answer from " + ", ".join(f"{peer.name or 'unnamed'} ({peer.id})" for peer in silent[:20])
             text += f" and {len(silent) - 20} more" if len(silent) > 20 else ""

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from swarmpulse.schemas.base import MAX_COUNT
+from swarmpulse.schemas.ledger import Launch
 from swarmpulse.schemas.report import LocalMetrics, Report
-from swarmpulse.swarm.core.ledger import MISSED_REPORTS, Launch, Ledger
+from swarmpulse.swarm.core.ledger import MISSED_REPORTS, Ledger
 
 _LAUNCH = "0" * 16
 

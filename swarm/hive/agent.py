@@ -8,17 +8,22 @@ from collections import Counter
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from hivemind import DHT
 from hivemind.dht.node import DHTNode
 from hivemind.p2p import PeerID
 
-from swarmpulse.schemas.calls import HELLO, WATCH, Hello, Offer
+from swarmpulse.schemas.admission import Pass
+from swarmpulse.schemas.calls import HELLO, WATCH, Hello, Layout, Offer, Request
 from swarmpulse.swarm.addresses import parse_addresses, peer_id_in
+from swarmpulse.swarm.admission import Door
 from swarmpulse.swarm.hive.channel import serve
 from swarmpulse.swarm.hive.children import LiveCalls
 from swarmpulse.swarm.hive.desk import Desk
+from swarmpulse.swarm.hive.download import download_weights
+from swarmpulse.swarm.hive.gate import Gate
 from swarmpulse.swarm.hive.relay import Relay
 from swarmpulse.swarm.hive.replicas import Replicas
 from swarmpulse.swarm.hive.seeds import Seed, SeedState
@@ -50,23 +55,30 @@ class Fetched:
 class Agent:
     def __init__(self, node: DHTNode) -> None:
         self._node, self._client = node, node.p2p._client
-        self._relay, self._replicas = Relay(node.p2p), Replicas(node)
+        self._gate = Gate(node.protocol)
+        self._relay, self._replicas = Relay(node.p2p, self._gate), Replicas(node)
         self._shelf, self._stock = self._relay.shelf, StockKeys(node, self._replicas)
         self._seeds: dict[str, Seed] = {}
-        self._desk = Desk(node, self._shelf)
-        self._contact: PeerID | None = None
+        self._desk = Desk(node, self._shelf, self._gate)
+        self._followed: list[bytes] = []
         self._tasks: dict[object, asyncio.Task[None]] = {}
         self._address_of: dict[PeerID, str] = {}
 
+    async def shut_gate(self, door: Door, own_pass: Pass) -> None:
+        self._gate.shut(door, own_pass)
+
+    async def revoke(self, invitations: list[str]) -> None:
+        self._gate.revoke(invitations)
+
     async def add_seeds(self, addresses: list[str], check_clock: bool) -> None:
         for address in addresses:
-            self._seeds.setdefault(address, seed := Seed(self._node, address, check_clock=check_clock))
+            self._seeds.setdefault(address, seed := Seed(self._node, self._gate, address, check_clock=check_clock))
             self._start(address, seed.keep_connected())
 
     async def call_on(self, addresses: list[str]) -> None:
         if addresses:
-            dials = [asyncio.create_task(Seed(self._node, address, check_clock=False).dial()) for address in addresses]
-            await asyncio.wait(dials, timeout=_CALL_TIMEOUT)
+            seeds = [Seed(self._node, self._gate, address, check_clock=False) for address in addresses]
+            await asyncio.wait([asyncio.create_task(seed.dial()) for seed in seeds], timeout=_CALL_TIMEOUT)
 
     async def seeds(self) -> dict[str, SeedState]:
         return {address: seed.state for address, seed in self._seeds.items()}
@@ -81,11 +93,11 @@ class Agent:
         await asyncio.gather(*(self._learn_address(peer) for peer in peers if peer not in self._address_of))
         return sorted(self._address_of.values())
 
-    async def ask(self, peer_id: str, call: str, request: bytes, timeout: float) -> bytes:
+    async def ask(self, peer_id: str, call: str, request: Request, timeout: float) -> bytes:
         if self._is_lost_seed(PeerID.from_base58(peer_id)):
             return b""
         try:
-            reply = self._client.call_unary_handler(PeerID.from_base58(peer_id), call, request)
+            reply = self._client.call_unary_handler(PeerID.from_base58(peer_id), call, self._gate.stamp(request))
             return bytes(await asyncio.wait_for(reply, timeout))
         except Exception:  # it is down or a plain hivemind node, in whichever way the daemon says so
             return b""
@@ -93,13 +105,22 @@ class Agent:
     async def post_standings(self, standings: Standings) -> None:
         self._desk.standings = standings
 
+    async def post_layout(self, layout: Layout) -> None:
+        self._desk.layout = layout
+
+    async def next_question(self, answer: bytes, timeout: float) -> bytes | None:
+        return await self._desk.next_question(answer, timeout)
+
+    async def download_weights(self, peer_id: str, layout: Layout, path: Path) -> tuple[int, str]:
+        return await download_weights(self._node.p2p, PeerID.from_base58(peer_id), layout, path)
+
     async def adopt(self, offer: Offer, keys: list[bytes]) -> None:
         self._desk.offer = offer
         self._shelf.reserved.update(keys)
 
     async def publish(self, record: Record, urgent: bool) -> int:
         if record.kind == Kind.REPORT:
-            direct = [self._contact] if urgent and self._contact and not self._is_lost_seed(self._contact) else []
+            direct = [each for each in self._desk.coordinators if urgent and not self._is_lost_seed(each)]
             return await self._replicas.store(record, REPORT_REPLICAS, also=direct)
         self._shelf.offer(record.key, record.raw, time.time())  # wakes those who watch us
         seeds = [seed.peer for seed in self._seeds.values() if seed.connected]
@@ -131,11 +152,16 @@ class Agent:
             await asyncio.wait(pulls, timeout=0.3 if self._relay.expiries(keys)[keys[0]] else _CALL_TIMEOUT)
         return await self.news(dict.fromkeys(keys, 0.0), 0)
 
-    async def follow(self, keys: list[bytes], contact: str) -> None:
-        self._contact = PeerID.from_base58(contact)
-        for source in self._sources([contact]):
+    async def follow(self, keys: list[bytes], contacts: list[str]) -> None:
+        self._desk.coordinators = set(map(PeerID.from_base58, contacts))
+        if keys != self._followed:
+            self._followed = keys
+            for name in [name for name in self._tasks if isinstance(name, PeerID)]:
+                self._tasks.pop(name).cancel()
+            self._relay.listening_to.clear()
+        for source in self._sources(contacts):
             self._start(source, self._relay.listen_to(source, keys, partial(self._await_return, source)))
-        self._start("poll", self._poll(keys))
+        self._start("poll", self._poll())
 
     async def news(self, known: dict[bytes, float], timeout: float) -> list[Record]:
         return await self._relay.news(known, timeout)
@@ -173,20 +199,21 @@ class Agent:
         for raw in found:
             self._shelf.offer(key, raw, time.time())
         for record in self._shelf.under(key, time.time()):
-            if record.raw not in found:
+            if record.raw not in found and self._gate.may_write:
                 await self._replicas.store(record, CONTROL_REPLICAS, also=[])
 
-    async def _poll(self, keys: list[bytes]) -> None:
+    async def _poll(self) -> None:
         polled_at = time.monotonic()
         while True:
             await asyncio.sleep(_POLL_WITHOUT_OWNER)
-            await self._replicas.nearest(keys[0], 1)  # keeps the lookups fresh, for when the owner goes
-            if self._contact not in self._relay.listening_to or time.monotonic() - polled_at > _POLL_WITH_OWNER:
-                await asyncio.gather(*map(self._read_control, keys))
+            await self._replicas.nearest(self._followed[0], 1)  # keeps the lookups fresh, for when the owner goes
+            in_touch = self._desk.coordinators - {self._node.peer_id} <= self._relay.listening_to
+            if not in_touch or time.monotonic() - polled_at > _POLL_WITH_OWNER:
+                await asyncio.gather(*map(self._read_control, self._followed))
                 polled_at = time.monotonic()
 
     async def _learn_address(self, peer: PeerID) -> None:
-        reply = await self.ask(peer.to_base58(), HELLO, b"{}", _CALL_TIMEOUT)
+        reply = await self.ask(peer.to_base58(), HELLO, Request(), _CALL_TIMEOUT)
         with contextlib.suppress(ValueError):
             (address,) = parse_addresses(Hello.model_validate_json(reply).address or "", of_peers=True)
             if peer_id_in(address) == peer.to_base58():

@@ -1,15 +1,29 @@
-"""What a node answers when other nodes ask: which run it follows, whether they can be dialled, and how they stand."""
+"""What a node answers when other nodes ask: its run, whether they can be dialled, how they stand, and its model."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable
 
 from hivemind.dht.node import DHTNode
 from hivemind.p2p import PeerID
 
-from swarmpulse.schemas.calls import DIAL_BACK, HELLO, MAX_OFFERS, STANDING, DialBack, Dialled, Hello, Offer, Whose
+from swarmpulse.schemas.calls import (
+    DIAL_BACK,
+    HELLO,
+    LAYOUT,
+    LEDGER,
+    MAX_OFFERS,
+    STANDING,
+    DialBack,
+    Dialled,
+    Hello,
+    Layout,
+    Offer,
+    Request,
+    Whose,
+)
 from swarmpulse.swarm.addresses import most_reachable
+from swarmpulse.swarm.hive.gate import Gate, Handler
 from swarmpulse.swarm.identity import peer_id_of
 from swarmpulse.swarm.records import Kind, encode
 from swarmpulse.swarm.shelf import Shelf
@@ -17,18 +31,33 @@ from swarmpulse.swarm.standings import Standings
 from swarmpulse.swarm.version import VERSION
 
 DIAL_BACK_TIMEOUT = 3.0
+LEDGER_TIMEOUT = 10.0
 _DIAL_BACKS_AT_ONCE = 32
 
 
 class Desk:
-    def __init__(self, node: DHTNode, shelf: Shelf) -> None:
-        self._node, self._shelf = node, shelf
+    def __init__(self, node: DHTNode, shelf: Shelf, gate: Gate) -> None:
+        self._node, self._shelf, self._gate = node, shelf, gate
         self._dialling = asyncio.Semaphore(_DIAL_BACKS_AT_ONCE)
         self.offer: Offer | None = None
         self.standings: Standings | None = None
+        self.layout: Layout | None = None
+        self.coordinators: set[PeerID] = set()
+        self._questions: asyncio.Queue[tuple[bytes, asyncio.Future[bytes]]] = asyncio.Queue(maxsize=16)
+        self._reply: asyncio.Future[bytes] | None = None
 
-    def handlers(self) -> dict[str, Callable[[bytes, PeerID], Awaitable[bytes]]]:
-        return {HELLO: self._hello, DIAL_BACK: self._dial_back, STANDING: self._standing}
+    def handlers(self) -> dict[str, Handler]:
+        members = {DIAL_BACK: self._dial_back, STANDING: self._standing, LAYOUT: self._layout, LEDGER: self._ledger}
+        return {HELLO: self._hello} | {name: self._gate.guard(handler) for name, handler in members.items()}
+
+    async def next_question(self, answer: bytes, timeout: float) -> bytes | None:
+        """The ledger lives in the main process. It hands in its answer to the last question, and gets the next."""
+        if self._reply is not None and not self._reply.done():
+            self._reply.set_result(answer)
+        with contextlib.suppress(TimeoutError):
+            question, self._reply = await asyncio.wait_for(self._questions.get(), timeout)
+            return question
+        return None
 
     async def addresses(self) -> list[str]:
         with contextlib.suppress(ValueError):  # hivemind's way of saying that there are none
@@ -37,6 +66,8 @@ class Desk:
         return []
 
     async def _hello(self, request: bytes, caller: PeerID) -> bytes:
+        if refusal := self._gate.refusal(Request.model_validate_json(request).admission, caller):
+            return encode(Hello(refusal=refusal, version=VERSION, time=time.time()))
         addresses = await self.addresses()
         hello = Hello(
             offers=[self.offer] if self.offer else self._runs_on_shelf(),
@@ -77,3 +108,13 @@ class Desk:
     async def _standing(self, request: bytes, caller: PeerID) -> bytes:
         peer_id = Whose.model_validate_json(request).peer_id
         return self.standings.seal_for(peer_id, time.time()) if self.standings else b""
+
+    async def _layout(self, request: bytes, caller: PeerID) -> bytes:
+        return encode(self.layout) if self.layout else b""
+
+    async def _ledger(self, request: bytes, caller: PeerID) -> bytes:
+        if caller not in self.coordinators:
+            raise PermissionError("only the run's coordinators may ask")
+        reply: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        self._questions.put_nowait((request, reply))
+        return await asyncio.wait_for(reply, LEDGER_TIMEOUT)

@@ -2,18 +2,22 @@
 
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
+from swarmpulse.schemas.calls import Layout
+from swarmpulse.schemas.report import Sketch
 from swarmpulse.schemas.task import Task
+from swarmpulse.swarm.core.health import keep_sketch
 from swarmpulse.swarm.hive.children import tied_to_this_process
 from swarmpulse.swarm.hive.node import Node
 from swarmpulse.swarm.hive.rounds import make_interruptible
 from swarmpulse.swarm.hive.settings import settings_for
 from swarmpulse.swarm.hive.stepping import SteppingOptimizer
 from swarmpulse.swarm.hive.tracker import Tracker
+from swarmpulse.swarm.weights import Sketcher, fingerprint
 
 
 class SwarmOptimizer(SteppingOptimizer):
@@ -25,6 +29,7 @@ class SwarmOptimizer(SteppingOptimizer):
         self.seen_batch_size: int | None = None
         """What a framework's callback has counted for this step. It serves when the user gives no batch size."""
         self.time_waited = 0.0
+        self.sketches: list[Sketch] = []
         self._node, self._ranks, self._on_download = node, ranks, on_download
         self._ending = self._resting = self._is_shut_down = False
         options["tracker_opts"] = {"private_key": node.stock_signer.key, **options.get("tracker_opts", {})}
@@ -48,7 +53,10 @@ class SwarmOptimizer(SteppingOptimizer):
         if self.cut_off and self._node.alive and not self._ending:
             self._move_to_new_dht()
         elif not self._giving_up:
+            before = self.completed_step
             self._step(batch_size * self._ranks, **kwargs)
+            if self.completed_step == before + 1 and (sketch := self._sketcher.sketch(self.completed_step)):
+                self.sketches = keep_sketch(self.sketches, sketch)
         self.time_waited += time.monotonic() - began
         self.after_step()
         return loss
@@ -91,6 +99,14 @@ class SwarmOptimizer(SteppingOptimizer):
         """Whether the DHT process that our averagers and tracker talk to has died."""
         return self.dht is not self._node.dht or not self._node.alive
 
+    def layout(self, names: Mapping[torch.Tensor, str], *, of_task: bool) -> Layout:
+        parameters = enumerate(self.state_averager.main_parameters)
+        shapes = {names.get(each, f"parameter_{number}"): list(each.shape) for number, each in parameters}
+        return Layout(shapes=shapes, prefix=self.state_averager.prefix, of_task=of_task)
+
+    def final_fingerprint(self) -> str:
+        return fingerprint(self.state_averager.main_parameters)
+
     def shutdown(self) -> None:
         if not self._is_shut_down:
             self._is_shut_down = self._ending = True
@@ -117,6 +133,7 @@ class SwarmOptimizer(SteppingOptimizer):
             make_interruptible(each, self._own_step) for each in (self.state_averager, self.grad_averager) if each
         ]
         self.take_model_weights()  # hivemind's trial step has decayed its copy
+        self._sketcher = Sketcher(each for group in self.opt.param_groups for each in group["params"])
         self.opt._opt_called = True  # or the scheduler warns when it catches up with a downloaded step
 
     def _make_progress_tracker(self, target_batch_size: int, **options: Any) -> Tracker:

@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from hivemind.p2p import P2P, PeerID
 
 from swarmpulse.schemas.calls import WATCH, News, Watch
+from swarmpulse.swarm.hive.gate import Gate
 from swarmpulse.swarm.records import Kind, Record, encode
 from swarmpulse.swarm.shelf import Shelf
 
@@ -20,8 +21,8 @@ _LONGEST_RETRY = 5.0
 
 
 class Relay:
-    def __init__(self, p2p: P2P) -> None:
-        self._client = p2p._client
+    def __init__(self, p2p: P2P, gate: Gate) -> None:
+        self._client, self._gate = p2p._client, gate
         self._waiters: dict[bytes, set[asyncio.Event]] = {}
         self._waiting = 0
         self.shelf = Shelf(on_change=self._wake)
@@ -35,13 +36,19 @@ class Relay:
         return self._newer_than(known)
 
     async def answer_watch(self, request: bytes, caller: PeerID) -> bytes:
-        known = dict(Watch.model_validate_json(request).known)
+        watch = Watch.model_validate_json(request)
+        known, refusal = dict(watch.known), self._gate.refusal(watch.admission, caller)
+        if refusal in ("revoked", "expired"):  # the spec is how such a peer learns that it must stop
+            specs = [key for key in known for record in self.shelf.under(key, time.time()) if record.kind == Kind.SPEC]
+            known = {key: known[key] for key in specs}
+        elif refusal is not None:
+            raise PermissionError(refusal)
         records = await self.news(known, _HOLD if self._waiting < _MAX_WAITERS else 0)
         return encode(News(records=[(record.key, record.raw) for record in records[:32]]))
 
     async def pull_once(self, source: PeerID, keys: list[bytes], timeout: float = _HOLD + 10) -> bool:
         """Whether the source answered. What it sent is verified by the shelf."""
-        request = encode(Watch(known=list(self.expiries(keys).items())))
+        request = self._gate.stamp(Watch(known=list(self.expiries(keys).items())))
         try:
             reply = await asyncio.wait_for(self._client.call_unary_handler(source, WATCH, request), timeout)
             records = News.model_validate_json(reply).records

@@ -4,6 +4,7 @@ The daemon's own bootstrap gives one message for every kind of failure, dies if 
 """
 
 import asyncio
+import contextlib
 import re
 import socket
 from typing import NamedTuple
@@ -13,7 +14,10 @@ from hivemind.dht.protocol import ValidationError
 from hivemind.p2p import PeerID
 from multiaddr import Multiaddr  # hivemind's own class encodes the Ed25519 ID in a relay address wrongly
 
+from swarmpulse.schemas.calls import HELLO, Hello, Request
 from swarmpulse.swarm.addresses import peer_id_in
+from swarmpulse.swarm.admission import REFUSALS
+from swarmpulse.swarm.hive.gate import Gate
 
 _DIAL_TIMEOUT = 10.0
 _CHECK_PERIOD = 30.0
@@ -29,8 +33,8 @@ class SeedState(NamedTuple):
 
 
 class Seed:
-    def __init__(self, node: DHTNode, address: str, *, check_clock: bool) -> None:
-        self._node, self.address = node, address
+    def __init__(self, node: DHTNode, gate: Gate, address: str, *, check_clock: bool) -> None:
+        self._node, self._gate, self.address = node, gate, address
         self.peer = PeerID.from_base58(peer_id_in(address))
         self.state = SeedState()
         self._check_clock = check_clock  # only at the join: a peer whose clock jumps later must still get back
@@ -62,7 +66,8 @@ class Seed:
                 self._node.p2p._client.connect(self.peer, [Multiaddr(route)] if route else []), _DIAL_TIMEOUT
             )
             if await self._node.protocol.call_ping(self.peer, validate=self._check_clock) is None:
-                raise ConnectionError("it is not a hivemind DHT node, or runs in client mode. Use another address")
+                self.state = await self._why_no_answer()
+                return
             if not self.connected:
                 await self._node.find_nearest_nodes([self._node.node_id])  # meet our neighbours, and they us
             self.state, self._check_clock = SeedState(connected=True), False
@@ -71,6 +76,17 @@ class Seed:
                 self.state = self.state._replace(connected=False)
             else:
                 self.state = SeedState(False, _explain(error), "mismatch" in str(error) or "local time" in str(error))
+
+    async def _why_no_answer(self) -> SeedState:
+        hello = None
+        with contextlib.suppress(Exception):  # whatever the daemon or a stranger's reply raises
+            call = self._node.p2p._client.call_unary_handler(self.peer, HELLO, self._gate.stamp(Request()))
+            hello = Hello.model_validate_json(await asyncio.wait_for(call, _DIAL_TIMEOUT))
+        if hello is not None and hello.refusal is not None:
+            return SeedState(False, REFUSALS[hello.refusal], hopeless=True)
+        if self._gate.door is not None:
+            return SeedState(False, f"it is not a member of the invite-only run {self._gate.door.run_id}")
+        return SeedState(False, "it is not a hivemind DHT node, or runs in client mode. Use another address")
 
 
 async def _knock(route: str) -> None:

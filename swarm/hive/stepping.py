@@ -26,6 +26,9 @@ class SteppingOptimizer(OffloadingOptimizer):
     skipped_in_a_row = 0
     group_size = 1
     """How many peers' gradients went into the last global step."""
+    failed_rounds = 0
+    failing = False
+    """Whether the last round failed although there was somebody to average with."""
     scheduled_grads: Any
     _missed_in_a_row = 0
 
@@ -82,7 +85,7 @@ class SteppingOptimizer(OffloadingOptimizer):
             progress.num_peers = peers
 
     def _average_gradients_and_load_into_optimizer(self, control: Any) -> None:
-        self.group_size = self._missed_in_a_row = 0
+        self.group_size, self._missed_in_a_row, self.failing = 0, 0, False
         super()._average_gradients_and_load_into_optimizer(control)
         if self.group_size == 0:
             self._compare_steps(list(control.result().values()))
@@ -109,7 +112,7 @@ class SteppingOptimizer(OffloadingOptimizer):
             self.scheduled_grads = None  # on finding a used round, hivemind would not look for a new one
         began: bool = super()._begin_averaging_gradients(grad_scaler)
         if not began:
-            self.group_size, self._missed_in_a_row = 1, 0
+            self.group_size, self._missed_in_a_row, self.failing = 1, 0, False
         return began
 
     def _skip_weights_round(self) -> None:
@@ -121,6 +124,7 @@ class SteppingOptimizer(OffloadingOptimizer):
         if self._giving_up:
             raise _Abandoned
         if self.tracker.global_progress.num_peers > 1 and not self.tracker.alone:
+            self.failed_rounds, self.failing = self.failed_rounds + 1, True
             logger.warning("Averaging failed at step {}, so it used our own gradients only.", self.local_epoch + 1)
         self.group_size = 1
         self._skip_weights_round()

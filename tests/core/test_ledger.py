@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from support import make_report, make_status, peer_id
+from support import make_orders, make_report, make_status, peer_id
 from swarmpulse.swarm.core.ledger import Ledger
 from swarmpulse.swarm.core.progress import fold
 
@@ -11,7 +11,7 @@ def test_a_restart_adds_to_the_total():
     ledger = Ledger()
     ledger.record(peer_id(1), make_report(total=1000, launch=1), 0, watching=True)
     ledger.record(peer_id(1), make_report(total=500, launch=2, at=1), 1, watching=True)
-    status = fold(ledger, make_status(), 1)
+    status = fold(ledger, make_status(), make_orders(), 1)
     assert (status.samples_total, status.active_peers) == (1500, 1)
 
 
@@ -27,14 +27,27 @@ def test_totals_survive_loss_repetition_reordering_and_restarts(seed):
                 deliveries += [(peer_id(peer), report)] * rng.randint(int(sequence == last), 3)
             truth += total
     rng.shuffle(deliveries)
-    ledger, saved = Ledger(), {}
+    # Each report reaches one of two coordinators. They restart, and copy each other's rows late and out of order.
+    ledgers, saved = [Ledger(), Ledger()], [{}, {}]
+
+    def keep(side, launch):
+        if launch:
+            saved[side][launch.peer_id, launch.report.launch] = launch
+
+    rows = []
     for now, (peer, report) in enumerate(deliveries):
-        if launch := ledger.record(peer, report, now, watching=True):
-            saved[peer, report.launch] = launch
+        side = rng.randrange(2)
+        keep(side, launch := ledgers[side].record(peer, report, now, watching=True))
+        rows += [launch] if launch else []
+        if rng.random() < 0.3 and rows:
+            keep(side, ledgers[side].merge(rng.choice(rows)))
         if rng.random() < 0.1:
-            ledger = Ledger(saved.values())
-    status = fold(ledger, make_status(), 0)
-    assert (status.samples_total, status.tokens_total) == (truth, 3 * truth)
+            ledgers[side] = Ledger(saved[side].values())
+    for ledger in ledgers:
+        for row in rng.sample(rows, len(rows)):
+            ledger.merge(row)
+        status = fold(ledger, make_status(), make_orders(), 0)
+        assert (status.samples_total, status.tokens_total, len(status.peers)) == (truth, 3 * truth, 5)
 
 
 def states(ledger, now):

@@ -1,13 +1,12 @@
 import pytest
 
-from support import make_decision, make_report, make_spec, make_status, status_of
-from swarmpulse.swarm.core.orders import Orders
+from support import make_decision, make_orders, make_report, make_status, peer_id, status_of
 from swarmpulse.swarm.core.policy import Policy, decide
 from swarmpulse.swarm.core.rollcall import RollCall
 
 
 def causes(statuses, decision=None, **spec):
-    policy, orders = Policy(), Orders(make_spec(**spec), decision)
+    policy, orders = Policy(), make_orders(decision, **spec)
     return [verdict and verdict[0] for verdict in (policy.review(orders, status) for status in statuses)]
 
 
@@ -42,8 +41,8 @@ def test_a_heavy_minority_does_not_reach_the_target_loss():
         honest = make_report(loss=2.0, total=at, at=at)
         return status_of(honest, honest, make_report(loss=0.1, samples=9000, at=at), now=at)
 
-    assert turn(0).loss < 1.0
-    assert not any(causes(map(turn, range(0, 100, 10)), target_loss=1.0))
+    assert turn(0).loss == pytest.approx(1.8)
+    assert not any(causes(map(turn, range(0, 100, 10)), target_loss=1.9))
 
 
 def idle(*times, **fields):
@@ -81,11 +80,11 @@ def test_a_stopped_run_is_not_stopped_again():
     ],
 )
 def test_the_agreed_step(cause, status, max_steps, at_step):
-    assert decide(Orders(make_spec(max_steps=max_steps)), status, "stop", cause, "why", 0).at_step == at_step
+    assert decide(make_orders(max_steps=max_steps), status, peer_id(1), "stop", cause, "why", 0).at_step == at_step
 
 
 def test_stale_figures_give_no_agreed_step():
-    assert decide(Orders(make_spec()), make_status(step=40), "stop", "organiser", "why", 3600).at_step is None
+    assert decide(make_orders(), make_status(step=40), peer_id(1), "stop", "organiser", "why", 3600).at_step is None
 
 
 def test_the_roll_call_is_bounded_and_names_the_silent():
@@ -107,3 +106,26 @@ def test_peers_that_only_seem_lost_after_our_restart_get_their_time():
     call = RollCall(make_decision(), 30, status_of(make_report()), now=0)
     call.update(status_of(make_report(), now=600))
     assert not call.closes(1)
+
+
+@pytest.mark.parametrize(
+    ("diverged", "healthy", "cause"), [(1, 0, None), (1, 2, None), (2, 2, None), (2, 1, "diverged"), (3, 0, "diverged")]
+)
+def test_the_run_stops_only_when_most_peers_have_diverged(diverged, healthy, cause):
+    status = status_of(*[make_report(state="left", ending="diverged")] * diverged, *[make_report()] * healthy)
+    assert causes([status]) == [cause]
+
+
+def test_peers_that_diverged_before_an_extension_do_not_end_the_run_again():
+    status = status_of(*[make_report(state="left", ending="diverged")] * 2, now=60)
+    assert causes([status], make_decision(action="extend", issued_at=50.0)) == [None]
+
+
+def test_a_planned_stop_waits_for_its_step():
+    plan = make_decision(action="stop_at", at_step=50)
+    assert causes([make_status(step=49), make_status(step=50)], plan) == [None, "organiser"]
+
+
+def test_a_coordinator_that_is_split_from_the_peers_does_not_call_them_stalled():
+    policy, orders = Policy(), make_orders(stall_timeout=30.0)
+    assert not any(policy.review(orders, status, split=True) for status in idle(*range(0, 100, 10)))

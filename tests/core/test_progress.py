@@ -2,11 +2,10 @@ import random
 
 import pytest
 
-from support import make_decision, make_report, make_spec, make_status, peer_id, status_of
+from support import make_decision, make_orders, make_report, make_status, peer_id, status_of
 from swarmpulse.swarm.core.ledger import Ledger
 from swarmpulse.swarm.core.meter import Meter
 from swarmpulse.swarm.core.observation import MAX_LISTED_PEERS, add_history, summarise
-from swarmpulse.swarm.core.orders import Orders
 from swarmpulse.swarm.core.progress import fold, with_orders
 
 
@@ -62,18 +61,18 @@ def test_an_honest_peer_a_hundred_times_faster_counts():
 
 
 def test_what_is_unknown_is_none():
-    status = with_orders(status_of(make_report(metrics=None, state="syncing", total=0)), Orders(make_spec()), 0)
+    status = with_orders(status_of(make_report(metrics=None, state="syncing", total=0)), make_orders(), 0)
     unknown = [status.step, status.loss, status.samples_per_second, status.tokens_per_second, status.tokens_total]
     assert [*unknown, status.progress, status.eta_seconds] == [None] * 7
 
 
 def test_step_and_loss_stay_when_everyone_is_gone():
-    status = fold(Ledger(), make_status(step=7, loss=1.5), 1000)
+    status = fold(Ledger(), make_status(step=7, loss=1.5), make_orders(), 1000)
     assert (status.step, status.loss) == (7, 1.5)
 
 
 def eta(status, **spec):
-    return with_orders(status, Orders(make_spec(**spec)), status.updated_at).eta_seconds
+    return with_orders(status, make_orders(**spec), status.updated_at).eta_seconds
 
 
 def test_eta_halves_when_a_second_peer_doubles_the_capacity():
@@ -100,21 +99,21 @@ def test_eta_in_steps_follows_the_observed_pace_and_is_none_when_stalled():
 
 def test_the_nearest_target_counts_and_the_time_limit_stands_in_for_none():
     status = status_of(make_report(10, total=900, rate=10.0, steps_per_second=1.0, at=25), now=25)
-    both = with_orders(status, Orders(make_spec(max_steps=100, max_samples=1000, time_limit=30.0)), 25)
+    both = with_orders(status, make_orders(max_steps=100, max_samples=1000, time_limit=30.0), 25)
     assert (both.progress, both.eta_seconds) == (0.9, 10)
-    timed = with_orders(status, Orders(make_spec(time_limit=110.0, pre_terminate_time=10.0)), 25)
+    timed = with_orders(status, make_orders(time_limit=110.0, pre_terminate_time=10.0), 25)
     assert (timed.progress, timed.eta_seconds, timed.deadline) == (0.25, 75, 110)
 
 
 def test_a_paused_run_has_no_eta():
-    orders = Orders(make_spec(max_samples=100), make_decision(action="pause"))
+    orders = make_orders(make_decision(action="pause"), max_samples=100)
     status = with_orders(status_of(make_report()), orders, 0)
     assert (status.state, status.eta_seconds) == ("paused", None)
 
 
 def test_an_observer_adds_the_coordinators_memory_to_what_it_sees():
     kept = status_of(make_report(total=1500), make_report(total=70), make_report(total=5, state="left"))
-    status = add_history(status_of(make_report(total=500), make_report(total=100)), summarise(kept, "0" * 16))
+    status = add_history(status_of(make_report(total=500), make_report(total=100)), summarise(kept, "0" * 16).status)
     assert status.samples_total == 1605
     assert [(peer.samples_total, peer.state) for peer in status.peers] == [
         (1500, "training"),
@@ -135,4 +134,6 @@ def test_a_run_that_ended_while_the_coordinator_was_down_gets_its_last_step():
 
 def test_an_absurd_sample_count_does_not_carry_the_loss():
     status = status_of(make_report(loss=3.0), make_report(loss=3.0), make_report(loss=0.0, samples=10**12))
-    assert (status.loss, flags(status)) == (3.0, {peer_id(2): ["weight_outlier"]})
+    assert (status.loss, flags(status)) == (3.0, {peer_id(2): ["counter_jumped"]})
+    status = status_of(make_report(loss=3.0), make_report(loss=3.0), make_report(loss=0.0, samples=10**12, total=10))
+    assert (status.loss, flags(status)) == (pytest.approx(2.7), {peer_id(2): ["loss_outlier"]})

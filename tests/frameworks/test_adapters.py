@@ -11,7 +11,6 @@ from styles import POINTS, STYLES, Regression, checkpoints, fit
 
 import swarmpulse
 from support import LOOPBACK, wait_until
-from swarmpulse.peers.coordinator.organiser import order
 from swarmpulse.peers.frameworks.counting import StepCounts
 
 FRAMEWORKS = STYLES[1:]
@@ -102,7 +101,7 @@ def test_a_pause_saves_and_waits(coordinate, join, tmp_path, style):
     peer = join(coordinator)
 
     def steer(action):
-        order(coordinator._database, coordinator.id, coordinator.status(), action, "test", at_once=False)
+        getattr(coordinator, action)("test")
 
     def pause_at_the_second(model, loss):
         if model.batches == 2:

@@ -7,6 +7,7 @@ import pytest
 from strangers import store
 
 from support import make_decision, make_report, wait_until
+from swarmpulse.schemas.decision import Decisions
 from swarmpulse.swarm.identity import Identity, public_key_of
 from swarmpulse.swarm.publisher import seal_report
 from swarmpulse.swarm.reader import Reader
@@ -80,7 +81,7 @@ def test_a_strangers_stop_stops_nobody_and_cannot_hide_the_real_one(coordinate, 
     stranger, forger = start_plain_node(coordinator.addresses), Identity()
     peer = join(coordinator)
     forged = make_decision(instance=peer.spec.instance, number=99, reason="forged")
-    record = seal(forger, Kind.DECISION, "run", encode(forged), time.time() + 29.5 * 86400)
+    record = seal(forger, Kind.DECISION, "run", encode(Decisions(standing=[forged])), time.time() + 29.5 * 86400)
     owners_key = key_for(Kind.DECISION, "run", public_key_of(coordinator.id))
     in_owners_name = forger.sign(record.raw[64:].replace(forger.public_key, public_key_of(coordinator.id)))
 

@@ -25,10 +25,11 @@ def test_peers_stop_at_the_agreed_step_with_equal_finite_weights(coordinate, ave
 
 
 def test_peers_whose_weights_differ_at_the_end_settle_on_one_set(coordinate, averaging):
-    coordinator = coordinate(task=TASK)
+    coordinator = coordinate(task=TASK | {"timing": TASK["timing"] | {"average_state_every": 1000}})
     peers = [averaging(coordinator, fault="drift"), averaging(coordinator)]
     for peer in peers:
         peer.wait_for("group of 2")
+    wait_until(lambda: "weights_differ" in coordinator.status().flagged)
     coordinator.stop(now=True)
     assert [peer.wait() for peer in peers] == [0, 0]
     assert peers[0].result == peers[1].result

@@ -7,8 +7,6 @@ import psutil
 import pytest
 
 from support import LOOPBACK, make_report, status_of, wait_until
-from swarmpulse.peers.coordinator.organiser import order
-from swarmpulse.schemas.calls import Offer
 from swarmpulse.swarm.addresses import port_of
 from swarmpulse.swarm.clock import SwarmClock
 from swarmpulse.swarm.identity import Identity
@@ -46,14 +44,14 @@ def test_without_a_coordinator_it_says_that_nobody_has_acknowledged_it(coordinat
 
 def test_a_standing_is_signed_for_one_peer_and_does_not_grow_with_the_swarm():
     owner = Identity()
-    run, sizes = Offer(run_id="run", owner=owner.id), []
+    run, sizes = ("run", owner.id), []
     for count in 2, 2000:
         status = status_of(*[make_report()] * count)
         first, second = status.peers[0].id, status.peers[1].id
         raw = Standings(owner, status).seal_for(first, 0)
-        assert open_standing(raw, run, first, 0).contributors == count
-        assert open_standing(raw, run, second, 0) is None
-        assert open_standing(Standings(Identity(), status).seal_for(first, 0), run, first, 0) is None
+        assert open_standing(raw, *run, first, 0).contributors == count
+        assert open_standing(raw, *run, second, 0) is None
+        assert open_standing(Standings(Identity(), status).seal_for(first, 0), *run, first, 0) is None
         sizes.append(len(raw))
     assert sizes[1] - sizes[0] < 16
 
@@ -206,7 +204,7 @@ def test_peers_that_are_stopped_while_the_run_is_paused_end_with_equal_weights(c
     peers = [averaging(coordinator, fault="drift"), averaging(coordinator)]
     for peer in peers:
         peer.wait_for("group of 2")
-    order(coordinator._database, coordinator.id, coordinator.status(), "pause", "test", at_once=False)
+    coordinator.pause("test")
     wait_until(lambda: [each.state for each in coordinator.status().peers] == ["paused"] * 2)
     coordinator.stop()
     assert [peer.wait() for peer in peers] == [0, 0]

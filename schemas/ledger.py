@@ -1,0 +1,47 @@
+"""What a coordinator keeps about each peer, and shares with the run's other coordinators."""
+
+from typing import Annotated
+
+from pydantic import Field, OnErrorOmit
+
+from swarmpulse.schemas.base import Count, Message, PeerId, Rate, Timestamp, Token
+from swarmpulse.schemas.calls import Request
+from swarmpulse.schemas.decision import Decision
+from swarmpulse.schemas.report import Report
+
+PAGE_SIZE = 500  # so many of the largest reports fit in one reply
+
+
+class Launch(Message):
+    """The newest report from one start of a peer's process, and what the earlier ones showed.
+
+    The pairs are for samples and for tokens.
+    """
+
+    peer_id: PeerId
+    report: Report
+    heard_at: Timestamp
+    advanced_at: Timestamp | None = None
+    """When its counters last rose, by its own clock."""
+    claimed_rates: tuple[Rate, Rate] = (0.0, 0.0)
+    """The highest that it has reported."""
+    seen_rates: tuple[Rate, Rate] = (0.0, 0.0)
+    """The steepest rise of its counters."""
+    went_back: bool = False
+
+
+class Bookmark(Request):
+    """Asks a coordinator for the rows that follow these."""
+
+    books: Token | None = None
+    """Drawn at each start of that coordinator. With another one, the numbers mean nothing."""
+    launches: Count = 0
+    decisions: Count = 0
+
+
+class Page(Message):
+    bookmark: Bookmark
+    launches: Annotated[list[OnErrorOmit[Launch]], Field(max_length=PAGE_SIZE)] = []
+    decisions: Annotated[list[OnErrorOmit[Decision]], Field(max_length=PAGE_SIZE)] = []
+    deciding: bool = False
+    """Whether the sender is up to its job, so that no standby need take over."""
