@@ -12,7 +12,7 @@ from pydantic import Field
 from swarmpulse.peers.coordinator.coordinate import coordinate
 from swarmpulse.peers.coordinator.coordinator import Coordinator
 from swarmpulse.peers.coordinator.options import Target
-from swarmpulse.peers.observer.display import label, watching
+from swarmpulse.peers.observer.display import watching
 from swarmpulse.schemas.status import RunStatus
 from swarmpulse.schemas.stored import CheckpointInfo
 from swarmpulse.swarm.errors import ConfigError, SwarmpulseError
@@ -53,6 +53,7 @@ def run_demo(options: DemoOptions) -> int:
                 refresh_period=0.5,
             )
         )
+        print(f"Watch it live at {coordinator.dashboard_url}", flush=True)
         peers = {name: _launch(name, flags, coordinator, root, stack) for name, flags in _EARLY.items()}
         with watching() as show:
             while not coordinator.wait(0.25):
@@ -113,14 +114,15 @@ def _summarise(status: RunStatus, root: Path, *, kept: bool) -> int:
         for info in (root / name).glob("checkpoints/*/latest/swarmpulse.json")
     }
     for peer in status.peers:
-        info = saved.get(label(peer))
+        info = saved.get(peer.label)
         share = peer.samples_total / max(1, status.samples_total)
         weights = f"saved step {info.step}, weights {info.fingerprint}" if info else "saved nothing"
-        print(f"  {label(peer):<6} {peer.samples_total:>7,} samples ({share:>3.0%}), {weights}")
+        print(f"  {peer.label:<6} {peer.samples_total:>7,} samples ({share:>3.0%}), {weights}")
     for name in (_EARLY | _LATE).keys() - saved.keys():
         print(f"  {name} arrived after the end. Give it time with a larger --max_steps.")
     equal = len({(info.step, info.fingerprint) for info in saved.values()}) == 1
     print(f"The weights of all {len(saved)} peers are equal." if equal else "The peers' weights DIFFER.")
     if kept:
         print(f"The checkpoints and logs are in {root}")
+        print(f"To see the dashboard again: swarmpulse dashboard --state_dir {root / 'coordinator'}")
     return 0 if equal and len(saved) == len(_EARLY | _LATE) else 1

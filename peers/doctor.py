@@ -10,8 +10,8 @@ from swarmpulse.peers.guards import sensors
 from swarmpulse.peers.guards.hardware import describe
 from swarmpulse.peers.peer.arrival import IDENTITY_IN_USE
 from swarmpulse.peers.training.options import TrainerOptions
-from swarmpulse.schemas.base import printable
 from swarmpulse.schemas.calls import Offer
+from swarmpulse.schemas.text import printable
 from swarmpulse.swarm.addresses import peer_id_in
 from swarmpulse.swarm.core.ledger import CLOCK_TOLERANCE
 from swarmpulse.swarm.discovery import discover

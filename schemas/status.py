@@ -27,6 +27,10 @@ class PeerStatus(Message):
     saved: int = 0
     flags: list[Label] = []
 
+    @property
+    def label(self) -> str:
+        return self.name or f"...{self.id[-8:]}"
+
 
 class RunStatus(Message):
     run_id: RunId

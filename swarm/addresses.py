@@ -32,7 +32,7 @@ def parse_addresses(value: object, *, of_peers: bool) -> list[str]:
     words = list(dict.fromkeys(word for word in _SEPARATORS.split(text) if word))
     if of_peers and any("/p2p/" in word for word in words):  # a whole line from a log or a chat
         if flags := [flag for flag in ("--run_id", "--coordinator", "--invitation") if flag in words]:
-            raise ValueError(f"it holds more flags of a join line. Give {' and '.join(flags)} on their own")
+            raise ValueError(f"it holds more flags of a join line. Give {' and '.join(flags)} separately")
         words = [word for word in words if _MEANT_AS_ADDRESS.search(word)]
     if not words:
         raise ValueError("it is empty; " + (_WHERE if of_peers else "give an address like /ip4/0.0.0.0/tcp/31337"))

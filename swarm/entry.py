@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
-from swarmpulse.schemas.base import printable
+from swarmpulse.schemas.text import printable
 from swarmpulse.swarm.addresses import Reach, join_line, most_reachable, reach_of
 from swarmpulse.swarm.admission import Invitation
 from swarmpulse.swarm.errors import JoinError

@@ -1,6 +1,6 @@
 """The errors that users see. Each message says what happened, to which value, and what to do next."""
 
-from swarmpulse.schemas.base import printable
+from swarmpulse.schemas.text import printable
 
 
 class SwarmpulseError(Exception):

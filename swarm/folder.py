@@ -35,7 +35,7 @@ class StateFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._memory_file = path / "node.json"
-        self.memory = load_stored(self._memory_file, Memory) if self._memory_file.exists() else Memory()
+        self.memory = self.recall()
         self._writing = threading.Lock()
         self._lock: int | None = None
 
@@ -84,6 +84,10 @@ class StateFolder:
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
+
+    def recall(self) -> Memory:
+        """What is on disk now, which another process may have written."""
+        return load_stored(self._memory_file, Memory) if self._memory_file.exists() else Memory()
 
     def remember(self, **changes: Any) -> None:
         with self._writing:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
-from swarmpulse.schemas.base import printable
+from swarmpulse.schemas.text import printable
 from swarmpulse.swarm.errors import ConfigError
 from swarmpulse.swarm.rank import rank
 

@@ -21,7 +21,8 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from swarmpulse.schemas.base import RunId, printable
+from swarmpulse.schemas.base import RunId
+from swarmpulse.schemas.text import printable
 from swarmpulse.swarm.addresses import parse_addresses, port_of
 from swarmpulse.swarm.admission import Invitation
 from swarmpulse.swarm.core.durations import MINUTES, SECONDS, parse_duration

@@ -42,7 +42,7 @@ with swarmpulse.join(host_maddrs="/ip4/127.0.0.1/tcp/0", **options) as peer:
         if fault == "slow":
             time.sleep(3)
         if fault == "drift":
-            model.bias.data += 0.001
+            model.bias.detach().add_(0.001)
         if fault == "raise" and optimizer.local_epoch:
             raise RuntimeError("a bug in the loop")
 finite = all(bool(each.isfinite().all()) for each in model.parameters())

@@ -43,7 +43,11 @@ def log():
 @pytest.fixture
 def coordinate(stack, tmp_path):
     def coordinate(run_id="run", **options):
-        options = FAST | {"state_dir": tmp_path / (run_id or "standby"), "host_maddrs": LOOPBACK} | options
+        options = (
+            FAST
+            | {"state_dir": tmp_path / (run_id or "standby"), "host_maddrs": LOOPBACK, "dashboard": "off"}
+            | options
+        )
         return stack.enter_context(swarmpulse.coordinate(run_id, **options))
 
     return coordinate

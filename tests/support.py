@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 from swarmpulse.peers.coordinator.books import Books
 from swarmpulse.schemas.decision import Decision
@@ -20,14 +21,17 @@ from swarmpulse.schemas.status import RunStatus
 from swarmpulse.swarm.core.ledger import Ledger
 from swarmpulse.swarm.core.orders import Halt, Orders
 from swarmpulse.swarm.core.progress import fold
-from swarmpulse.swarm.identity import peer_id_of
+from swarmpulse.swarm.identity import Identity, peer_id_of
+from swarmpulse.swarm.publisher import seal_report
 
 ROOT = Path(__file__).parent.parent
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 INSTANCE = "0123456789abcdef"
 FAST = {"report_period": 0.2, "refresh_period": 0.1}
-FAST_FLAGS = ["--report_period", "0.5", "--refresh_period", "0.2", "--host_maddrs", LOOPBACK]
+FAST_FLAGS = ["--report_period", "0.5", "--refresh_period", "0.2", "--host_maddrs", LOOPBACK, "--dashboard", "off"]
 PATIENCE = 120
+HOSTILE_NAMES = ["<script>alert(1)</script>", "=1+1", "[red]x", "@everyone <!channel>", 'a"b\nc\x1b[2J`;=2', "{0}{}%s"]
+FOREIGN_NAMES = ["Zo\u00eb", "\u674e\u96f7", "\u0645\u0631\u064a\u0645", "\U0001f469\u200d\U0001f52c"]
 
 
 def wait_until(condition, timeout=PATIENCE):
@@ -36,6 +40,19 @@ def wait_until(condition, timeout=PATIENCE):
         assert time.monotonic() < give_up, "the condition never came true"
         time.sleep(0.02)
     return result
+
+
+def need(available, what):
+    """CI installs everything, so there a missing tool is a failure."""
+    assert available or not os.environ.get("CI"), f"{what} must be installed"
+    if not available:
+        pytest.skip(f"needs {what}")
+
+
+def publish_reports(node, *reports):
+    """Each from a new peer."""
+    for report in reports:
+        assert node.publish(seal_report(Identity(), "run", report))
 
 
 def peer_id(number):
@@ -167,8 +184,10 @@ class Machine:
     def loop(self, address, **options):
         return self.python(ROOT / "tests/loop.py", json.dumps({"initial_peers": address} | options))
 
-    def coordinator(self, *flags):
-        return self.swarmpulse("coordinator", "--run_id", "run", "--state_dir", "run", *FAST_FLAGS, *flags)
+    def coordinator(self, *flags, **environment):
+        return self.swarmpulse(
+            "coordinator", "--run_id", "run", "--state_dir", "run", *FAST_FLAGS, *flags, **environment
+        )
 
     def books(self):
         """What `status --state_dir` prints, without the cost of a process."""
@@ -177,7 +196,7 @@ class Machine:
 
     def ledger(self):
         with closing(Books(self.folder / "run", None)) as books:
-            return books.database.last_turn()[0]
+            return books.database.ledger()
 
     def run(self, *arguments):
         process = self.swarmpulse(*arguments)

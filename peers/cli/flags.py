@@ -4,16 +4,18 @@ import argparse
 import difflib
 import sys
 from collections.abc import Sequence
-from typing import Any, NoReturn, get_origin
+from typing import TYPE_CHECKING, Any, NoReturn, get_origin
 
-from swarmpulse.schemas.base import printable
-from swarmpulse.swarm.admission import PREFIX
+from swarmpulse.schemas.text import printable
 from swarmpulse.swarm.errors import ConfigError
-from swarmpulse.swarm.options import Options
+
+if TYPE_CHECKING:
+    from swarmpulse.swarm.options import Options
 
 _ALIASES = {"run_id": ["--experiment_prefix"]}
 _METAVARS = {"peers": "ADDR", "maddrs": "ADDR", "dir": "DIR", "path": "FILE", "config": "FILE", "data": "FILE"}
 _METAVARS |= dict.fromkeys(("time", "limit", "timeout", "period", "expires"), "TIME") | {"coordinator": "ID"}
+_METAVARS |= {"dashboard": "HOST:PORT", "webhook": "URL"}
 _METAVARS |= dict.fromkeys(("steps", "samples", "tokens", "size", "step", "every"), "N")
 
 
@@ -27,7 +29,7 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{printable(message)}. See `{self.prog} --help`.")
 
-    def add_options(self, options: type[Options]) -> None:
+    def add_options(self, options: type["Options"]) -> None:
         """A model's own fields come before those that it inherits."""
         declared = [name for owner in options.__mro__ for name in vars(owner).get("__annotations__", {})]
         for name in dict.fromkeys(name for name in declared if name in options.model_fields):
@@ -45,6 +47,8 @@ class Parser(argparse.ArgumentParser):
                 self.add_argument(*flags, metavar=metavar, help=field.description)
 
     def refuse(self, extra: str) -> NoReturn:
+        from swarmpulse.swarm.admission import PREFIX
+
         close = difflib.get_close_matches(extra.split("=")[0], self.flags, n=1) if extra.startswith("-") else []
         extra = "an invitation" if extra.startswith(PREFIX) else extra.split(f"={PREFIX}")[0]  # a secret
         self.error(f"{extra} is not understood here" + (f"; did you mean {close[0]}" if close else ""))

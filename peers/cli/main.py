@@ -1,44 +1,42 @@
-"""The entry point. Nothing here imports torch, so help, mistakes and local commands answer at once."""
+"""The entry point. It imports only what the chosen command needs, so help, mistakes and local commands are quick."""
 
 import io
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from pkgutil import resolve_name
 from typing import Any
 
 import swarmpulse
-from swarmpulse.peers.bootstrap import BootstrapOptions
-from swarmpulse.peers.cli import commands, orders
 from swarmpulse.peers.cli.flags import Parser, with_underscores
-from swarmpulse.peers.coordinator.books import Books
-from swarmpulse.peers.coordinator.options import CoordinatorOptions
-from swarmpulse.peers.demo import DemoOptions
-from swarmpulse.peers.training.options import TrainerOptions
-from swarmpulse.swarm.core.orders import EXIT_CODES
 from swarmpulse.swarm.errors import SwarmpulseError
-from swarmpulse.swarm.logs import setup_command_logging
-from swarmpulse.swarm.options import Options
 
-_COMMANDS: tuple[tuple[str, Callable[[dict[str, Any]], int], type[Options], str], ...] = (
-    ("demo", commands.demo, DemoOptions, "run a coordinator and three training peers on this machine"),
-    ("coordinator", commands.coordinator, CoordinatorOptions, "start or resume a run, and aggregate it"),
-    ("peer", commands.peer, TrainerOptions, "join a run and train"),
-    ("doctor", commands.doctor, TrainerOptions, "say why a join fails; it takes the flags of peer"),
-    ("bootstrap", commands.bootstrap, BootstrapOptions, "be an always-on entry point and relay"),
-    ("status", commands.status, commands.StatusOptions, "show a run, from --state_dir or from --initial_peers"),
-    ("stop", orders.stop, orders.StopOptions, "end a run, also while its coordinator is down"),
-    ("pause", partial(orders.plain_decision, Books.pause), orders.DecisionOptions, "make all peers wait"),
-    ("resume", partial(orders.plain_decision, Books.resume), orders.DecisionOptions, "let them go on"),
-    ("checkpoint", partial(orders.plain_decision, Books.checkpoint), orders.DecisionOptions, "make all peers save now"),
-    ("extend", orders.extend, orders.ExtensionOptions, "give a run more time or a higher target, or reopen it"),
-    ("ban", partial(orders.change_list, Books.ban), orders.ListOptions, "take a peer out of all figures"),
-    ("invite", orders.invite, orders.InvitationOptions, "print a join line with a new invitation"),
-    ("invitations", orders.invitations, orders.BooksOptions, "list the invitations"),
-    ("revoke", partial(orders.change_list, Books.revoke), orders.ListOptions, "shut out the holders of an invitation"),
-    ("standby", partial(orders.change_list, Books.add_standby), orders.ListOptions, "authorise a standby coordinator"),
-)
+# Each command's function in this package, its options under `swarmpulse.peers`, and its summary.
+_COMMANDS = {
+    "demo": ("roles:demo", "demo:DemoOptions", "run a coordinator and three training peers on this machine"),
+    "coordinator": (
+        "roles:coordinator",
+        "coordinator.options:CoordinatorOptions",
+        "start or resume a run, and aggregate it",
+    ),
+    "peer": ("roles:peer", "training.options:TrainerOptions", "join a run and train"),
+    "doctor": ("roles:doctor", "training.options:TrainerOptions", "say why a join fails; it takes the flags of peer"),
+    "bootstrap": ("roles:bootstrap", "bootstrap:BootstrapOptions", "be an always-on entry point and relay"),
+    "status": ("reading:status", "cli.reading:StatusOptions", "show a run, from --state_dir or from --initial_peers"),
+    "dashboard": ("reading:dashboard", "cli.reading:DashboardOptions", "serve the dashboard of a state folder"),
+    "export": ("reading:export_table", "cli.reading:ExportOptions", "print a run's history, leaderboard or events"),
+    "stop": ("orders:stop", "cli.orders:StopOptions", "end a run, also while its coordinator is down"),
+    "pause": ("orders:pause", "cli.orders:DecisionOptions", "make all peers wait"),
+    "resume": ("orders:resume", "cli.orders:DecisionOptions", "let paused peers go on"),
+    "checkpoint": ("orders:checkpoint", "cli.orders:DecisionOptions", "make all peers save now"),
+    "extend": ("orders:extend", "cli.orders:ExtensionOptions", "give a run more time or a higher target, or reopen it"),
+    "ban": ("orders:ban", "cli.orders:ListOptions", "take a peer out of all figures"),
+    "invite": ("orders:invite", "cli.orders:InvitationOptions", "print a join line with a new invitation"),
+    "invitations": ("orders:invitations", "coordinator.books:BooksOptions", "list the invitations"),
+    "revoke": ("orders:revoke", "cli.orders:ListOptions", "shut out the holders of an invitation"),
+    "standby": ("orders:standby", "cli.orders:ListOptions", "authorise a standby coordinator"),
+}
 _SUBJECTS = {
     "ban": ("ID_OR_NAME", "the peer, as `status` shows it"),
     "revoke": ("NAME_OR_ID", "the invitation, as `invitations` lists it"),
@@ -46,18 +44,20 @@ _SUBJECTS = {
 }
 
 
-def build_parser() -> Parser:
+def build_parser(chosen: str | None) -> Parser:
     parser = Parser(prog="swarmpulse", description="The metrics and control network for collaborative training.")
     parser.add_argument("--version", action="version", version=f"swarmpulse {swarmpulse.__version__}")
     choices = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, run, options, summary in _COMMANDS:
+    for name, (function, options, summary) in _COMMANDS.items():
         command = choices.add_parser(name, help=summary, description=summary.capitalize() + ".")
+        if name != chosen:
+            continue
         if name == "status":
             command.add_argument("--json", dest="as_json", action="store_true", help="print one JSON object")
         if name in _SUBJECTS:
             command.add_argument("subject", metavar=_SUBJECTS[name][0], help=_SUBJECTS[name][1])
-        command.add_options(options)
-        command.set_defaults(run=run, parser=command)
+        command.add_options(resolve_name(f"swarmpulse.peers.{options}"))
+        command.set_defaults(run=f"{__package__}.{function}", parser=command)
     return parser
 
 
@@ -65,24 +65,31 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # peers' names come in any script, terminals do not
-        parser = build_parser()
-        parsed, extras = parser.parse_known_args(with_underscores(arguments))
-        flags = vars(parsed)
+        words = with_underscores(arguments)
+        parser = build_parser(chosen := next((word for word in words if word in _COMMANDS), None))
+        parsed, extras = parser.parse_known_args(words)
+        flags: dict[str, Any] = vars(parsed)
         command, run = flags.pop("parser", parser), flags.pop("run", None)
         if extras:
             command.refuse(extras[0])
         if run is None:
             parser.print_help()
             return 2
-        setup_command_logging()
-        if run is not commands.peer:  # a peer saves first
-            signal.signal(signal.SIGTERM, lambda *_: sys.exit(EXIT_CODES["terminated"]))
-        return int(run(flags))
+        _prepare_process(saves_first=chosen == "peer")
+        return int(resolve_name(run)(flags))
     except SwarmpulseError as error:
         print(f"swarmpulse: {error}", file=sys.stderr)
         return error.exit_code
     except KeyboardInterrupt:
-        return EXIT_CODES["interrupted"]
+        return 128 + signal.SIGINT
     except BrokenPipeError:  # as with `| head`; without this, Python complains again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+
+
+def _prepare_process(*, saves_first: bool) -> None:
+    from swarmpulse.swarm.logs import setup_command_logging
+
+    setup_command_logging()
+    if not saves_first:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -14,24 +13,15 @@ from rich.table import Table
 from rich.text import Text
 
 from swarmpulse.peers.cli.flags import as_flag
-from swarmpulse.peers.coordinator.books import Books
+from swarmpulse.peers.coordinator.books import Books, BooksOptions
 from swarmpulse.peers.coordinator.options import ExtendOptions, InviteOptions, StepOption
 from swarmpulse.peers.coordinator.steering import delivering, steer
-from swarmpulse.schemas.base import RunId
 from swarmpulse.swarm.addresses import join_line
 from swarmpulse.swarm.core.durations import format_duration
 from swarmpulse.swarm.errors import ConfigError
-from swarmpulse.swarm.options import Options, Seconds, UserPath
+from swarmpulse.swarm.options import Seconds
 
 _SPARE_ADDRESSES = 3
-
-
-class BooksOptions(Options):
-    state_dir: UserPath | None = Field(None, description="the coordinator's state folder")
-    run_id: RunId | None = Field(None, description="the run, if its state is in the default place")
-
-    def open(self) -> closing[Books]:
-        return closing(Books(self.state_dir, self.run_id))
 
 
 class DecisionOptions(BooksOptions):
@@ -78,7 +68,7 @@ def extend(flags: dict[str, Any]) -> int:
     return 0
 
 
-def plain_decision(order: Callable[..., None], flags: dict[str, Any]) -> int:
+def _plain_decision(order: Callable[..., None], flags: dict[str, Any]) -> int:
     return _decide(DecisionOptions.parse(flags, as_flag), order)
 
 
@@ -89,7 +79,7 @@ def _decide(options: DecisionOptions, order: Callable[..., None]) -> int:
     return 0
 
 
-def change_list(order: Callable[..., object], flags: dict[str, Any]) -> int:
+def _change_list(order: Callable[..., object], flags: dict[str, Any]) -> int:
     options = ListOptions.parse(flags, as_flag)
     with options.open() as books:
         before = books.database.orders().spec
@@ -119,7 +109,7 @@ def invite(flags: dict[str, Any]) -> int:
 def invitations(flags: dict[str, Any]) -> int:
     with BooksOptions.parse(flags, as_flag).open() as books:
         spec, grants = books.database.orders().spec, books.database.invitations()
-        ledger, _ = books.database.last_turn()
+        ledger = books.database.ledger()
     assert spec is not None
     used = [each.grant.id for account in ledger if (each := account.latest.report.admission)]
     table = Table("name", "id", "role", "state", "peers", box=box.SIMPLE_HEAD, pad_edge=False)
@@ -136,3 +126,7 @@ def invitations(flags: dict[str, Any]) -> int:
         )
     Console().print(table if grants else "No invitation has been made.")
     return 0
+
+
+pause, resume, checkpoint = (partial(_plain_decision, each) for each in (Books.pause, Books.resume, Books.checkpoint))
+ban, revoke, standby = (partial(_change_list, each) for each in (Books.ban, Books.revoke, Books.add_standby))

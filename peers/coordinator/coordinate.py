@@ -1,6 +1,6 @@
 from collections.abc import Mapping, Sequence
 from os import PathLike
-from typing import Any
+from typing import Any, Literal
 
 from swarmpulse.peers.coordinator.coordinator import Coordinator
 from swarmpulse.peers.coordinator.options import load_options
@@ -25,6 +25,10 @@ def coordinate(
     ack_timeout: Duration | None = None,
     checkpoint_every: int | None = None,
     max_speed_ratio: float | None = None,
+    dashboard: str | Literal[False] | None = None,
+    tensorboard_dir: str | PathLike[str] | None = None,
+    wandb_project: str | None = None,
+    webhook: str | None = None,
     invite_only: bool | None = None,
     standby: bool | None = None,
     invitation: str | PathLike[str] | None = None,

@@ -9,12 +9,15 @@ from typing import Self
 from loguru import logger
 
 from swarmpulse.peers.coordinator.announcer import Announcer
-from swarmpulse.peers.coordinator.books import last_status
+from swarmpulse.peers.coordinator.books import refold
 from swarmpulse.peers.coordinator.colleagues import Colleagues
 from swarmpulse.peers.coordinator.founding import take_seat
 from swarmpulse.peers.coordinator.keeper import Keeper
 from swarmpulse.peers.coordinator.options import CoordinatorOptions
 from swarmpulse.peers.coordinator.organiser import Organiser
+from swarmpulse.peers.coordinator.recorder import Recorder
+from swarmpulse.peers.dashboard.host import DashboardHost
+from swarmpulse.peers.dashboard.listening import OFF, listen
 from swarmpulse.schemas.ledger import Launch
 from swarmpulse.schemas.status import RunStatus
 from swarmpulse.swarm.census import Census
@@ -47,9 +50,12 @@ class Coordinator(Organiser):
         self._unsaved: dict[tuple[str, str], Launch] = {}
         self._roll_call: RollCall | None = None
         self._summary_at = -float("inf")
+        if options.dashboard not in (None, OFF):
+            listen(options.dashboard).close()  # before a run is created, and its time limit starts
         with ExitStack() as stack:
             self._open(stack)
             self.join_line: str = "" if standing_in else self._tell_how_to_join()
+            self.dashboard_url: str | None = None if standing_in else self._serve_dashboard(stack)
             self._turns, self._announcements = Worker("refresh", self._turn), Worker("announcer", self._announce)
             stack.callback(self._sign_off)
             for worker in self._turns, self._announcements:
@@ -72,18 +78,30 @@ class Coordinator(Organiser):
             self._announcer.repeat_soon()
         self._colleagues = stack.enter_context(closing(Colleagues(seat)))
         self._colleagues.meet(self._spec())
-        self._keeper = stack.enter_context(closing(Keeper(seat)))
-        self._ledger, self._status = last_status(seat.database, self._orders())
+        outlets = self._options.open_outlets(self._spec(), self.state_dir)
+        self._recorder = Recorder(seat.database, [stack.enter_context(closing(each)) for each in outlets])
+        self._keeper = stack.enter_context(closing(Keeper(seat, self._recorder)))
+        self._ledger, orders = seat.database.ledger(), self._orders()
+        self._status = with_orders(refold(self._ledger, seat.database.last_status(), orders), orders, time.time())
         self._census = Census(seat.node, seat.run, self._spec(), self._ledger)
         stack.callback(Upkeep(seat.node, seat.folder, self._announcer.repeat_soon).close)
         verb = "Resumed" if seat.resumed else "Started" if seat.owns else "Joined"
         role = "coordinator" if seat.owns else "standby"
         logger.info("{} run {} as {} {}. Its state is in {}.", verb, self.run_id, role, self.id, self.state_dir)
+        if not self._standing_in:
+            self._recorder.note("coordinator", f"the {role} {verb.lower()} the run")
 
     def _tell_how_to_join(self) -> str:
         line = announce(self._node, use_ipfs=self._options.use_ipfs)
         self._folder.remember(join_line=line)
         return line
+
+    def _serve_dashboard(self, stack: ExitStack) -> str | None:
+        if self._options.dashboard == OFF:
+            return None
+        self._dashboard = stack.enter_context(closing(DashboardHost(self._options.dashboard, self.state_dir)))
+        logger.info("The dashboard is at {}", self._dashboard.url)
+        return self._dashboard.url
 
     def status(self) -> RunStatus:
         """The figures of the last refresh."""
@@ -117,13 +135,15 @@ class Coordinator(Organiser):
     def _turn(self) -> float:
         began, before, spec = time.monotonic(), self._status, self._spec()
         self._colleagues.meet(spec)
-        self._note(list(filter(None, map(self._ledger.merge, self._colleagues.launches()))))
+        self._note(self._ledger.merge_all(self._colleagues.launches()))
         status, changed = self._census.take(before, self._orders())
         self._note(changed)
         in_charge = self._colleagues.may_decide(spec)
         orders = self._apply_policy(status) if in_charge and not self._standing_in else self._orders()
         self._status = with_orders(status, orders, status.updated_at)
-        self._database.save_turn(self._unsaved.values(), self._status)
+        with self._database.writing():
+            self._database.save_turn(self._unsaved.values(), self._status)
+            self._recorder.record(before, self._status, orders, self._policy.idle)
         self._unsaved.clear()
         if not self._standing_in:
             self._colleagues.note_turn(spec)

@@ -34,6 +34,11 @@ CREATE TABLE launches (
     UNIQUE (peer, launch)
 );
 CREATE TABLE invitations (id TEXT PRIMARY KEY, issued_at REAL NOT NULL, public_half TEXT NOT NULL);
+CREATE TABLE history (
+    time REAL PRIMARY KEY, step INTEGER, loss REAL, eval_loss REAL, samples_per_second REAL, tokens_per_second REAL,
+    active_peers INTEGER NOT NULL, samples_total INTEGER NOT NULL, tokens_total INTEGER
+) WITHOUT ROWID;
+CREATE TABLE events (row INTEGER PRIMARY KEY, time REAL NOT NULL, kind TEXT NOT NULL, text TEXT NOT NULL);
 CREATE TABLE latest (name TEXT PRIMARY KEY, value NOT NULL);
 PRAGMA user_version = {FORMAT};
 COMMIT;
@@ -49,12 +54,17 @@ class Database:
         with self._explained():
             with contextlib.suppress(OSError):  # SQLite would make it readable for all, and explains any failure
                 os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
-            self._db = sqlite3.connect(self._path, timeout=30, isolation_level=None, check_same_thread=False)
+            self._db = sqlite3.connect(self._uri(), uri=True, timeout=30, isolation_level=None, check_same_thread=False)
             try:
                 self._prepare()
             except BaseException:
                 self._db.close()
                 raise
+
+    def _uri(self) -> str:
+        """To read a database in WAL mode, SQLite wants to create files beside it. An archived folder allows none."""
+        archived = not os.access(self._path.parent, os.W_OK) and not Path(f"{self._path}-wal").exists()
+        return self._path.absolute().as_uri() + "?mode=ro&immutable=1" * archived
 
     def _prepare(self) -> None:
         (found,) = self._db.execute("PRAGMA user_version").fetchone()
@@ -69,6 +79,10 @@ class Database:
         with self._lock:
             self._db.close()
 
+    def reading(self) -> contextlib.AbstractContextManager[None]:
+        """All that is read under it is from one moment. It holds up no writer."""
+        return self._transaction()
+
     def writing(self) -> contextlib.AbstractContextManager[None]:
         """Under this lock, what is read stays true until what follows from it is written, all of it or none."""
         return self._transaction("IMMEDIATE")
@@ -76,6 +90,10 @@ class Database:
     def query(self, sql: str, values: Sequence[object] = ()) -> list[Any]:
         with self._transaction():
             return self._db.execute(sql, values).fetchall()
+
+    def write(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
+        with self.writing():
+            self._db.executemany(sql, rows)
 
     def edition(self) -> int:
         """It rises with every spec and every decision."""
@@ -89,11 +107,10 @@ class Database:
                 self._orders = edition, Orders(spec).with_decisions(self.decisions())
             return self._orders[1]
 
-    def specs(self) -> list[RunSpec]:
-        with self._transaction():
-            return [
-                RunSpec.model_validate_json(spec) for (spec,) in self.query("SELECT spec FROM specs ORDER BY revision")
-            ]
+    def changes(self) -> list[tuple[float, str]]:
+        """When each later revision of the spec was made, and why."""
+        fields = "json_extract(spec, '$.revised_at'), json_extract(spec, '$.change')"
+        return self.query(f"SELECT {fields} FROM specs WHERE revision > 1 ORDER BY revision")
 
     def decisions(self) -> list[Decision]:
         with self._transaction():
@@ -140,12 +157,20 @@ class Database:
             self._db.executemany("REPLACE INTO launches (peer, launch, entry) VALUES (?, ?, ?)", rows)
             self.note("status", status.model_dump_json(exclude={"peers"}))
 
-    def last_turn(self) -> tuple[Ledger, RunStatus | None]:
-        """The status comes without its peers: they follow from the ledger."""
+    def last_status(self) -> RunStatus | None:
+        """It comes without its peers: they follow from the ledger."""
         with self._transaction():
-            ledger = Ledger(Launch.model_validate_json(entry) for (entry,) in self.query("SELECT entry FROM launches"))
             status = self.noted("status")
-            return ledger, status and RunStatus.model_validate_json(status)
+            return status and RunStatus.model_validate_json(status)
+
+    def launches_after(self, row: int) -> tuple[list[Launch], int]:
+        """Those that have changed since that row, and the last row."""
+        with self._transaction():
+            rows = self.query("SELECT row, entry FROM launches WHERE row > ? ORDER BY row", (row,))
+            return [Launch.model_validate_json(entry) for _, entry in rows], rows[-1][0] if rows else row
+
+    def ledger(self) -> Ledger:
+        return Ledger(self.launches_after(0)[0])
 
     def page_after(self, mark: Bookmark) -> Page:
         """A launch that changes gets a new row, so the rows after a bookmark are all that its reader lacks."""

@@ -83,7 +83,7 @@ def _open_run(options: CoordinatorOptions, stack: ExitStack) -> tuple[StateFolde
             raise other_run_in(path, old.run_id)
         _keep_identity(folder, options)
     spec = _draft(options, database)
-    if old is not None and spec.task != old.task and any(each.samples for each in database.last_turn()[0]):
+    if old is not None and spec.task != old.task and any(each.samples for each in database.ledger()):
         raise ConfigError(
             f"The task differs from the one that the run in {path} has been trained on. "
             "Restore it, or start a new run with another --run_id and --state_dir."

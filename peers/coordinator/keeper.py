@@ -14,6 +14,7 @@ import psutil
 from loguru import logger
 
 from swarmpulse.peers.coordinator.founding import Seat
+from swarmpulse.peers.coordinator.recorder import Recorder
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import RunStatus
 from swarmpulse.schemas.stored import CHECKPOINT_INFO_FILE, CheckpointInfo
@@ -38,7 +39,8 @@ _IDLE = 3600.0
 
 
 class Keeper:
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, seat: Seat, recorder: Recorder) -> None:
+        self._recorder = recorder
         self._seat, self.folder = seat, seat.folder.path / "checkpoints"
         self._job: tuple[RunSpec, list[Source]] | None = None
         self._visitor: Node | None = None
@@ -92,7 +94,8 @@ class Keeper:
         problems = []
         for source in candidates:
             try:
-                logger.info("Kept the model in {}", self._download(spec, source))
+                logger.info("Kept the model in {}", copy := self._download(spec, source))
+                self._recorder.note("model", f"kept the model of step {_step_of(copy):,}")
                 return True
             except (SwarmpulseError, OSError) as error:
                 problems.append(f"{source.peer_id}: {gist(error)}")

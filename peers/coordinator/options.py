@@ -10,9 +10,12 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, StringConstraints
 
-from swarmpulse.schemas.base import MAX_COUNT, Number, printable
+from swarmpulse.peers.dashboard.listening import Endpoint
+from swarmpulse.peers.sinks.options import SinkOptions
+from swarmpulse.schemas.base import MAX_COUNT, Number
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.task import Task
+from swarmpulse.schemas.text import printable
 from swarmpulse.swarm.core.durations import format_duration
 from swarmpulse.swarm.core.time_limit import default_pre_terminate_time
 from swarmpulse.swarm.errors import ConfigError
@@ -37,7 +40,7 @@ Target = Annotated[int, Field(ge=1, le=MAX_COUNT), BeforeValidator(_scientific)]
 Period = Annotated[Seconds, Field(ge=0.05, le=300)]
 
 
-class CoordinatorOptions(NodeOptions):
+class CoordinatorOptions(SinkOptions, NodeOptions):
     config: UserPath | None = Field(None, description="a TOML file with these settings and the [task]")
     max_steps: Target | None = Field(None, description="stop at this global step")
     max_samples: Target | None = Field(None, description="stop at this many samples, over all peers")
@@ -63,6 +66,7 @@ class CoordinatorOptions(NodeOptions):
     )
     invite_only: bool | None = Field(None, description="admit only peers with an invitation; fixed for the whole run")
     standby: bool = Field(False, description="stand by for the run at --initial_peers, to carry on if its owner fails")
+    dashboard: Endpoint | None = Field(None, description="where to serve it, or off (default: 127.0.0.1:8765)")
     keep_serving: bool = Field(False, description="stay up after the run has ended")
     task: Task | None = None
 
@@ -110,7 +114,7 @@ def load_options(given: Mapping[str, Any], name_of: Callable[[str], str] = str) 
         raise ConfigError(
             printable(f"{path} is not valid TOML: {error}.{line} Text and durations need quotes.")
         ) from None
-    for key in ("state_dir", "identity_path"):
+    for key in ("state_dir", "identity_path", "tensorboard_dir"):
         if isinstance(from_file.get(key), str):
             from_file[key] = path.parent / os.path.expanduser(from_file[key])
     return CoordinatorOptions.parse(

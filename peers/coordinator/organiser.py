@@ -9,10 +9,10 @@ from loguru import logger
 from swarmpulse.peers.coordinator.database import Database
 from swarmpulse.peers.coordinator.options import ExtendOptions, InviteOptions, StepOption
 from swarmpulse.peers.coordinator.roster import find_invitations, find_peer, find_signer
-from swarmpulse.schemas.base import printable
 from swarmpulse.schemas.decision import Action
 from swarmpulse.schemas.spec import MAX_BANS, MAX_REVOKED, MAX_STANDBYS, RunSpec
 from swarmpulse.schemas.status import RunStatus
+from swarmpulse.schemas.text import printable
 from swarmpulse.swarm.admission import Invitation
 from swarmpulse.swarm.core.extension import extended
 from swarmpulse.swarm.core.orders import Orders
@@ -99,7 +99,7 @@ class Organiser(ABC):
     def ban(self, peer: str, reason: str | None = None, *, undo: bool = False) -> str:
         """Take the peer with this ID or name out of all figures, or put it back. Returns its ID."""
         self._own_key("ban")
-        peer_id, name = find_peer(self._database.last_turn()[0], peer, among=self._spec().banned if undo else None)
+        peer_id, name = find_peer(self._database.ledger(), peer, among=self._spec().banned if undo else None)
         self._change_list("banned", [peer_id], undo, f"{'unbanned' if undo else 'banned'} {name}", reason)
         return peer_id
 

@@ -3,7 +3,8 @@
 from pydantic import TypeAdapter, ValidationError
 
 from swarmpulse.schemas.admission import Grant
-from swarmpulse.schemas.base import PeerId, printable
+from swarmpulse.schemas.base import PeerId
+from swarmpulse.schemas.text import printable
 from swarmpulse.swarm.addresses import peer_id_in
 from swarmpulse.swarm.core.ledger import Ledger
 from swarmpulse.swarm.errors import ConfigError

@@ -11,7 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from swarmpulse.schemas.status import PeerStatus, RunStatus
+from swarmpulse.schemas.status import RunStatus
 from swarmpulse.swarm.core.durations import format_duration
 
 _UNKNOWN = "-"
@@ -102,7 +102,7 @@ def _peer_table(status: RunStatus, max_rows: int) -> Table:
         table.add_column(heading, justify="right")
     for peer in status.peers[:max_rows]:
         table.add_row(
-            Text(label(peer)),
+            Text(peer.label),
             Text(
                 " ".join([peer.state, *([f"({peer.pause_reason})"] if peer.pause_reason else []), *peer.flags]),
                 "yellow" if peer.flags else _STYLES.get(peer.state, ""),
@@ -114,10 +114,6 @@ def _peer_table(status: RunStatus, max_rows: int) -> Table:
             f"{peer.samples_total / status.samples_total:.0%}" if status.samples_total else _UNKNOWN,
         )
     return table
-
-
-def label(peer: PeerStatus) -> str:
-    return peer.name or f"...{peer.id[-8:]}"
 
 
 @contextmanager

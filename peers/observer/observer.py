@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from pydantic import Field
-
+from swarmpulse.peers.observer.options import ObserverOptions
 from swarmpulse.schemas.calls import Offer
 from swarmpulse.schemas.status import RunStatus, Summary
 from swarmpulse.swarm.census import Census
@@ -16,15 +15,10 @@ from swarmpulse.swarm.core.progress import with_orders
 from swarmpulse.swarm.discovery import discover
 from swarmpulse.swarm.entry import enter, start_visitor_node
 from swarmpulse.swarm.follower import Follower, keys_of
-from swarmpulse.swarm.options import NetworkOptions, OwnerId
 from swarmpulse.swarm.records import Kind, Rejected
 
 if TYPE_CHECKING:
     from swarmpulse.swarm.hive.node import Node
-
-
-class ObserverOptions(NetworkOptions):
-    coordinator: OwnerId | None = Field(None, description="the ID of the run's coordinator")
 
 
 class Observer:

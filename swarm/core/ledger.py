@@ -73,8 +73,7 @@ class Ledger:
         self._accounts: dict[str, Account] = {}
         self.stock_ids: set[str] = set()
         """Signers of stock records who are our own peers, and are counted as those."""
-        for launch in sorted(launches, key=lambda launch: launch.heard_at):
-            self._enter(launch)
+        self.merge_all(launches)
 
     def __iter__(self) -> Iterator[Account]:
         return (account for peer_id, account in self._accounts.items() if peer_id not in self.stock_ids)
@@ -107,6 +106,9 @@ class Ledger:
         }
         merged = newer.model_copy(update=evidence)
         return None if merged == known else self._enter(merged)
+
+    def merge_all(self, launches: Iterable[Launch]) -> list[Launch]:
+        return list(filter(None, map(self.merge, sorted(launches, key=lambda launch: launch.heard_at))))
 
     def _known(self, peer_id: str, report: Report) -> Launch | None:
         account = self._accounts.get(peer_id)

@@ -25,7 +25,8 @@ class Policy:
         self._loss_read_at = -math.inf
         self._work_at_loss_reading: tuple[int, int | None] | None = None
         self._last: RunStatus | None = None
-        self._idle = 0.0
+        self.idle = 0.0
+        """For how long we have seen the run make no progress."""
         self._term = 0
         self._work_at_opening: tuple[int, int | None] | None = None
 
@@ -48,7 +49,7 @@ class Policy:
             return "timeout", TIME_LIMIT_REASON
         if reason := _most_diverged(status, orders.opened_at):
             return "diverged", reason
-        if spec.stall_timeout is not None and self._idle >= spec.stall_timeout:
+        if spec.stall_timeout is not None and self.idle >= spec.stall_timeout:
             return "stalled", f"stalled: no progress for {format_duration(spec.stall_timeout)}"
         return None
 
@@ -77,10 +78,10 @@ class Policy:
         if self._term != spec.term:
             self._term, self._work_at_opening = spec.term, work if spec.term and not status.active_peers else None
         if last is None or excused or status.step is None or work != _work(last) or work == self._work_at_opening:
-            self._idle = 0.0
+            self.idle = 0.0
         elif status.complete:
             gap = status.updated_at - last.updated_at
-            self._idle = 0.0 if gap > spec.longest_turn else self._idle + max(0.0, gap)
+            self.idle = 0.0 if gap > spec.longest_turn else self.idle + max(0.0, gap)
 
 
 def _work(status: RunStatus) -> tuple[int, int | None]:

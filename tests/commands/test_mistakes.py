@@ -17,8 +17,7 @@ RUN = "coordinator --run_id r --host_maddrs /ip4/127.0.0.1/tcp/0"
 @pytest.fixture
 def refusal(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("swarmpulse.peers.cli.main.setup_command_logging", lambda: None)
-    monkeypatch.setattr("swarmpulse.peers.cli.main.signal.signal", lambda *_: None)
+    monkeypatch.setattr("swarmpulse.peers.cli.main._prepare_process", lambda saves_first: None)
 
     def refusal(*arguments):
         before = set(tmp_path.iterdir())
@@ -61,6 +60,10 @@ def refusal(capsys, tmp_path, monkeypatch):
         (f"peer --initial_peers {ADDRESS} --coordinator me", "not a coordinator's ID"),
         (f"peer --initial_peers {ADDRESS} --data missing.txt", "is not a file"),
         (f"peer --initial_peers {ADDRESS} --device tpu9", "--device 'tpu9' cannot be used"),
+        (f"{RUN} --dashboard everywhere", "is not HOST:PORT"),
+        (f"{RUN} --dashboard 203.0.113.5:8765", "no address of this machine"),
+        (f"{RUN} --webhook hooks.example.invalid/secret", "--webhook: it is not a URL"),
+        ("export --format xlsx", "'csv' or 'jsonl'"),
         ("status", "Which run?"),
         ("status --state_dir nowhere", "There is no run in"),
         ("stop --state_dir nowhere", "There is no run in"),
@@ -149,4 +152,4 @@ def test_quick_commands_do_not_import_torch(machine, coordinate, command):
     process = machine.python("-X", "importtime", "-m", "swarmpulse", *command.split())
     assert process.wait() == (2 if command.endswith(" x") else 0)
     imported = {line.split("|")[-1].strip() for line in process.err.splitlines()}
-    assert "pydantic" in imported and "torch" not in imported
+    assert "argparse" in imported and "torch" not in imported

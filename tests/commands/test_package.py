@@ -21,7 +21,11 @@ def source_files():
     files |= {
         path.relative_to(ROOT / "src/swarmpulse") for path in (ROOT / "src/swarmpulse").iterdir() if path.is_file()
     }
-    return {f"swarmpulse/{path}" for path in files if "__pycache__" not in path.parts and path.suffix}
+    return {
+        f"swarmpulse/{path}"
+        for path in files
+        if "__pycache__" not in path.parts and (path.suffix or path.name == "LICENSE")
+    }
 
 
 @pytest.fixture(scope="module")

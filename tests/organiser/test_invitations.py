@@ -10,7 +10,8 @@ from strangers import store
 
 import swarmpulse
 from support import LOOPBACK, make_report, make_spec, wait_until
-from swarmpulse.peers.observer.observer import ObserverOptions, observe
+from swarmpulse.peers.observer.observer import observe
+from swarmpulse.peers.observer.options import ObserverOptions
 from swarmpulse.swarm.admission import Door, Invitation
 from swarmpulse.swarm.identity import Identity
 from swarmpulse.swarm.publisher import seal_report

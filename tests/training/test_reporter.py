@@ -44,10 +44,10 @@ def test_a_gpu_tensor_is_read_only_once_it_has_arrived(monkeypatch):
     reporter = Reporter(tally, None)
     monkeypatch.setattr(torch.accelerator, "current_stream", lambda device: gpu)
     tally.add(Batch.capture(1, GpuTensor(2.5), 8, GpuTensor(512), now=0))
-    assert reporter.compose("training", None, periodic=True, sent_at=0.0).metrics is None
+    assert reporter.compose("training", None, None, periodic=True, sent_at=0.0).metrics is None
     assert not gpu.done
     gpu.done = True
-    report = reporter.compose("training", None, periodic=True, sent_at=0.0)
+    report = reporter.compose("training", None, None, periodic=True, sent_at=0.0)
     assert (report.metrics.loss, report.samples_total, report.tokens_total) == (2.5, 8, 512)
 
 

@@ -31,7 +31,7 @@ def test_addresses_are_found_in_a_log_a_chat_or_a_config(pasted):
 
 
 def test_a_pasted_pin_is_not_dropped_silently():
-    with pytest.raises(swarmpulse.ConfigError, match="Give --run_id and --coordinator on their own"):
+    with pytest.raises(swarmpulse.ConfigError, match="Give --coordinator separately"):
         PeerOptions.parse({"initial_peers": f"{A} --coordinator {peer_id(3)}"})
 
 

@@ -1,6 +1,7 @@
 """Heat, battery, hours and memory. The hardware is faked, and nothing else."""
 
 import os
+import random
 import sys
 import threading
 import time
@@ -155,7 +156,8 @@ def test_mixed_precision_follows_the_gpu(monkeypatch, capability, precision):
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-def test_out_of_memory_halves_the_batch_and_mixed_precision_trains(coordinate, join, log, precision):
+def test_out_of_memory_halves_the_batch_and_mixed_precision_trains(coordinate, join, log, precision, monkeypatch):
+    monkeypatch.setattr("swarmpulse.peers.training.trainer.random", SimpleNamespace(Random=lambda: random.Random(0)))
     coordinator = coordinate(task={"sequence_length": 8, "target_batch_size": 16}, max_steps=6)
     peer = join(coordinator)
     options = TrainerOptions(

@@ -1,39 +1,21 @@
-"""What each command does. Each takes the flags that were given, and returns the exit code."""
+"""The commands that start a role. Each takes the flags that were given, and returns the exit code."""
 
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
 from typing import Any
-
-from pydantic import Field
-from rich.console import Console
 
 from swarmpulse.peers.bootstrap import BootstrapOptions, serve
 from swarmpulse.peers.cli.flags import as_flag
-from swarmpulse.peers.coordinator.books import Books
 from swarmpulse.peers.coordinator.coordinator import Coordinator
 from swarmpulse.peers.coordinator.options import load_options
 from swarmpulse.peers.demo import DemoOptions, run_demo
 from swarmpulse.peers.doctor import examine
 from swarmpulse.peers.guards.signals import exit_on_second_interrupt, interruptible
-from swarmpulse.peers.observer.display import panel, watching
-from swarmpulse.peers.observer.observer import ObserverOptions, observe
+from swarmpulse.peers.observer.display import watching
 from swarmpulse.peers.peer.peer import Peer
 from swarmpulse.peers.training.options import TrainerOptions
-from swarmpulse.schemas.status import RunStatus
 from swarmpulse.swarm.errors import ConfigError
 
-_TABLE_ROWS = 50
 _WATCH_PERIOD = 1.0
-
-
-class StatusOptions(ObserverOptions):
-    as_json: bool = False
-    watch: bool = Field(False, description="keep showing it until the run ends")
-
-    @staticmethod
-    def _is_local(given: Mapping[str, Any]) -> bool:
-        return "state_dir" in given
 
 
 def demo(flags: dict[str, Any]) -> int:
@@ -83,33 +65,3 @@ def doctor(flags: dict[str, Any]) -> int:
 def bootstrap(flags: dict[str, Any]) -> int:
     serve(BootstrapOptions.parse(flags, as_flag))
     return 0
-
-
-def status(flags: dict[str, Any]) -> int:
-    options = StatusOptions.parse(flags, as_flag)
-    if options.initial_peers and options.state_dir:
-        raise ConfigError("Give either --state_dir, to read the coordinator's folder, or --initial_peers, not both.")
-    with ExitStack() as stack:
-        look: Callable[[], RunStatus]
-        if options.initial_peers:
-            look = stack.enter_context(observe(options)).status
-        else:
-            look = stack.enter_context(closing(Books(options.state_dir, options.run_id))).status
-        show: Callable[[RunStatus], None] = _print_json if options.as_json else _print_table
-        if options.watch and not options.as_json:
-            show = stack.enter_context(watching())
-        show(current := look())
-        while options.watch and (
-            current.state in ("running", "paused") or (current.active_peers and current.coordinator_alive)
-        ):
-            time.sleep(_WATCH_PERIOD)
-            show(current := look())
-    return 0
-
-
-def _print_json(current: RunStatus) -> None:
-    print(current.model_dump_json(), flush=True)
-
-
-def _print_table(current: RunStatus) -> None:
-    Console().print(panel(current, _TABLE_ROWS))

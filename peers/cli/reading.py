@@ -1,0 +1,98 @@
+"""The commands that only look at a run. Each takes the flags that were given, and returns the exit code."""
+
+import io
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from typing import Any
+
+from pydantic import Field
+
+from swarmpulse.peers.cli.flags import as_flag
+from swarmpulse.peers.coordinator.books import Books, BooksOptions
+from swarmpulse.peers.coordinator.export import Format, Table, export
+from swarmpulse.peers.dashboard.listening import OFF, Endpoint, endpoint_of, listen, url_of
+from swarmpulse.peers.observer.options import ObserverOptions
+from swarmpulse.schemas.status import RunStatus
+from swarmpulse.swarm.errors import ConfigError
+
+_TABLE_ROWS = 50
+_WATCH_PERIOD = 1.0
+
+
+class StatusOptions(ObserverOptions):
+    as_json: bool = False
+    watch: bool = Field(False, description="keep showing it until the run ends")
+
+    @staticmethod
+    def _is_local(given: Mapping[str, Any]) -> bool:
+        return "state_dir" in given
+
+
+class ExportOptions(BooksOptions):
+    format: Format = Field("csv", description="csv (the default) or jsonl")
+    table: Table = Field("history", description="history (the default), peers or events")
+
+
+class DashboardOptions(BooksOptions):
+    dashboard: Endpoint | None = Field(None, description="where to serve it (default: 127.0.0.1:8765)")
+
+
+def export_table(flags: dict[str, Any]) -> int:
+    options = ExportOptions.parse(flags, as_flag)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    with options.open() as books:
+        export(books, options.table, options.format, sys.stdout)
+    return 0
+
+
+def dashboard(flags: dict[str, Any]) -> int:
+    from swarmpulse.peers.dashboard.app import serve
+
+    options = DashboardOptions.parse(flags, as_flag)
+    if options.dashboard == OFF:
+        raise ConfigError("--dashboard off leaves this command nothing to do. Give HOST:PORT.")
+    with options.open() as books, listen(options.dashboard) as listener:
+        print(f"The dashboard is at {url_of(endpoint_of(listener))}", flush=True)
+        serve(books, listener)
+    return 0
+
+
+def status(flags: dict[str, Any]) -> int:
+    options = StatusOptions.parse(flags, as_flag)
+    if options.initial_peers and options.state_dir:
+        raise ConfigError("Give either --state_dir, to read the coordinator's folder, or --initial_peers, not both.")
+    with ExitStack() as stack:
+        look: Callable[[], RunStatus]
+        if options.initial_peers:
+            from swarmpulse.peers.observer.observer import observe
+
+            look = stack.enter_context(observe(options)).status
+        else:
+            look = stack.enter_context(closing(Books(options.state_dir, options.run_id))).status
+        show: Callable[[RunStatus], None] = _print_json if options.as_json else _print_table
+        if options.watch and not options.as_json:
+            from swarmpulse.peers.observer.display import watching
+
+            show = stack.enter_context(watching())
+        show(current := look())
+        while options.watch and (
+            current.state in ("running", "paused") or (current.active_peers and current.coordinator_alive)
+        ):
+            time.sleep(_WATCH_PERIOD)
+            show(current := look())
+    return 0
+
+
+def _print_json(current: RunStatus) -> None:
+    print(current.model_dump_json(), flush=True)
+
+
+def _print_table(current: RunStatus) -> None:
+    from rich.console import Console
+
+    from swarmpulse.peers.observer.display import panel
+
+    Console().print(panel(current, _TABLE_ROWS))

@@ -1,0 +1,44 @@
+"""A run's tables as CSV or JSON Lines."""
+
+import csv
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, TextIO
+
+from swarmpulse.peers.coordinator.books import Books
+from swarmpulse.peers.coordinator.journal import Journal
+from swarmpulse.schemas.history import Event, Point
+from swarmpulse.schemas.status import PeerStatus
+
+Table = Literal["history", "peers", "events"]
+Format = Literal["csv", "jsonl"]
+
+_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+
+
+def export(books: Books, table: Table, form: Format, out: TextIO) -> None:
+    columns, rows = _read(books, table)
+    if form == "jsonl":
+        for row in rows:
+            out.write(json.dumps(dict(zip(columns, row, strict=True)), ensure_ascii=False) + "\n")
+        return
+    out.write(",".join(columns) + "\n")
+    # All text is quoted, since some spreadsheets also split at semicolons.
+    writer = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerows([_cell(value) for value in row] for row in rows)
+
+
+def _read(books: Books, table: Table) -> tuple[Sequence[str], Iterable[Sequence[Any]]]:
+    if table == "history":
+        return Point._fields, Journal(books.database).points()
+    if table == "events":
+        return list(Event.model_fields), (list(each.model_dump().values()) for each in Journal(books.database).events())
+    ranked = enumerate(books.status().peers, 1)
+    return ["rank", *PeerStatus.model_fields], ([rank, *peer.model_dump().values()] for rank, peer in ranked)
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, list):
+        return " ".join(value)
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value

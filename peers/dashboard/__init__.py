@@ -1,0 +1,1 @@
+"""A read-only view of a state folder, for people and for machines."""

@@ -1,0 +1,64 @@
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field
+
+from swarmpulse.peers.sinks.outlet import Outlet, Sink
+from swarmpulse.schemas.spec import RunSpec
+from swarmpulse.swarm.options import Options, UserPath
+
+
+def _needs(module: str, extra: str, value: object) -> object:
+    if find_spec(module) is None:
+        raise ValueError(f'it needs {module}. In a clone of swarmpulse, run: pip install ".[{extra}]"')
+    return value
+
+
+def _check_url(url: str) -> str:
+    """The error does not quote it: whoever has a webhook's URL can post there."""
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not (usable and url.isascii() and url.isprintable() and " " not in url):
+        raise ValueError("it is not a URL. Copy the whole one, like https://hooks.slack.com/services/...")
+    return url
+
+
+class SinkOptions(Options):
+    tensorboard_dir: Annotated[UserPath, AfterValidator(partial(_needs, "tensorboardX", "tensorboard"))] | None = Field(
+        None, description="write TensorBoard logs to this folder"
+    )
+    wandb_project: Annotated[str, AfterValidator(partial(_needs, "wandb", "wandb"))] | None = Field(
+        None, description="log to this Weights & Biases project"
+    )
+    webhook: Annotated[str, AfterValidator(_check_url)] | None = Field(
+        None, repr=False, description="a Slack or Discord URL to tell when the run ends, stalls or diverges"
+    )
+
+    def open_outlets(self, spec: RunSpec, folder: Path) -> list[Outlet]:
+        def tensorboard() -> Sink:
+            from swarmpulse.peers.sinks.tensorboard import TensorBoard
+
+            return TensorBoard(Path(self.tensorboard_dir or ""))
+
+        def wandb() -> Sink:
+            from swarmpulse.peers.sinks.wandb import WeightsAndBiases
+
+            return WeightsAndBiases(self.wandb_project or "", spec, folder)
+
+        def webhook() -> Sink:
+            from swarmpulse.peers.sinks.webhook import Webhook
+
+            return Webhook(self.webhook or "")
+
+        wanted = [
+            ("TensorBoard", self.tensorboard_dir, tensorboard),
+            ("Weights & Biases", self.wandb_project, wandb),
+            ("The webhook", self.webhook, webhook),
+        ]
+        return [Outlet(name, open_sink) for name, setting, open_sink in wanted if setting]

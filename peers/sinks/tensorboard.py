@@ -1,0 +1,31 @@
+import time
+from pathlib import Path
+
+from tensorboardX import RecordWriter
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.summary_pb2 import Summary
+
+from swarmpulse.peers.sinks.outlet import Reading
+
+
+class TensorBoard:
+    """It writes in our own thread. `SummaryWriter` has another, which dies unheard on a full disk."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._file = RecordWriter(str(folder / f"events.out.tfevents.{time.time():.6f}.swarmpulse"))
+        self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
+
+    def log(self, reading: Reading) -> None:
+        if reading.status.step is not None:
+            values = [Summary.Value(tag=name, simple_value=value) for name, value in reading.figures().items()]
+            self._write(
+                Event(wall_time=reading.status.updated_at, step=reading.status.step, summary=Summary(value=values))
+            )
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _write(self, event: Event) -> None:
+        self._file.write(event.SerializeToString())
+        self._file.flush()
