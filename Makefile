@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint install
+.PHONY: demo test bench chaos lint install
 
 demo: $(VENV)/.installed
 	$(BIN)/swarmpulse demo
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest
+
+bench: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/run.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

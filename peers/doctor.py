@@ -13,7 +13,7 @@ from swarmpulse.peers.training.options import TrainerOptions
 from swarmpulse.schemas.calls import Offer
 from swarmpulse.schemas.text import printable
 from swarmpulse.swarm.addresses import peer_id_in
-from swarmpulse.swarm.core.ledger import CLOCK_TOLERANCE
+from swarmpulse.swarm.core.account import CLOCK_TOLERANCE
 from swarmpulse.swarm.discovery import discover
 from swarmpulse.swarm.entry import start_visitor_node
 from swarmpulse.swarm.errors import SwarmpulseError

@@ -10,17 +10,13 @@ MAX_COUNT = 10**18  # fits SQLite's integers
 MAX_MAGNITUDE = 1e30  # sums and weighted means of such numbers cannot overflow
 
 
+STRICT = ConfigDict(strict=True, extra="ignore", allow_inf_nan=False, ser_json_bytes="base64", val_json_bytes="base64")
+
+
 class Message(BaseModel):
     """Unknown fields are ignored, so that a newer writer may add some."""
 
-    model_config = ConfigDict(
-        frozen=True,
-        strict=True,
-        extra="ignore",
-        allow_inf_nan=False,
-        ser_json_bytes="base64",
-        val_json_bytes="base64",
-    )
+    model_config = STRICT | {"frozen": True}
 
 
 Count = Annotated[int, Field(ge=0, le=MAX_COUNT)]

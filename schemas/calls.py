@@ -12,6 +12,7 @@ HELLO = "swarmpulse/1/hello"
 WATCH = "swarmpulse/1/watch"
 DIAL_BACK = "swarmpulse/1/dial-back"
 STANDING = "swarmpulse/1/standing"
+CHANGES = "swarmpulse/1/changes"
 LEDGER = "swarmpulse/1/ledger"
 LAYOUT = "swarmpulse/1/layout"
 MAX_OFFERS = 16
@@ -60,11 +61,44 @@ class Watch(Request):
     """Asks for the records under these keys that expire later than the caller's copies, as soon as there are any."""
 
     known: Annotated[list[tuple[bytes, Timestamp]], Field(max_length=32)]
+    serves: bool = False
+    """The caller answers such calls too."""
+    insists: bool = False
+    """The nodes to which it was referred have no room."""
 
 
 class News(Message):
     records: Annotated[list[tuple[bytes, bytes]], Field(max_length=32)] = []
     """Pairs of key and signed record."""
+    ask_instead: Annotated[list[PeerId], Field(max_length=8)] | None = None
+    """The node has no room for the caller. These listen to it."""
+
+
+class Since(Request):
+    """Asks for the reports that came under each key after its mark."""
+
+    shelf: Token | None = None
+    """Drawn at each start of that node. With another one, the marks mean nothing."""
+    marks: Annotated[list[tuple[bytes, Count]], Field(max_length=32)]
+    have: bytes = b""
+    """The digests of reports to leave out, one after another."""
+
+
+class Shard(Message):
+    key: bytes
+    mark: Count
+    records: list[bytes]
+    more: bool = False
+    """The reply had no room for the rest."""
+    full: bool = False
+    """The node has lately turned a report away."""
+
+
+class Changes(Message):
+    """It is large, so it travels as MessagePack."""
+
+    shelf: Token
+    shards: Annotated[list[Shard], Field(max_length=32)]
 
 
 class Layout(Message):

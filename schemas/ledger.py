@@ -1,10 +1,11 @@
 """What a coordinator keeps about each peer, and shares with the run's other coordinators."""
 
+from dataclasses import dataclass
 from typing import Annotated
 
-from pydantic import Field, OnErrorOmit
+from pydantic import Field, OnErrorOmit, TypeAdapter, with_config
 
-from swarmpulse.schemas.base import Count, Message, PeerId, Rate, Timestamp, Token
+from swarmpulse.schemas.base import STRICT, Count, Message, PeerId, Rate, Timestamp, Token
 from swarmpulse.schemas.calls import Request
 from swarmpulse.schemas.decision import Decision
 from swarmpulse.schemas.report import Report
@@ -12,10 +13,12 @@ from swarmpulse.schemas.report import Report
 PAGE_SIZE = 500  # so many of the largest reports fit in one reply
 
 
-class Launch(Message):
+@with_config(STRICT)
+@dataclass(slots=True)
+class Launch:
     """The newest report from one start of a peer's process, and what the earlier ones showed.
 
-    The pairs are for samples and for tokens.
+    The pairs are for samples and for tokens. Every report makes one, so it is validated only when it is read in.
     """
 
     peer_id: PeerId
@@ -28,6 +31,9 @@ class Launch(Message):
     seen_rates: tuple[Rate, Rate] = (0.0, 0.0)
     """The steepest rise of its counters."""
     went_back: bool = False
+
+
+LAUNCH: TypeAdapter[Launch] = TypeAdapter(Launch)
 
 
 class Bookmark(Request):

@@ -22,6 +22,8 @@ from swarmpulse.schemas.task import Task
 
 DEFAULT_REPORT_PERIOD = 10.0
 DEFAULT_SPEED_RATIO = 200.0
+_REPORTS_PER_SECOND = 256  # 16 for each shard
+_LONGEST_PERIOD = 300.0
 MAX_STANDBYS, MAX_BANS, MAX_REVOKED = 4, 400, 500  # with the largest task, these fill one record
 
 
@@ -47,6 +49,8 @@ class RunSpec(Message):
     stall_timeout: Rate | None = None
     report_period: Period = DEFAULT_REPORT_PERIOD
     refresh_period: Period = 5.0
+    crowd: Count = 0
+    """For how many peers the load is spread out. It is 0 in a small swarm."""
     max_speed_ratio: Annotated[Rate, Field(ge=2)] = DEFAULT_SPEED_RATIO
     checkpoint_every: Positive | None = None
     invite_only: bool = False
@@ -65,6 +69,11 @@ class RunSpec(Message):
     def stop_time(self) -> float | None:
         """When training ends, which leaves `pre_terminate_time` for saving."""
         return None if self.deadline is None else self.deadline - self.pre_terminate_time
+
+    @property
+    def period(self) -> float:
+        """How often peers report, given their number."""
+        return max(self.report_period, min(self.crowd / _REPORTS_PER_SECOND, _LONGEST_PERIOD))
 
     @property
     def longest_turn(self) -> float:

@@ -1,14 +1,21 @@
 """The state of a run, as `swarmpulse status --json` prints it. What is unknown is None, never 0."""
 
+from dataclasses import dataclass, field
 from typing import Literal
 
-from swarmpulse.schemas.base import Label, Message, PeerId, RunId, Sentence, Token
+from pydantic import with_config
+
+from swarmpulse.schemas.base import STRICT, Label, Message, PeerId, RunId, Sentence, Token
 from swarmpulse.schemas.report import Ending, MetricName, PeerState
 
 RunState = Literal["running", "paused", "stopped", "timed_out"]
 
 
-class PeerStatus(Message):
+@with_config(STRICT)
+@dataclass(slots=True, kw_only=True)
+class PeerStatus:
+    """There is one for every peer in every status, so it is a plain dataclass. Do not change it: statuses share it."""
+
     id: PeerId
     name: Label | None = None
     state: PeerState | Literal["lost"]
@@ -25,7 +32,7 @@ class PeerStatus(Message):
     failed_rounds: int | None = None
     obeyed: int = 0
     saved: int = 0
-    flags: list[Label] = []
+    flags: list[Label] = field(default_factory=list)
 
     @property
     def label(self) -> str:
@@ -49,6 +56,7 @@ class RunStatus(Message):
     totals_estimated: bool = False
     progress: float | None = None
     eta_seconds: float | None = None
+    eta_range: tuple[float, float] | None = None
     deadline: float | None = None
     stop_at_step: int | None = None
     active_peers: int = 0

@@ -9,6 +9,7 @@ from loguru import logger
 from swarmpulse.schemas.calls import Offer
 from swarmpulse.schemas.decision import Decisions
 from swarmpulse.schemas.spec import RunSpec
+from swarmpulse.swarm.core.load import load_for
 from swarmpulse.swarm.core.orders import Orders
 from swarmpulse.swarm.identity import public_key_of
 from swarmpulse.swarm.records import Kind, Record, Rejected, key_for, report_keys
@@ -36,22 +37,26 @@ def order_keys(run: Offer, spec: RunSpec | None) -> list[bytes]:
     return keys_of(Kind.SPEC, run.run_id, signers[:1]) + keys_of(Kind.DECISION, run.run_id, signers)
 
 
-def adopt(node: "Node", run: Offer, spec: RunSpec | None) -> None:
-    summaries = keys_of(Kind.SUMMARY, run.run_id, coordinators(run, spec))
-    node.adopt(run, order_keys(run, spec) + summaries + report_keys(run.run_id))
+def adopt(node: "Node", run: Offer, spec: RunSpec | None, *, volunteer: bool = False) -> None:
+    found = coordinators(run, spec)
+    keys = order_keys(run, spec) + keys_of(Kind.SUMMARY, run.run_id, found) + report_keys(run.run_id)
+    node.adopt(run, keys, list(found.values()), load_for(spec, volunteer=volunteer))
     if spec is not None and spec.invite_only:
         node.revoke(spec.revoked)
 
 
 class Follower:
-    def __init__(self, node: "Node", run: Offer, on_change: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, node: "Node", run: Offer, on_change: Callable[[], None] = lambda: None, *, volunteer: bool = False
+    ) -> None:
+        self._volunteer = volunteer
         self.orders = Orders()
         self._node, self._run, self._on_change = node, run, on_change
         self._records: dict[bytes, Record] = {}
         self._changed = threading.Condition()
         self._worker = Worker("follower", self._turn)
         self._following: RunSpec | None = None
-        adopt(node, run, None)
+        adopt(node, run, None, volunteer=volunteer)
 
     @property
     def coordinators(self) -> dict[str, str]:
@@ -85,7 +90,7 @@ class Follower:
         return 0
 
     def _follow(self) -> None:
-        adopt(self._node, self._run, self.orders.spec)
+        adopt(self._node, self._run, self.orders.spec, volunteer=self._volunteer)
         self._node.follow(self._keys(), list(self.coordinators.values()))
         self._following = self.orders.spec
 

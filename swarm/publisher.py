@@ -13,7 +13,7 @@ from loguru import logger
 from swarmpulse.schemas.report import Report
 from swarmpulse.swarm.errors import NodeDown
 from swarmpulse.swarm.identity import Identity
-from swarmpulse.swarm.records import MAX_LIFETIME, Kind, Record, encode, seal
+from swarmpulse.swarm.records import MAX_LIFETIME, Kind, Record, seal
 from swarmpulse.swarm.worker import Worker
 
 if TYPE_CHECKING:
@@ -32,7 +32,8 @@ def seal_report(identity: Identity, run_id: str, report: Report, after: float = 
     """Replicas keep the later expiry, so it lies `after` the last one even when the clock has stepped back."""
     lifetime = GOODBYE_LIFETIME if report.state == "left" else LIFETIME
     expires_at = max(report.sent_at + lifetime, math.nextafter(after, math.inf))
-    return seal(identity, Kind.REPORT, run_id, encode(report), expires_at, slot=bytes.fromhex(report.launch))
+    body = report.model_dump_json(exclude_defaults=True).encode()
+    return seal(identity, Kind.REPORT, run_id, body, expires_at, slot=bytes.fromhex(report.launch))
 
 
 class Publisher:
@@ -44,6 +45,9 @@ class Publisher:
         self._stock_too = stock_too
         self._node, self._identity, self._run_id, self._compose = node, identity, run_id, compose
         self._expires_at = self._due = 0.0
+        self._extra_at = math.inf
+        self.spread = 0.0
+        """In a large swarm, an extra report waits for up to this long: all peers hear the same news at once."""
         self.delivered = False
         """Whether another node has confirmed the goodbye."""
         self._failures = 0
@@ -54,6 +58,7 @@ class Publisher:
         self._worker.start()
 
     def nudge(self) -> None:
+        self._extra_at = min(self._extra_at, time.monotonic() + random.uniform(0, self.spread))
         self._worker.nudge()
 
     def close(self) -> None:
@@ -64,26 +69,37 @@ class Publisher:
             self.delivered = self._node.publish(goodbye, urgent=True, timeout=_GOODBYE_TIMEOUT) > 0
 
     def _turn(self) -> float:
-        periodic = time.monotonic() >= self._due
+        if min(self._due, self._extra_at) <= time.monotonic():
+            self._extra_at = math.inf
+            stored = False
+            try:
+                stored = self.publish(periodic=time.monotonic() >= self._due)
+            finally:
+                if not stored:
+                    self._extra_at = min(self._extra_at, time.monotonic() + _RETRY_PERIOD + self.spread)
+            self._tell_of_trouble(stored)
+        return min(self._due, self._extra_at) - time.monotonic()
+
+    def publish(self, *, periodic: bool) -> bool:
+        """Whether another node has stored the report."""
         record, report = self._next_record(periodic)
         period = report.period
         self._due = min(self._due, time.monotonic() + period)
         if periodic:
             self._due = time.monotonic() + period * random.uniform(0.9, 1.0)  # keeps peers out of lockstep
-        stored = self._node.publish(record, urgent=not periodic)
+        stored = self._node.publish(record, urgent=not periodic and not self.spread)
         if self._stock_too and report.state == "training" and report.metrics and report.metrics.mini_steps:
             # The stock monitor divides by mini_steps, and counts a peer as alive until its record expires.
             expiry = report.sent_at + max(_STOCK_LIFETIME, 3 * period)
             self._node.publish_stock(self._node.stock_signer.seal(self._run_id, report.metrics, expiry))
-        if stored:
-            if self._failures >= _FAILURES_BEFORE_WARNING:
-                logger.info("Reports reach the swarm again.")
-            self._failures = 0
-            return self._due - time.monotonic()
-        self._failures += 1
+        return stored > 0
+
+    def _tell_of_trouble(self, stored: bool) -> None:
+        if stored and self._failures >= _FAILURES_BEFORE_WARNING:
+            logger.info("Reports reach the swarm again.")
+        self._failures = 0 if stored else self._failures + 1
         if self._failures == _FAILURES_BEFORE_WARNING:
             logger.warning("No other node takes our reports. Training goes on, and they count once one does.")
-        return min(_RETRY_PERIOD, self._due - time.monotonic())
 
     def _next_record(self, periodic: bool) -> tuple[Record, Report]:
         with self._sealing:  # the goodbye may overlap a turn, and the later report must get the later expiry

@@ -1,23 +1,26 @@
 """Reads a run's reports. It trusts no replica, verifies each new record once, and judges each record alone."""
 
+import math
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from swarmpulse.schemas.report import Report
 from swarmpulse.swarm.admission import Door
 from swarmpulse.swarm.identity import peer_id_of
-from swarmpulse.swarm.records import Rejected, report_keys, unseal
+from swarmpulse.swarm.records import Rejected, claimed_place, report_keys, unseal
 
 if TYPE_CHECKING:
+    from swarmpulse.swarm.hive.gathering import Cursors
     from swarmpulse.swarm.hive.node import Node
+
+_SWEEP_PERIOD = 300.0
 
 
 @dataclass(frozen=True)
 class Reading:
-    reports: list[tuple[str, Report]]
-    """The peer ID and report of each record that the read before did not find."""
     rejected: Counter[str]
     complete: bool
 
@@ -25,20 +28,35 @@ class Reading:
 class Reader:
     def __init__(self, node: "Node", run_id: str, instance: str | None) -> None:
         self._node, self._keys, self._instance = node, report_keys(run_id), instance
-        self._seen: dict[bytes, set[bytes]] = {}
+        self._cursors: Cursors = {}
+        self._expiries: dict[bytes, float] = {}  # of the newest genuine record under each subkey
+        self._junk: set[bytes] = set()
+        self._swept_at = time.time()
 
-    def read(self, door: Door | None = None) -> Reading:
-        """In an invite-only run, `door` says whose reports count."""
-        fetched, now = self._node.fetch_reports(self._keys), time.time()
-        reports, rejected = [], fetched.refused
+    def read(self, take: Callable[[str, Report], object], door: Door | None = None) -> Reading:
+        """`take` gets each new report with its peer's ID, one by one, so that old and new never fill memory together.
+
+        In an invite-only run, `door` says whose reports count.
+        """
+        fetched, now = self._node.fetch_reports(self._keys, self._cursors), time.time()
+        rejected, junk = fetched.refused, set()
         for key, values in fetched.values.items():
-            for raw in values - self._seen.get(key, set()):
+            for raw in values:
+                subkey, expires_at = claimed_place(raw)
+                if expires_at <= self._expiries.get(subkey, -math.inf):
+                    continue
                 try:
-                    reports.append(self._judge(raw, key, door, now))
+                    if not self._junk or raw not in self._junk:
+                        take(*self._judge(raw, key, door, now))
+                        self._expiries[subkey] = expires_at
+                        continue
                 except Rejected as rejection:
                     rejected[rejection.reason] += 1
-        self._seen = fetched.values
-        return Reading(reports, rejected, fetched.complete)
+                junk.add(raw)
+        self._cursors, self._junk = fetched.cursors, junk
+        if not 0 <= now - self._swept_at < _SWEEP_PERIOD:
+            self._swept_at, self._expiries = now, {each: at for each, at in self._expiries.items() if at > now}
+        return Reading(rejected, fetched.complete)
 
     def _judge(self, raw: bytes, key: bytes, door: Door | None, now: float) -> tuple[str, Report]:
         record = unseal(raw, key, now)

@@ -5,6 +5,7 @@ a key from one that does not, without knowing the run, and nobody can write unde
 """
 
 import hashlib
+import math
 import struct
 from enum import IntEnum
 from functools import lru_cache
@@ -22,9 +23,11 @@ MessageT = TypeVar("MessageT", bound=Message)
 VERSION = 1
 SHARDS = 16
 KEY_SUFFIX = b"swpl"  # XOR distance hardly depends on the last bytes, so they can mark a key as ours
+_SHARD_NAMES = [bytes([shard]) for shard in range(SHARDS)]
 _MAGIC = b"swpl"
 _SIGNATURE_SIZE = 64
 _HEADER = struct.Struct(">4sBBd32s8sB")  # magic, version, kind, expiry, signer, slot, length of the run id
+_PLACE = struct.Struct(">6xd40s")
 _RUN_ID_OFFSET = _SIGNATURE_SIZE + _HEADER.size
 _CLOCK_ALLOWANCE = 300.0
 
@@ -38,6 +41,7 @@ class Kind(IntEnum):
 
 
 MAX_SIZE = {Kind.REPORT: 3072, Kind.SPEC: 65536, Kind.DECISION: 16384, Kind.SUMMARY: 98304, Kind.STANDING: 2048}
+_KINDS = {kind.value: kind for kind in Kind}
 _MONTH = 30 * 86400.0
 MAX_LIFETIME = {
     Kind.REPORT: 6 * 3600.0,
@@ -82,11 +86,11 @@ def reason_for(error: ValidationError) -> str:
 
 
 def key_for(kind: Kind, run_id: str, signer: bytes) -> bytes:
-    return _key(kind, run_id, bytes([signer[0] % SHARDS]) if kind == Kind.REPORT else signer)
+    return _key(kind, run_id, _SHARD_NAMES[signer[0] % SHARDS] if kind == Kind.REPORT else signer)
 
 
 def report_keys(run_id: str) -> list[bytes]:
-    return [_key(Kind.REPORT, run_id, bytes([shard])) for shard in range(SHARDS)]
+    return [_key(Kind.REPORT, run_id, shard) for shard in _SHARD_NAMES]
 
 
 @lru_cache(maxsize=1024)
@@ -104,6 +108,14 @@ def encode(message: Message) -> bytes:
     return message.model_dump_json(exclude_none=True).encode()
 
 
+def claimed_place(raw: bytes) -> tuple[bytes, float]:
+    """The subkey and expiry that a record claims. That is enough to know that it is no news."""
+    if len(raw) <= _RUN_ID_OFFSET:
+        return b"", math.inf
+    expires_at, subkey = _PLACE.unpack_from(raw, _SIGNATURE_SIZE)
+    return subkey, expires_at
+
+
 def unseal(raw: bytes, key: bytes, now: float) -> Record:
     """Check a record that was found under `key`. The signature comes last, because it costs the most."""
     if len(raw) > MAX_SIZE[Kind.SUMMARY]:
@@ -113,7 +125,7 @@ def unseal(raw: bytes, key: bytes, now: float) -> Record:
     _, version, kind_number, expires_at, signer, slot, run_id_length = _HEADER.unpack_from(raw, _SIGNATURE_SIZE)
     if version != VERSION or kind_number not in MAX_SIZE:
         raise Rejected("unknown_version")
-    kind = Kind(kind_number)
+    kind = _KINDS[kind_number]
     if len(raw) > MAX_SIZE[kind]:
         raise Rejected("oversized")
     run_id = raw[_RUN_ID_OFFSET : _RUN_ID_OFFSET + run_id_length].decode("latin-1")

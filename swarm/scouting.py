@@ -11,7 +11,7 @@ from loguru import logger
 from swarmpulse.schemas.calls import DialBack
 from swarmpulse.schemas.report import Report
 from swarmpulse.swarm.addresses import peer_id_in, port_of
-from swarmpulse.swarm.core.ledger import CLOCK_TOLERANCE
+from swarmpulse.swarm.core.account import CLOCK_TOLERANCE
 from swarmpulse.swarm.identity import Identity
 from swarmpulse.swarm.records import Kind, Rejected, key_for, unseal
 

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from swarmpulse.swarm.hive.node import Node
     from swarmpulse.swarm.hive.stock import Entry
 
+_TURNS_PER_IDLE_READ = 4  # most runs have no stock records
+
 
 class StockReader:
     def __init__(self, node: "Node", run_id: str) -> None:
@@ -20,9 +22,13 @@ class StockReader:
         self._keys = [self._metrics_key, key_of(run_id, "progress")]
         self._judged: dict[Entry, Sighting | None] = {}
         self._given: dict[str, Sighting] = {}
+        self._skips = -1
 
     def read(self, ours: Container[str], rejected: Counter[str], now: float) -> tuple[list[Sighting], bool]:
         """What has changed, and whether all could be read. `ours` are the stock IDs of peers that also report to us."""
+        self._skips = (self._skips + 1) % _TURNS_PER_IDLE_READ
+        if self._skips and not self._judged:
+            return [], True
         entries, complete = self._node.fetch_stock(self._keys)
         self._judged = {
             entry: self._judged[entry] if entry in self._judged else self._judge(entry, ours, rejected, now)

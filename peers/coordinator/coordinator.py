@@ -22,6 +22,8 @@ from swarmpulse.schemas.ledger import Launch
 from swarmpulse.schemas.status import RunStatus
 from swarmpulse.swarm.census import Census
 from swarmpulse.swarm.closing import before_exit
+from swarmpulse.swarm.core.eta import Fluctuation
+from swarmpulse.swarm.core.load import crowd_for, load_for
 from swarmpulse.swarm.core.observation import summarise
 from swarmpulse.swarm.core.orders import EXIT_CODES, Orders
 from swarmpulse.swarm.core.policy import Policy, decide
@@ -46,7 +48,7 @@ class Coordinator(Organiser):
 
     def __init__(self, options: CoordinatorOptions, *, standing_in: bool = False) -> None:
         self._options, self._standing_in, self._policy = options, standing_in, Policy()
-        self._finished = threading.Event()
+        self._finished, self._fluctuation = threading.Event(), Fluctuation()
         self._unsaved: dict[tuple[str, str], Launch] = {}
         self._roll_call: RollCall | None = None
         self._summary_at = -float("inf")
@@ -138,9 +140,10 @@ class Coordinator(Organiser):
         self._note(self._ledger.merge_all(self._colleagues.launches()))
         status, changed = self._census.take(before, self._orders())
         self._note(changed)
+        self._follow_size(status)
         in_charge = self._colleagues.may_decide(spec)
         orders = self._apply_policy(status) if in_charge and not self._standing_in else self._orders()
-        self._status = with_orders(status, orders, status.updated_at)
+        self._status = self._fluctuation.with_range(with_orders(status, orders, status.updated_at))
         with self._database.writing():
             self._database.save_turn(self._unsaved.values(), self._status)
             self._recorder.record(before, self._status, orders, self._policy.idle)
@@ -160,6 +163,15 @@ class Coordinator(Organiser):
     def _note(self, launches: list[Launch]) -> None:
         self._unsaved |= {(launch.peer_id, launch.report.launch): launch for launch in launches}
 
+    def _follow_size(self, status: RunStatus) -> None:
+        with self._database.writing():
+            spec = self._spec()
+            crowd = crowd_for(status.active_peers, spec.crowd)
+            if self._seat.owns and (crowd > spec.crowd or (crowd < spec.crowd and status.complete)):
+                spec = spec.model_copy(update={"crowd": crowd})
+                self._revise(spec, change := f"{status.active_peers:,} peers report every {spec.period:g} s")
+                logger.info("From now on, {}.", change)
+
     def _apply_policy(self, status: RunStatus) -> Orders:
         with self._database.writing():
             orders = self._orders()
@@ -176,7 +188,8 @@ class Coordinator(Organiser):
         if self._roll_call is None or self._roll_call.decision != decision:
             who = "Decided" if decision.signer == self.id else f"Coordinator {decision.signer} decided"
             logger.info("{} to {}: {}.", who, decision.deed, decision.reason)
-            self._roll_call = RollCall(decision, self._options.ack_timeout, before, now)
+            patience = self._options.ack_timeout + load_for(orders.spec, volunteer=False).spread
+            self._roll_call = RollCall(decision, patience, before, now)
         call = self._roll_call
         call.update(self._status)
         if call.closes(now):

@@ -5,6 +5,7 @@ import os
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from pydantic import ValidationError
 
 from swarmpulse.schemas.admission import Grant
 from swarmpulse.schemas.decision import Decision
-from swarmpulse.schemas.ledger import PAGE_SIZE, Bookmark, Launch, Page
+from swarmpulse.schemas.ledger import LAUNCH, PAGE_SIZE, Bookmark, Launch, Page
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import RunStatus
 from swarmpulse.swarm.core.ledger import Ledger
@@ -30,7 +31,7 @@ CREATE TABLE decisions (
     decision TEXT NOT NULL, UNIQUE (signer, number, issued_at)
 );
 CREATE TABLE launches (
-    row INTEGER PRIMARY KEY AUTOINCREMENT, peer TEXT NOT NULL, launch TEXT NOT NULL, entry TEXT NOT NULL,
+    row INTEGER PRIMARY KEY, peer TEXT NOT NULL, launch TEXT NOT NULL, entry BLOB NOT NULL,
     UNIQUE (peer, launch)
 );
 CREATE TABLE invitations (id TEXT PRIMARY KEY, issued_at REAL NOT NULL, public_half TEXT NOT NULL);
@@ -69,9 +70,11 @@ class Database:
     def _prepare(self) -> None:
         (found,) = self._db.execute("PRAGMA user_version").fetchone()
         refuse_newer(self._path, found, FORMAT)
+        self._db.execute("PRAGMA wal_autocheckpoint = 256")  # 4 MB
         if found == 0:
             if self._db.execute("SELECT 1 FROM sqlite_master").fetchone():
                 raise ConfigError(f"{self._path} is another program's database. Choose another --state_dir.")
+            self._db.execute("PRAGMA page_size = 16384")
             self._db.execute("PRAGMA journal_mode = WAL")
             self._db.executescript(_SCHEMA)
 
@@ -152,7 +155,9 @@ class Database:
             return float(expiry)
 
     def save_turn(self, launches: Iterable[Launch], status: RunStatus) -> None:
-        rows = [(each.peer_id, each.report.launch, each.model_dump_json(exclude_none=True)) for each in launches]
+        in_order = sorted(launches, key=attrgetter("peer_id"))  # that of the index, which halves SQLite's work
+        dump = LAUNCH.serializer.to_json
+        rows = ((each.peer_id, each.report.launch, dump(each, exclude_none=True)) for each in in_order)
         with self.writing():
             self._db.executemany("REPLACE INTO launches (peer, launch, entry) VALUES (?, ?, ?)", rows)
             self.note("status", status.model_dump_json(exclude={"peers"}))
@@ -167,7 +172,7 @@ class Database:
         """Those that have changed since that row, and the last row."""
         with self._transaction():
             rows = self.query("SELECT row, entry FROM launches WHERE row > ? ORDER BY row", (row,))
-            return [Launch.model_validate_json(entry) for _, entry in rows], rows[-1][0] if rows else row
+            return [LAUNCH.validate_json(entry) for _, entry in rows], rows[-1][0] if rows else row
 
     def ledger(self) -> Ledger:
         return Ledger(self.launches_after(0)[0])
@@ -184,7 +189,7 @@ class Database:
                     launches=launches[-1][0] if launches else mark.launches,
                     decisions=decisions[-1][0] if decisions else mark.decisions,
                 ),
-                launches=[Launch.model_validate_json(entry) for _, entry in launches],
+                launches=[LAUNCH.validate_json(entry) for _, entry in launches],
                 decisions=[Decision.model_validate_json(decision) for _, decision in decisions],
             )
 

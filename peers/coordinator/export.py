@@ -4,6 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import fields
 from typing import Any, Literal, TextIO
 
 from swarmpulse.peers.coordinator.books import Books
@@ -34,8 +35,8 @@ def _read(books: Books, table: Table) -> tuple[Sequence[str], Iterable[Sequence[
         return Point._fields, Journal(books.database).points()
     if table == "events":
         return list(Event.model_fields), (list(each.model_dump().values()) for each in Journal(books.database).events())
-    ranked = enumerate(books.status().peers, 1)
-    return ["rank", *PeerStatus.model_fields], ([rank, *peer.model_dump().values()] for rank, peer in ranked)
+    ranked, names = enumerate(books.status().peers, 1), [each.name for each in fields(PeerStatus)]
+    return ["rank", *names], ([rank, *(getattr(peer, name) for name in names)] for rank, peer in ranked)
 
 
 def _cell(value: object) -> object:

@@ -18,7 +18,7 @@ _MAX_SHOWN = 10
 
 def find_peer(ledger: Ledger, wanted: str, among: list[str] | None) -> tuple[str, str]:
     """Its ID, and how to call it. IDs come before names: anyone can take another's ID, or name, as a name."""
-    accounts = {account.latest.peer_id: account for account in ledger}
+    accounts = {account.id: account for account in ledger}
     names = {peer: accounts[peer].latest.report.name if peer in accounts else None for peer in among or accounts}
     if among == []:
         raise ConfigError("Nobody is banned.")

@@ -2,6 +2,7 @@
 
 import time
 import unicodedata
+from dataclasses import asdict
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -68,7 +69,7 @@ class Feed:
         ranked = [(rank, peer) for rank, peer in enumerate(status.peers, 1) if _matches(peer, query.only, wanted)]
         page = ranked[query.offset : query.offset + query.limit]
         return status.model_dump(exclude={"peers"}) | {
-            "peers": [{"rank": rank, **peer.model_dump()} for rank, peer in page],
+            "peers": [{"rank": rank, **asdict(peer)} for rank, peer in page],
             "peers_total": len(status.peers),
             "peers_matching": len(ranked),
             "stale": self.is_stale(status),

@@ -157,7 +157,7 @@ class Guard:
         ruined = bool(self._ranks.add_up([ruined])[0])
         if ruined and (self._halt is None or self._halt.ending != "already_ended"):
             logger.warning("These weights are not saved, so that the last good checkpoint stays.")
-            self._tally.diverged_at = self._tally.diverged_at or self.train_state.step
+            self._tally.diverged_at = self._tally.diverged_at or self._tally.state.step
         return not ruined
 
     @property

@@ -23,12 +23,20 @@ class Tally:
         self._pool, self._pool_step = [0.0] * POOL_SIZE, 0
         self._overflows = 0
         self._arriving: deque[Batch] = deque()
+        self.plain: deque[tuple[int, float, int, int | None, float]] = deque()
+        """Batches of plain, finite numbers may be left here, for whoever next reads the state to count."""
         self._lock = threading.Lock()  # never held across I/O or a wait for the GPU
 
     def add(self, batch: Batch) -> None:
         with self._lock:
             self._arriving.append(batch)
             self._count_arrived()
+
+    def catch_up(self) -> bool:
+        """Count what has arrived. Returns whether that was all."""
+        with self._lock:
+            self._count_arrived()
+            return not self._arriving
 
     def wait_for_device(self) -> None:
         for batch in list(self._arriving):
@@ -58,6 +66,9 @@ class Tally:
                 )
 
     def _count_arrived(self) -> None:
+        for _ in range(len(self.plain)):
+            self.state.add(*self.plain.popleft())
+            self._overflows = 0
         while self._arriving and self._arriving[0].arrived():
             batch = self._arriving.popleft()
             loss, samples, tokens = batch.read()

@@ -31,7 +31,10 @@ def _rate(value: float | None) -> str:
 
 
 def _eta(status: RunStatus) -> str:
-    return _UNKNOWN if status.eta_seconds is None else format_duration(status.eta_seconds)
+    if status.eta_seconds is None:
+        return _UNKNOWN
+    span = f" ({' to '.join(map(format_duration, status.eta_range))})" if status.eta_range else ""
+    return format_duration(status.eta_seconds) + span
 
 
 def _figures(status: RunStatus) -> list[tuple[str, str]]:

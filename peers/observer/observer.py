@@ -9,7 +9,8 @@ from swarmpulse.peers.observer.options import ObserverOptions
 from swarmpulse.schemas.calls import Offer
 from swarmpulse.schemas.status import RunStatus, Summary
 from swarmpulse.swarm.census import Census
-from swarmpulse.swarm.core.ledger import CLOCK_TOLERANCE, Ledger
+from swarmpulse.swarm.core.account import CLOCK_TOLERANCE
+from swarmpulse.swarm.core.ledger import Ledger
 from swarmpulse.swarm.core.observation import add_history
 from swarmpulse.swarm.core.progress import with_orders
 from swarmpulse.swarm.discovery import discover

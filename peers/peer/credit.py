@@ -1,6 +1,7 @@
 """Am I counted? The coordinator's answer, in the volunteer's log. It also keeps the peer on the swarm's time."""
 
 import math
+import random
 import time
 
 from loguru import logger
@@ -9,9 +10,10 @@ from swarmpulse.peers.peer.membership import Membership
 from swarmpulse.schemas.spec import DEFAULT_REPORT_PERIOD
 from swarmpulse.schemas.status import Standing
 from swarmpulse.swarm.addresses import peer_id_in
+from swarmpulse.swarm.core.account import CLOCK_TOLERANCE
 from swarmpulse.swarm.core.doubt import DOUBTS
 from swarmpulse.swarm.core.durations import format_duration
-from swarmpulse.swarm.core.ledger import CLOCK_TOLERANCE
+from swarmpulse.swarm.core.load import load_for
 from swarmpulse.swarm.standings import open_standing
 from swarmpulse.swarm.worker import Worker
 
@@ -51,7 +53,7 @@ class Credit:
 
     def _period(self) -> float:
         spec = self._member.follower.orders.spec
-        return spec.report_period if spec else DEFAULT_REPORT_PERIOD
+        return spec.period if spec else DEFAULT_REPORT_PERIOD
 
     def _turn(self) -> float:
         self._align_clock()
@@ -63,7 +65,7 @@ class Credit:
                     "The organiser has banned this peer, so its work is not counted. You may want to end it."
                 )
             return self._period()
-        standing = self.ask()
+        standing, least_pause = self.ask(), load_for(spec, volunteer=True).least_pause * random.uniform(0.5, 1.5)
         if standing is None or standing.rank is None:
             self._silences += 1
             if self._silences == _SILENCES_BEFORE_WARNING:
@@ -71,14 +73,14 @@ class Credit:
                     "No coordinator has acknowledged this peer {}. Training goes on; its reports wait in the swarm.",
                     "lately" if self.standing else "yet",
                 )
-            return self._period()
+            return self._period() if self._silences < _SILENCES_BEFORE_WARNING else max(self._period(), least_pause)
         if self._silences >= _SILENCES_BEFORE_WARNING or time.monotonic() - self._logged_at >= self._log_period:
             self._logged_at = time.monotonic()
             logger.info("{} You: {}.", _run(standing), _place(standing))
         if set(standing.flags) & set(DOUBTS) - set(self.standing.flags if self.standing else ()):
             logger.warning("The coordinator does not believe this peer's counts. If they are true, tell the organiser.")
         self.standing, self._silences = standing, 0
-        return _PERIODS_BETWEEN_QUESTIONS * self._period()
+        return max(_PERIODS_BETWEEN_QUESTIONS * self._period(), least_pause)
 
     def _align_clock(self) -> None:
         member, clock = self._member, self._member.clock

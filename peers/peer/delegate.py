@@ -1,6 +1,7 @@
 """The part of a peer that deals with the swarm. Under several ranks, only rank 0 has one."""
 
 import math
+import random
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
@@ -17,6 +18,7 @@ from swarmpulse.peers.peer.reporter import Reporter
 from swarmpulse.schemas.report import RUN_PAUSED, Averaging, PeerState, Report
 from swarmpulse.schemas.task import Task
 from swarmpulse.swarm.closing import quietly_closing
+from swarmpulse.swarm.core.load import load_for
 from swarmpulse.swarm.core.orders import Halt, Orders
 from swarmpulse.swarm.errors import NodeDown
 from swarmpulse.swarm.publisher import Publisher
@@ -168,8 +170,16 @@ class Delegate:
                     told = True
                 time.sleep(_HANDOVER_POLL)
 
+    def await_turn_to_leave(self, cut_short: Callable[[], object]) -> None:
+        """When a large run ends, its goodbyes must not all arrive at once."""
+        wait = random.uniform(0, load_for(self.orders.spec, volunteer=True).spread)
+        until = time.monotonic() + min(wait, self.orders.time_to_settle(self.member.clock.now()))
+        while time.monotonic() < until and not cut_short():
+            time.sleep(_SENTRY_PERIOD)
+
     def report_now(self) -> None:
         if self._publisher is not None:
+            self._publisher.spread = load_for(self.orders.spec, volunteer=True).spread
             self._publisher.nudge()
 
     def _print_receipt(self) -> None:

@@ -43,7 +43,7 @@ class Membership:
             self.seeds = enter(node, seeds, options.join_timeout) if seeds else []
             self.run = find_run(node, self.seeds, options, self.folder, need_spec)
         stack.callback(Upkeep(node, self.folder, on_change).close)
-        self.follower = Follower(self.node, self.run, on_change)
+        self.follower = Follower(self.node, self.run, on_change, volunteer=True)
         stack.callback(self.follower.close)
         self.follower.start()
         if need_spec and not self.follower.wait_for(lambda orders: orders.spec, options.join_timeout):

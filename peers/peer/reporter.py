@@ -50,7 +50,7 @@ class Reporter:
     def compose(
         self, state: PeerState, spec: RunSpec | None, averaging: Averaging | None, periodic: bool, sent_at: float
     ) -> Report:
-        period = spec.report_period if spec else DEFAULT_REPORT_PERIOD
+        period = spec.period if spec else DEFAULT_REPORT_PERIOD
         with self._tally.current() as meter:
             self._sequence += 1
             now = time.monotonic()
@@ -58,8 +58,8 @@ class Reporter:
             report = Report(
                 launch=self._launch,
                 sequence=self._sequence,
-                sent_at=sent_at,
-                started_at=self.started_at,
+                sent_at=round(sent_at, 3),
+                started_at=self.started_at and round(self.started_at, 3),
                 period=period,
                 state=state,
                 pause_reason=self.pause_reason if state == "paused" else None,

@@ -6,10 +6,11 @@ found out later, and a higher ratio gives a wronged peer all its credit back.
 """
 
 from collections.abc import Sequence
+from operator import attrgetter
 from statistics import median
 
+from swarmpulse.swarm.core.account import Account
 from swarmpulse.swarm.core.consensus import QUORUM
-from swarmpulse.swarm.core.ledger import Account
 from swarmpulse.swarm.core.meter import HORIZON_IN_PERIODS
 
 DOUBTS = ("counter_jumped", "counter_went_back")
@@ -18,18 +19,17 @@ DOUBTS = ("counter_jumped", "counter_went_back")
 def doubted(accounts: Sequence[Account], ratio: float, run_age: float, report_period: float) -> dict[str, set[str]]:
     """The peers with each of `DOUBTS`."""
     jumped = set()
-    samples, tokens = [each.samples for each in accounts], [each.tokens or 0 for each in accounts]
-    for counter, counts in enumerate((samples, tokens)):
-        workers = [(account, count) for account, count in zip(accounts, counts, strict=True) if count]
+    for counter, read in enumerate([attrgetter("samples"), attrgetter("tokens")]):
+        workers = list(filter(read, accounts))
         if len(workers) < QUORUM:
             continue
+        counts = list(map(read, workers))
         # A peer knows no rate before its second batch.
-        pace = median(account.claimed_rates[counter] or count / report_period for account, count in workers)
-        # The median total stands in where peers were training long before the run was created.
-        typical = max(pace * (run_age + HORIZON_IN_PERIODS * report_period), median(count for _, count in workers))
-        jumped |= {
-            account.latest.peer_id
-            for account, count in workers
-            if count > ratio * typical or account.seen_rates[counter] > ratio * pace
-        }
-    return dict(zip(DOUBTS, (jumped, {each.latest.peer_id for each in accounts if each.went_back}), strict=True))
+        pace = median([each.claimed_rates[counter] or read(each) / report_period for each in workers])
+        typical = pace * (run_age + HORIZON_IN_PERIODS * report_period)
+        if max(counts) > ratio * typical:
+            # The median total stands in where peers were training long before the run was created.
+            most = ratio * max(typical, median(counts))
+            jumped |= {each.id for each, count in zip(workers, counts, strict=True) if count > most}
+        jumped |= {each.id for each in workers if each.seen_rates[counter] > ratio * pace}
+    return dict(zip(DOUBTS, (jumped, {each.id for each in accounts if each.went_back}), strict=True))

@@ -6,17 +6,18 @@ from collections.abc import Mapping
 from statistics import median
 
 from swarmpulse.schemas.report import Report, Sketch
-from swarmpulse.swarm.core.ledger import MISSED_REPORTS
+from swarmpulse.swarm.core.account import MISSED_REPORTS, Account
 
 _STEPS_OF_SLACK = 2
 _WEIGHTS_TOLERANCE = 1e-3  # of their size. Rounding stays far below it
 _SKETCH_INTERVALS = (1, 4, 16, 64)
 
 
-def troubled(training: Mapping[str, Report], step: int | None, steps_per_second: float | None) -> dict[str, set[str]]:
-    averaging = {peer: report.averaging for peer, report in training.items() if report.averaging}
+def troubled(training: list[Account], step: int | None, steps_per_second: float | None) -> dict[str, set[str]]:
+    averaging = {each.id: found for each in training if each.unusual and (found := each.latest.report.averaging)}
+    behind = [each for each in training if step and (each.row.step or 0) < step - _STEPS_OF_SLACK]
     return {
-        "straggler": {peer for peer, report in training.items() if step and _lags(report, step, steps_per_second or 0)},
+        "straggler": {each.id for each in behind if _lags(each.latest.report, step or 0, steps_per_second or 0)},
         "averaging_failed": {peer for peer, each in averaging.items() if each.failing},
         "weights_differ": _odd_weights({peer: each.sketches for peer, each in averaging.items()}),
     }

@@ -7,7 +7,8 @@ from operator import itemgetter
 
 from swarmpulse.schemas.history import Event, EventKind, Point
 from swarmpulse.schemas.status import PeerStatus, RunStatus
-from swarmpulse.swarm.core.progress import GONE, STOCK_FLAGS
+from swarmpulse.swarm.core.account import STOCK_FLAGS
+from swarmpulse.swarm.core.progress import GONE
 
 CHARTED = ("loss", "eval_loss", "samples_per_second", "active_peers")
 _COLUMNS = [Point._fields.index(name) for name in CHARTED]
@@ -44,7 +45,7 @@ def events_between(before: RunStatus, after: RunStatus) -> list[Event]:
     earlier = {peer.id: peer for peer in before.peers}
     changes: dict[tuple[EventKind, str], list[PeerStatus]] = defaultdict(list)
     for peer in after.peers:
-        if (old := earlier.get(peer.id)) is peer:
+        if (old := earlier.get(peer.id)) is not None and old.state == peer.state and not peer.flags:
             continue
         if old is None or (old.state in GONE and peer.state not in GONE):
             changes["joined", "came back" if old else "joined"].append(peer)

@@ -5,61 +5,14 @@ reordered report changes nothing, and neither does a restart of either side, nor
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import replace
 
 from swarmpulse.schemas.ledger import Launch
-from swarmpulse.schemas.report import PeerState, Report
+from swarmpulse.schemas.report import Report
+from swarmpulse.swarm.core.account import CLOCK_TOLERANCE, Account, higher, is_stock
 from swarmpulse.swarm.core.meter import HORIZON_IN_PERIODS
 
-Pair = tuple[float, float]
-
-MISSED_REPORTS = 3
-CLOCK_TOLERANCE = 3.0  # what hivemind allows between two nodes
-_DELIVERY_TIME = 1.0
-
-
-@dataclass(slots=True)
-class Account:
-    """A peer's launches, and their sums and maxima."""
-
-    latest: Launch
-    launches: dict[str, Launch] = field(default_factory=dict)
-    samples: int = 0
-    tokens: int | None = None
-    claimed_rates: Pair = (0.0, 0.0)
-    seen_rates: Pair = (0.0, 0.0)
-    went_back: bool = False
-
-    def is_recent(self, now: float) -> bool:
-        return now - self.latest.heard_at <= MISSED_REPORTS * self.latest.report.period + _DELIVERY_TIME
-
-    def state(self, now: float) -> PeerState | Literal["lost"]:
-        state = self.latest.report.state
-        return state if state == "left" or self.is_recent(now) else "lost"
-
-    def enter(self, launch: Launch) -> None:
-        new, latest = launch.report, self.latest
-        old = self.launches[new.launch].report if new.launch in self.launches else None
-        self.launches[new.launch] = launch
-        self.samples += new.samples_total - (old.samples_total if old else 0)
-        if new.tokens_total is not None or self.tokens is not None:
-            self.tokens = (self.tokens or 0) + (new.tokens_total or 0) - ((old.tokens_total or 0) if old else 0)
-        self.claimed_rates = _higher(self.claimed_rates, launch.claimed_rates)
-        self.seen_rates = _higher(self.seen_rates, launch.seen_rates)
-        self.went_back |= launch.went_back
-        # The sender's clock orders its launches, unless it has stepped back and only an "earlier" one still reports.
-        if (
-            new.launch == latest.report.launch
-            or new.sent_at >= latest.report.sent_at
-            or launch.heard_at > latest.heard_at + CLOCK_TOLERANCE
-        ):
-            self.latest = launch
-
-
-def is_stock(peer_id: str) -> bool:
-    """Our peers' IDs hold an Ed25519 key. A stock trainer's is the hash of an RSA key."""
-    return peer_id.startswith("Qm")
+MAX_PEERS, MAX_LAUNCHES = 100_000, 500_000
 
 
 def total(counts: Iterable[int | None]) -> int | None:
@@ -73,10 +26,14 @@ class Ledger:
         self._accounts: dict[str, Account] = {}
         self.stock_ids: set[str] = set()
         """Signers of stock records who are our own peers, and are counted as those."""
+        self._launches = 0
+        self.turned_away = 0
+        """How many reports found no room."""
         self.merge_all(launches)
 
     def __iter__(self) -> Iterator[Account]:
-        return (account for peer_id, account in self._accounts.items() if peer_id not in self.stock_ids)
+        accounts = self._accounts.values()
+        return (each for each in accounts if each.id not in self.stock_ids) if self.stock_ids else iter(accounts)
 
     def latest_report(self, peer_id: str) -> Report | None:
         return self._accounts[peer_id].latest.report if peer_id in self._accounts else None
@@ -99,12 +56,12 @@ class Ledger:
         if known is None:
             return self._enter(theirs)
         newer = theirs if theirs.report.sequence > known.report.sequence else known
-        evidence = {
-            "claimed_rates": _higher(known.claimed_rates, theirs.claimed_rates),
-            "seen_rates": _higher(known.seen_rates, theirs.seen_rates),
-            "went_back": known.went_back or theirs.went_back,
-        }
-        merged = newer.model_copy(update=evidence)
+        merged = replace(
+            newer,
+            claimed_rates=higher(known.claimed_rates, theirs.claimed_rates),
+            seen_rates=higher(known.seen_rates, theirs.seen_rates),
+            went_back=known.went_back or theirs.went_back,
+        )
         return None if merged == known else self._enter(merged)
 
     def merge_all(self, launches: Iterable[Launch]) -> list[Launch]:
@@ -114,10 +71,15 @@ class Ledger:
         account = self._accounts.get(peer_id)
         return account.launches.get(report.launch) if account else None
 
-    def _enter(self, launch: Launch) -> Launch:
-        if launch.peer_id not in self._accounts:
-            self._accounts[launch.peer_id] = Account(launch)
-        self._accounts[launch.peer_id].enter(launch)
+    def _enter(self, launch: Launch) -> Launch | None:
+        account = self._accounts.get(launch.peer_id)
+        if account is None or launch.report.launch not in account.launches:
+            if self._launches >= MAX_LAUNCHES or (account is None and len(self._accounts) >= MAX_PEERS):
+                self.turned_away += 1
+                return None
+            self._launches += 1
+            account = self._accounts[launch.peer_id] = account or Account(launch)
+        account.enter(launch)
         if launch.report.stock_id is not None and is_stock(launch.report.stock_id):
             self.stock_ids.add(launch.report.stock_id)
         return launch
@@ -133,18 +95,14 @@ def _follow(known: Launch | None, peer_id: str, report: Report, heard_at: float)
     if samples > 0 or tokens > 0:
         if advanced_at is not None:
             span = max(0.0, report.sent_at - advanced_at) + HORIZON_IN_PERIODS * report.period
-            seen = _higher(seen, (samples / span, tokens / span))
+            seen = higher(seen, (samples / span, tokens / span))
         advanced_at = report.sent_at
     return Launch(
         peer_id=peer_id,
         report=report,
         heard_at=heard_at,
         advanced_at=advanced_at,
-        claimed_rates=_higher(known.claimed_rates, claimed) if known else claimed,
+        claimed_rates=higher(known.claimed_rates, claimed) if known else claimed,
         seen_rates=seen,
         went_back=samples < 0 or tokens < 0 or (known is not None and known.went_back),
     )
-
-
-def _higher(one: Pair, other: Pair) -> Pair:
-    return max(one[0], other[0]), max(one[1], other[1])

@@ -1,6 +1,7 @@
 """A status for an observer, who reads the reports but has no ledger of earlier ones."""
 
 from collections.abc import Container
+from dataclasses import replace
 
 from swarmpulse.schemas.status import RunStatus, Summary
 from swarmpulse.swarm.core.doubt import DOUBTS
@@ -12,7 +13,7 @@ _MAX_DOUBTED = 16
 
 
 def summarise(status: RunStatus, instance: str) -> Summary:
-    doubted = [peer for peer in status.peers[MAX_LISTED_PEERS:] if set(peer.flags) & set(DOUBTS)]
+    doubted = [peer for peer in status.peers[MAX_LISTED_PEERS:] if peer.flags and set(peer.flags) & set(DOUBTS)]
     peers = status.peers[: MAX_LISTED_PEERS - min(len(doubted), _MAX_DOUBTED)] + doubted[:_MAX_DOUBTED]
     listed = status.model_copy(update={"peers": peers})
     return Summary(instance=instance, status=listed)
@@ -30,14 +31,10 @@ def add_history(seen: RunStatus, kept: RunStatus, banned: Container[str] = ()) -
         if old.id in banned or set(old.flags) & set(DOUBTS):
             peers |= {} if old.id in banned else {old.id: old}
             continue
-        gone = {"state": old.state if old.state in GONE else "lost", "samples_per_second": None}
-        peer = peers.get(old.id) or old.model_copy(update=gone)
-        peers[old.id] = peer.model_copy(
-            update={
-                "samples_total": max(peer.samples_total, old.samples_total),
-                "tokens_total": _larger(peer.tokens_total, old.tokens_total),
-            }
-        )
+        gone = replace(old, state=old.state if old.state in GONE else "lost", samples_per_second=None)
+        peer = peers.get(old.id, gone)
+        samples, tokens = max(peer.samples_total, old.samples_total), _larger(peer.tokens_total, old.tokens_total)
+        peers[old.id] = replace(peer, samples_total=samples, tokens_total=tokens)
     samples = kept.samples_total - sum(old.samples_total for old in barred)
     tokens = kept.tokens_total and kept.tokens_total - sum(old.tokens_total or 0 for old in barred)
     return seen.model_copy(
@@ -45,6 +42,7 @@ def add_history(seen: RunStatus, kept: RunStatus, banned: Container[str] = ()) -
             "step": kept.step if seen.step is None else seen.step,
             "loss": kept.loss if seen.loss is None else seen.loss,
             **({} if seen.eval_loss is not None else kept.model_dump(include={"eval_loss", "eval_perplexity"})),
+            **kept.model_dump(include={"eta_seconds", "eta_range"}),  # for the range's proportions
             "user_metrics": seen.user_metrics or kept.user_metrics,
             "totals_estimated": seen.totals_estimated or kept.totals_estimated,
             "samples_total": max(samples, sum(peer.samples_total for peer in peers.values())),

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from operator import attrgetter
 from statistics import median
 
 from swarmpulse.schemas.base import MAX_COUNT
@@ -62,7 +63,7 @@ class Policy:
 
     def _read_loss(self, spec: RunSpec, status: RunStatus) -> None:
         """At most one reading per report period, and only after new work: a lucky batch is never counted twice."""
-        due = not 0 <= status.updated_at - self._loss_read_at < spec.report_period
+        due = not 0 <= status.updated_at - self._loss_read_at < spec.period
         if due and status.loss is not None and _work(status) != self._work_at_loss_reading:
             # The weighted mean follows whoever claims the most samples, so the typical peer must agree with it.
             voices = [peer.loss for peer in status.peers if peer.state == "training" and peer.loss is not None]
@@ -102,6 +103,8 @@ def work_done(spec: RunSpec, status: RunStatus) -> str | None:
 
 def _most_diverged(status: RunStatus, opened_at: float) -> str | None:
     """A peer leaves when it diverges, so all who were here lately count. One peer is never enough."""
+    if "diverged" not in map(attrgetter("ending"), status.peers):
+        return None
     since = max(opened_at, status.updated_at - LATELY)
     lately = [peer for peer in status.peers if (peer.last_report_at or 0) >= since]
     diverged = sum(peer.ending == "diverged" for peer in lately)
@@ -130,8 +133,8 @@ def decide(
 
 def _agreed_step(spec: RunSpec, last_step: int | None, status: RunStatus, now: float) -> int | None:
     """Two steps past where the swarm may be by now, given that reports are up to one period old."""
-    age = now - status.updated_at + spec.report_period
-    if status.step is None or age > 3 * (spec.refresh_period + spec.report_period):
+    age = now - status.updated_at + spec.period
+    if status.step is None or age > 3 * (spec.refresh_period + spec.period):
         return None
     step = status.step + STEPS_AHEAD + min(int((status.steps_per_second or 0) * age), 10**6)
     return min(step, last_step or MAX_COUNT)

@@ -1,23 +1,27 @@
 """From the ledger to the figures that people see. docs/security.md states what they guarantee."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
+from operator import attrgetter
 from statistics import median
 from typing import Any
 
-from swarmpulse.schemas.report import RUN_PAUSED, LocalMetrics, Report, perplexity_of
+from swarmpulse.schemas.report import RUN_PAUSED, Report, perplexity_of
 from swarmpulse.schemas.spec import DEFAULT_REPORT_PERIOD, DEFAULT_SPEED_RATIO, RunSpec
 from swarmpulse.schemas.status import PeerStatus, RunStatus
+from swarmpulse.swarm.core.account import Account, is_stock
 from swarmpulse.swarm.core.consensus import far_above, mean_loss, reached_by_majority
 from swarmpulse.swarm.core.doubt import DOUBTS, doubted
 from swarmpulse.swarm.core.eta import progress_and_eta
 from swarmpulse.swarm.core.health import troubled
-from swarmpulse.swarm.core.ledger import Account, Ledger, is_stock, total
+from swarmpulse.swarm.core.ledger import Ledger, total
 from swarmpulse.swarm.core.orders import Orders
 
 GONE = ("left", "lost")
 LATELY = 15 * 60.0
-STOCK_FLAGS = ["cannot_obey", "estimated_total"]
+_VOTING = ("training", "stopping")
 _MAX_METRIC_NAMES = 16
 _STEP_RATIO = 1000
 
@@ -26,36 +30,41 @@ def fold(ledger: Ledger, previous: RunStatus, orders: Orders, now: float) -> Run
     """The run's figures at `now`. Step and loss keep their `previous` values while nobody can vote on them."""
     spec = orders.spec
     banned, ratio = (set(spec.banned), spec.max_speed_ratio) if spec else (set(), DEFAULT_SPEED_RATIO)
-    accounts = [account for account in ledger if account.latest.peer_id not in banned]
+    accounts = [each for each in ledger if each.id not in banned] if banned else list(ledger)
+    present = [each for each in accounts if now <= each.overdue_at and each.row.state != "left"]
     flags = _doubts(accounts, spec, now)
     unbelieved = set().union(*(flags[doubt] for doubt in DOUBTS))
-    absurd = _absurd_steps(accounts, now)
-    voters = _voters(accounts, orders, now)
-    metrics = {peer: report.metrics for peer, report in voters.items() if report.metrics}
-    steps = {peer: each.step for peer, each in metrics.items()}
-    step = reached_by_majority(list(steps.values()))
-    if any(steps.get(peer) == step for peer in absurd):
-        step = reached_by_majority([each for peer, each in steps.items() if peer not in absurd])
+
+    voters = _voters(accounts, present, orders)
+    step, flags["step_outlier"] = _step(accounts, voters, now)
     if step is None or (orders.stop and previous.step is not None and step < previous.step):
         step = previous.step
-    flags["step_outlier"] = absurd | far_above(steps, _STEP_RATIO, floor=1)
-    loss, flags["loss_outlier"] = _loss(metrics, unbelieved)
-    training = {peer: report for peer, report in voters.items() if report.state == "training"}
+    losses = {each.id: loss for each in voters if (loss := each.row.loss) is not None}
+    loss, flags["loss_outlier"] = mean_loss(losses, {each.id: each.weight for each in voters}, unbelieved)
+    training = [each for each in voters if each.row.state == "training"]
     rates, flags["speed_outlier"] = _rates(training, unbelieved, ratio)
     flags |= troubled(training, step, rates["steps_per_second"])
-    peers = [_describe(account, flags, account.latest.peer_id not in unbelieved, now) for account in accounts]
+
+    flagged = set().union(*flags.values())
+    peers = [
+        each.row
+        if each.id not in flagged and (now <= each.overdue_at or each.row.state == "left")
+        else _amended(each, flags, each.id not in unbelieved, now)
+        for each in accounts
+    ]
+    extras = {each.id: each.latest.report for each in voters if each.unusual}
     return previous.model_copy(
         update={
             "step": step,
             "loss": previous.loss if loss is None else loss,
             **rates,
-            "samples_total": sum(peer.samples_total for peer in peers),
-            "tokens_total": total(peer.tokens_total for peer in peers),
-            "totals_estimated": any(is_stock(peer.id) for peer in peers),
-            **_evaluation(voters),
-            **_user_metrics(voters),
-            "active_peers": sum(peer.state not in GONE for peer in peers),
-            "flagged": {flag: len(flagged) for flag, flagged in flags.items() if flagged},
+            "samples_total": sum(map(attrgetter("samples_total"), peers)),
+            "tokens_total": total(map(attrgetter("tokens_total"), peers)),
+            "totals_estimated": any(is_stock(peer.id) for peer in peers if peer.flags),
+            **_evaluation(extras),
+            **_user_metrics(extras),
+            "active_peers": len(present),
+            "flagged": {flag: len(each) for flag, each in flags.items() if each},
             "banned": len(banned),
             "updated_at": now,
             "peers": by_contribution(peers),
@@ -74,70 +83,67 @@ def with_orders(status: RunStatus, orders: Orders, now: float) -> RunStatus:
     elif state != "running":
         eta = None
     changes: dict[str, Any] = {"state": state, "reason": reason, "progress": progress, "eta_seconds": eta}
+    if (span := status.eta_range) is not None:
+        scale = eta / status.eta_seconds if eta and status.eta_seconds else None
+        changes["eta_range"] = scale and (scale * span[0], scale * span[1])
     changes["stop_at_step"] = orders.planned_stop.at_step if orders.planned_stop else None
     return status.model_copy(update={**changes, "deadline": orders.spec.deadline})
 
 
 def by_contribution(peers: Iterable[PeerStatus]) -> list[PeerStatus]:
-    return sorted(peers, key=lambda peer: (-peer.samples_total, peer.id))
+    """Among equals, the one who came first."""
+    return sorted(peers, key=attrgetter("samples_total"), reverse=True)
 
 
 def _doubts(accounts: list[Account], spec: RunSpec | None, now: float) -> dict[str, set[str]]:
     if spec is None:
         return doubted(accounts, DEFAULT_SPEED_RATIO, 0.0, DEFAULT_REPORT_PERIOD)
     # An ended run stops ageing, so that waiting makes no claim believable.
-    end = min(now, max((account.latest.heard_at for account in accounts), default=now))
-    return doubted(accounts, spec.max_speed_ratio, max(0.0, end - spec.started_at), spec.report_period)
+    end = min(now, max(map(attrgetter("heard_at"), accounts), default=now))
+    return doubted(accounts, spec.max_speed_ratio, max(0.0, end - spec.started_at), spec.period)
 
 
-def _absurd_steps(accounts: list[Account], now: float) -> set[str]:
-    """Judged by all who were here lately: a liar must not be believed for being the only one who is training."""
-    lately = (account.latest for account in accounts if now - account.latest.heard_at <= LATELY)
-    steps = {launch.peer_id: launch.report.metrics.step for launch in lately if launch.report.metrics}
-    return far_above(steps, _STEP_RATIO, floor=_STEP_RATIO)
-
-
-def _voters(accounts: list[Account], orders: Orders, now: float) -> dict[str, Report]:
+def _voters(accounts: list[Account], present: list[Account], orders: Orders) -> list[Account]:
     """Those who train, or whom the run's own pause or stop has halted.
 
     If all are gone, the last to leave vote: a run that ended unseen still gets its last step.
     """
-    states = [(account, account.state(now)) for account in accounts if account.latest.report.metrics]
-    ended_at = orders.stop.issued_at if orders.stop else None
-    if all(state in GONE for _, state in states):
-        last = max((account.latest.heard_at for account, _ in states), default=now)
-        ended_at = min(last, ended_at or last)
-    return {
-        account.latest.peer_id: account.latest.report
-        for account, state in states
-        if state in ("training", "stopping")
-        or (state == "paused" and account.latest.report.pause_reason == RUN_PAUSED)
-        or (state == "left" and ended_at is not None and account.is_recent(ended_at))
+    started = [each for each in present if each.row.step is not None]
+    voters = [each for each in started if each.row.state in _VOTING or each.row.pause_reason == RUN_PAUSED]
+    ended_at = orders.stop.issued_at if orders.stop else math.inf
+    if started and orders.stop is None:
+        return voters
+    stepped = [each for each in accounts if each.row.step is not None]
+    if not started:
+        ended_at = min(ended_at, max((each.heard_at for each in stepped), default=0.0))
+    return voters + [each for each in stepped if each.row.state == "left" and ended_at <= each.overdue_at]
+
+
+def _step(accounts: list[Account], voters: list[Account], now: float) -> tuple[int | None, set[str]]:
+    """The step, and who is far beyond it."""
+    # Judged by all who were here lately: a liar must not be believed for being the only one who is training.
+    lately = {
+        each.id: step for each in accounts if (step := each.row.step) is not None and now - each.heard_at <= LATELY
     }
+    absurd = far_above(lately, _STEP_RATIO, floor=_STEP_RATIO)
+    steps = {each.id: each.row.step or 0 for each in voters}
+    agreed = reached_by_majority(list(steps.values()))
+    if any(steps.get(peer) == agreed for peer in absurd):
+        agreed = reached_by_majority([each for peer, each in steps.items() if peer not in absurd])
+    return agreed, absurd | far_above(steps, _STEP_RATIO, floor=1)
 
 
-def _loss(metrics: dict[str, LocalMetrics], unbelieved: set[str]) -> tuple[float | None, set[str]]:
-    losses = {peer: loss for peer, each in metrics.items() if (loss := each.mean_loss) is not None}
-    # A peer that reports no sample counts weighs by its batches.
-    weights = {
-        peer: each.samples_accumulated or each.mini_steps for peer, each in metrics.items() if peer not in unbelieved
-    }
-    return mean_loss(losses, weights)
-
-
-def _rates(training: dict[str, Report], unbelieved: set[str], ratio: float) -> tuple[dict[str, float | None], set[str]]:
-    samples = {
-        peer: rate for peer, each in training.items() if each.metrics and (rate := each.metrics.samples_per_second)
-    }
-    tokens = {peer: each.tokens_per_second for peer, each in training.items() if each.tokens_per_second}
+def _rates(training: list[Account], unbelieved: set[str], ratio: float) -> tuple[dict[str, float | None], set[str]]:
+    samples = {each.id: rate for each in training if (rate := each.row.samples_per_second)}
+    tokens = {each.id: rate for each in training if (rate := each.tokens_per_second)}
     outliers = far_above(samples, ratio) | far_above(tokens, ratio)
-    left_out = outliers | unbelieved
+    for peer in outliers | unbelieved:
+        samples.pop(peer, None)
+        tokens.pop(peer, None)
     rates = {
-        "steps_per_second": reached_by_majority(
-            [each.steps_per_second for each in training.values() if each.steps_per_second]
-        ),
-        "samples_per_second": sum(rate for peer, rate in samples.items() if peer not in left_out) or None,
-        "tokens_per_second": sum(rate for peer, rate in tokens.items() if peer not in left_out) or None,
+        "steps_per_second": reached_by_majority([rate for each in training if (rate := each.steps_per_second)]),
+        "samples_per_second": sum(samples.values()) or None,
+        "tokens_per_second": sum(tokens.values()) or None,
     }
     return rates, outliers
 
@@ -160,25 +166,13 @@ def _user_metrics(voters: dict[str, Report]) -> dict[str, dict[str, float]]:
     return {"user_metrics": {name: median(values[name]) for name in sorted(names)}} if names else {}
 
 
-def _describe(account: Account, flags: dict[str, set[str]], believed: bool, now: float) -> PeerStatus:
-    peer_id, report, state = account.latest.peer_id, account.latest.report, account.state(now)
-    metrics = report.metrics
-    return PeerStatus(
-        id=peer_id,
-        name=report.name,
-        state=state,
-        pause_reason=report.pause_reason if state == "paused" else None,
-        ending=report.ending,
-        device=report.device,
-        step=metrics.step if metrics else None,
-        loss=metrics.mean_loss if metrics else None,
-        samples_per_second=metrics.samples_per_second or None if metrics and state == "training" else None,
-        samples_total=account.samples if believed else 0,
-        tokens_total=account.tokens if believed else None,
-        last_report_at=account.latest.heard_at,
-        invited_as=report.admission.grant.name if report.admission else None,
-        failed_rounds=report.averaging.failed_rounds if report.averaging else None,
-        obeyed=report.obeyed,
-        saved=report.saved,
-        flags=[flag for flag, flagged in flags.items() if peer_id in flagged] + STOCK_FLAGS * is_stock(peer_id),
-    )
+def _amended(account: Account, flags: dict[str, set[str]], believed: bool, now: float) -> PeerStatus:
+    """A lost peer stays so for long, so its row is made once."""
+    row = account.row
+    if account.state(now) == "lost":
+        row = account.lost_row = account.lost_row or replace(
+            row, state="lost", pause_reason=None, samples_per_second=None
+        )
+    if own := [flag for flag, flagged in flags.items() if account.id in flagged]:
+        row = replace(row, flags=own + row.flags)
+    return row if believed else replace(row, samples_total=0, tokens_total=None)

@@ -2,7 +2,7 @@
 
 from swarmpulse.schemas.decision import Action, Decision
 from swarmpulse.schemas.status import PeerStatus, RunStatus
-from swarmpulse.swarm.core.ledger import is_stock
+from swarmpulse.swarm.core.account import is_stock
 from swarmpulse.swarm.core.orders import TIME_TO_REACH_STEP
 from swarmpulse.swarm.core.progress import GONE
 

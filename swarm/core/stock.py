@@ -5,7 +5,8 @@ from typing import NamedTuple
 from swarmpulse.schemas.base import MAX_COUNT
 from swarmpulse.schemas.ledger import Launch
 from swarmpulse.schemas.report import LocalMetrics, Report
-from swarmpulse.swarm.core.ledger import MISSED_REPORTS, Ledger
+from swarmpulse.swarm.core.account import MISSED_REPORTS
+from swarmpulse.swarm.core.ledger import Ledger
 
 _LAUNCH = "0" * 16
 

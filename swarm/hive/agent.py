@@ -2,11 +2,10 @@
 
 import asyncio
 import contextlib
+import random
 import socket
 import time
-from collections import Counter
 from collections.abc import Coroutine
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,25 +15,25 @@ from hivemind.dht.node import DHTNode
 from hivemind.p2p import PeerID
 
 from swarmpulse.schemas.admission import Pass
-from swarmpulse.schemas.calls import HELLO, WATCH, Hello, Layout, Offer, Request
+from swarmpulse.schemas.calls import CHANGES, HELLO, WATCH, Hello, Layout, Offer, Request
 from swarmpulse.swarm.addresses import parse_addresses, peer_id_in
 from swarmpulse.swarm.admission import Door
+from swarmpulse.swarm.core.load import Load
 from swarmpulse.swarm.hive.channel import serve
 from swarmpulse.swarm.hive.children import LiveCalls
 from swarmpulse.swarm.hive.desk import Desk
 from swarmpulse.swarm.hive.download import download_weights
 from swarmpulse.swarm.hive.gate import Gate
+from swarmpulse.swarm.hive.gathering import REPORT_REPLICAS, Cursors, Fetched, Gatherer
 from swarmpulse.swarm.hive.relay import Relay
 from swarmpulse.swarm.hive.replicas import Replicas
 from swarmpulse.swarm.hive.seeds import Seed, SeedState
 from swarmpulse.swarm.hive.stock import Entry
 from swarmpulse.swarm.hive.stock_keys import StockKeys
 from swarmpulse.swarm.hive.storage import install_shelf
-from swarmpulse.swarm.records import MAX_SIZE, Kind, Record
-from swarmpulse.swarm.shelf import KEY_CAPACITY, weight
+from swarmpulse.swarm.records import Kind, Record
 from swarmpulse.swarm.standings import Standings
 
-REPORT_REPLICAS = 3
 CONTROL_REPLICAS = 8  # they are few and small, and must outlast their writer
 _NEIGHBOURS = 8
 _SEEDS_TO_WATCH = 2
@@ -43,23 +42,16 @@ _POLL_WITHOUT_OWNER, _POLL_WITH_OWNER = 3.0, 60.0
 _SWEEP_PERIOD = 10.0
 
 
-@dataclass
-class Fetched:
-    values: dict[bytes, set[bytes]] = field(default_factory=dict)
-    """Unverified, by key."""
-    complete: bool = True
-    refused: Counter[str] = field(default_factory=Counter)
-    """What our own shelf has refused since the last fetch."""
-
-
 class Agent:
     def __init__(self, node: DHTNode) -> None:
         self._node, self._client = node, node.p2p._client
         self._gate = Gate(node.protocol)
-        self._relay, self._replicas = Relay(node.p2p, self._gate), Replicas(node)
+        self._relay, self._replicas = Relay(node.p2p, self._gate, serves=not node.protocol.client_mode), Replicas(node)
         self._shelf, self._stock = self._relay.shelf, StockKeys(node, self._replicas)
         self._seeds: dict[str, Seed] = {}
         self._desk = Desk(node, self._shelf, self._gate)
+        self._gatherer = Gatherer(node, self._replicas, self._shelf, self._gate)
+        self._load = Load()
         self._followed: list[bytes] = []
         self._tasks: dict[object, asyncio.Task[None]] = {}
         self._address_of: dict[PeerID, str] = {}
@@ -73,7 +65,7 @@ class Agent:
     async def add_seeds(self, addresses: list[str], check_clock: bool) -> None:
         for address in addresses:
             self._seeds.setdefault(address, seed := Seed(self._node, self._gate, address, check_clock=check_clock))
-            self._start(address, seed.keep_connected())
+            self._start(address, seed.keep_connected(lambda: self._load.least_pause))
 
     async def call_on(self, addresses: list[str]) -> None:
         if addresses:
@@ -114,22 +106,20 @@ class Agent:
     async def download_weights(self, peer_id: str, layout: Layout, path: Path) -> tuple[int, str]:
         return await download_weights(self._node.p2p, PeerID.from_base58(peer_id), layout, path)
 
-    async def adopt(self, offer: Offer, keys: list[bytes]) -> None:
-        self._desk.offer = offer
+    async def adopt(self, offer: Offer, keys: list[bytes], contacts: list[str], load: Load) -> None:
+        self._desk.offer, self._desk.coordinators = offer, set(map(PeerID.from_base58, contacts))
+        self._load, self._shelf.report_quota, self._relay.room = load, load.reports, load.listeners
         self._shelf.reserved.update(keys)
 
     async def publish(self, record: Record, urgent: bool) -> int:
         if record.kind == Kind.REPORT:
-            direct = [each for each in self._desk.coordinators if urgent and not self._is_lost_seed(each)]
-            return await self._replicas.store(record, REPORT_REPLICAS, also=direct)
+            return await self._replicas.store_report(record, REPORT_REPLICAS, self._reachable_coordinators(), urgent)
         self._shelf.offer(record.key, record.raw, time.time())  # wakes those who watch us
         seeds = [seed.peer for seed in self._seeds.values() if seed.connected]
         return await self._replicas.store(record, CONTROL_REPLICAS, also=seeds)
 
-    async def fetch_reports(self, keys: list[bytes]) -> Fetched:
-        fetched = Fetched(refused=self._shelf.rejected)
-        self._shelf.rejected = Counter()
-        await asyncio.gather(*(self._fetch_shard(key, fetched) for key in keys))
+    async def fetch_reports(self, keys: list[bytes], cursors: Cursors) -> Fetched:
+        fetched = await self._gatherer.fetch(keys, cursors, set(self._reachable_coordinators()))
         cut_off = self._seeds and not self._node.protocol.routing_table.uid_to_peer_id
         fetched.complete &= not cut_off
         return fetched
@@ -153,7 +143,6 @@ class Agent:
         return await self.news(dict.fromkeys(keys, 0.0), 0)
 
     async def follow(self, keys: list[bytes], contacts: list[str]) -> None:
-        self._desk.coordinators = set(map(PeerID.from_base58, contacts))
         if keys != self._followed:
             self._followed = keys
             for name in [name for name in self._tasks if isinstance(name, PeerID)]:
@@ -172,6 +161,9 @@ class Agent:
                 await seed.await_return()
                 return
 
+    def _reachable_coordinators(self) -> list[PeerID]:
+        return [each for each in self._desk.coordinators if not self._is_lost_seed(each)]
+
     def _is_lost_seed(self, peer: PeerID) -> bool:
         """Calls to it would only make the daemon shun it for longer. `Seed` finds out when it is back."""
         states = [seed.state for seed in self._seeds.values() if seed.peer == peer]
@@ -181,17 +173,6 @@ class Agent:
     def _sources(self, peer_ids: list[str]) -> set[PeerID]:
         seeds = [seed.peer for seed in self._seeds.values() if seed.connected][:_SEEDS_TO_WATCH]
         return {*map(PeerID.from_base58, peer_ids), *seeds} - {self._node.peer_id}
-
-    async def _fetch_shard(self, key: bytes, fetched: Fetched) -> None:
-        asked = await self._replicas.nearest(key, REPORT_REPLICAS)
-        we_hold_it = self._replicas.we_are_a_replica(key, asked, REPORT_REPLICAS)
-        replies = await self._replicas.read(key, REPORT_REPLICAS)
-        answers = [[entry.raw for entry in entries] for entries in replies if entries is not None]
-        fetched.complete &= bool(answers) or we_hold_it
-        answers.append([record.raw for record in self._shelf.under(key, time.time())])
-        full = KEY_CAPACITY - 2 * MAX_SIZE[Kind.REPORT]  # such a replica may be turning peers away
-        fetched.complete &= all(sum(map(weight, values)) < full for values in answers)
-        fetched.values[key] = set().union(*answers)
 
     async def _read_control(self, key: bytes) -> None:
         """Shelve what the replicas hold, and give ours to them if none has it: hivemind re-replicates nothing."""
@@ -205,7 +186,7 @@ class Agent:
     async def _poll(self) -> None:
         polled_at = time.monotonic()
         while True:
-            await asyncio.sleep(_POLL_WITHOUT_OWNER)
+            await asyncio.sleep(max(_POLL_WITHOUT_OWNER, self._load.least_pause * random.uniform(0.5, 1.5)))
             await self._replicas.nearest(self._followed[0], 1)  # keeps the lookups fresh, for when the owner goes
             in_touch = self._desk.coordinators - {self._node.peer_id} <= self._relay.listening_to
             if not in_touch or time.monotonic() - polled_at > _POLL_WITH_OWNER:
@@ -238,8 +219,8 @@ class Agent:
         control = self._client.control
         control._pending_calls = LiveCalls(control._pending_calls)  # a user's own DHT does not have it yet
         install_shelf(self._node.protocol, self._shelf)
-        handlers = {} if self._node.protocol.client_mode else {WATCH: self._relay.answer_watch, **self._desk.handlers()}
-        for name, handler in handlers.items():
+        handlers = {WATCH: self._relay.answer_watch, CHANGES: self._gate.guard(self._gatherer.answer)}
+        for name, handler in () if self._node.protocol.client_mode else (handlers | self._desk.handlers()).items():
             if name in control.unary_handlers:  # from an earlier peer on a user's own DHT
                 control.unary_handlers[name] = handler
             else:

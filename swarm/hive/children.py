@@ -1,6 +1,7 @@
 """hivemind forks processes that would outlive a killed parent."""
 
 import contextlib
+import gc
 import multiprocessing.util
 import os
 import resource
@@ -62,6 +63,7 @@ def _after_fork() -> None:
     parent, socket_folder, multiprocessing_folder = plan
     # In a group of their own, they miss the terminal's Ctrl-C, and are still there to carry the goodbye.
     os.setpgid(0, 0)
+    gc.freeze()  # or the collector would search, and so copy, all that the parent has
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     P2P._UNIX_SOCKET_PREFIX = f"/unix{socket_folder}/"

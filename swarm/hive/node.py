@@ -23,9 +23,10 @@ from swarmpulse.schemas.calls import (
 )
 from swarmpulse.schemas.ledger import Bookmark, Page
 from swarmpulse.swarm.admission import Invitation
-from swarmpulse.swarm.hive.agent import Fetched
+from swarmpulse.swarm.core.load import Load
 from swarmpulse.swarm.hive.children import make_socket_folder
 from swarmpulse.swarm.hive.desk import DIAL_BACK_TIMEOUT, LEDGER_TIMEOUT
+from swarmpulse.swarm.hive.gathering import Cursors, Fetched
 from swarmpulse.swarm.hive.process import DhtProcess, Network
 from swarmpulse.swarm.hive.seeds import SeedState
 from swarmpulse.swarm.hive.stock import Entry, StockSigner
@@ -150,9 +151,9 @@ class Node:
         """Write a peer's weights to `path`, and return their step and fingerprint. It keeps the node busy."""
         return cast(tuple[int, str], self._call("download_weights", contact, layout, path, timeout=timeout))
 
-    def adopt(self, offer: Offer, keys: list[bytes]) -> None:
-        """Name this run to whoever asks, and always keep room for its keys."""
-        self._lasting("adopt", offer, keys)
+    def adopt(self, offer: Offer, keys: list[bytes], contacts: list[str], load: Load) -> None:
+        """Name this run to whoever asks, and always keep room for its keys. `contacts` are its coordinators."""
+        self._lasting("adopt", offer, keys, contacts, load)
 
     def publish(self, record: Record, *, urgent: bool = False, timeout: float = _CALL_TIMEOUT) -> int:
         """Store a record, and return how many other nodes acknowledged it.
@@ -161,8 +162,9 @@ class Node:
         """
         return cast(int, self._call("publish", record, urgent, timeout=timeout))
 
-    def fetch_reports(self, keys: list[bytes]) -> Fetched:
-        return cast(Fetched, self._call("fetch_reports", keys))
+    def fetch_reports(self, keys: list[bytes], cursors: Cursors | None = None) -> Fetched:
+        """With the `cursors` of the last fetch, little but what is new."""
+        return cast(Fetched, self._call("fetch_reports", keys, cursors or {}, timeout=2 * _CALL_TIMEOUT))
 
     @cached_property
     def stock_signer(self) -> StockSigner:

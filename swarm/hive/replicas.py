@@ -7,6 +7,7 @@ of reports quadratic, and drop a node's whole reply for one bad entry.
 import asyncio
 import random
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import msgpack
@@ -22,7 +23,7 @@ _CANDIDATES = 12
 _LOOKUP_PERIOD = 60.0
 _SMALL_SWARM_LOOKUP_PERIOD = 3.0  # lookups are cheap then, and one departure could cut us off
 _HANDOVER = 3 * _LOOKUP_PERIOD  # writers may take this long to notice a key's new replicas
-_FAILURE_MEMORY = 30.0
+_FAILURE_MEMORY, _REFUSAL_MEMORY = 30.0, 600.0
 _FIND_TIMEOUT = 5.0
 _GRACE = 1.0  # for the other replicas, once one has acknowledged
 
@@ -42,10 +43,21 @@ class Replicas:
         self._node, self._protocol = node, node.protocol
         self._places: dict[bytes, _Place] = {}
         self._failed_at: dict[PeerID, float] = {}
+        self._refused_at: dict[tuple[PeerID, bytes], float] = {}
+        self._looked_up_at = 0.0
 
-    async def store(self, record: Record | Entry, count: int, also: list[PeerID]) -> int:
+    async def store_report(self, record: Record, count: int, coordinators: list[PeerID], urgent: bool) -> int:
+        """Replicas that have no room are left in peace for a while. If none has any, the coordinators take it."""
+        full = {peer for peer, key in self._refused_at if key == record.key}
+        stored = await self.store(record, count, coordinators if urgent else [], skip=full - set(coordinators))
+        stored = stored or await self.store(record, 0, coordinators)
+        if not stored:
+            self._refused_at.clear()
+        return stored
+
+    async def store(self, record: Record | Entry, count: int, also: list[PeerID], skip: Iterable[PeerID] = ()) -> int:
         """How many other nodes acknowledged. Our own copy would prove nothing: an isolated node accepts everything."""
-        asked, stored = {self._node.peer_id}, 0
+        asked, stored = {self._node.peer_id, *skip}, 0
         for _ in range(3):  # later rounds go to the nodes that take the place of those that failed
             peers = {*await self.nearest(record.key, count), *also} - asked
             asked |= peers
@@ -63,28 +75,31 @@ class Replicas:
 
         Without `blame`, that is not held against the node: the key may have outgrown a reply.
         """
+        return await asyncio.gather(*(self.read_at(peer, key, blame) for peer in await self.sources(key, count)))
+
+    async def sources(self, key: bytes, count: int) -> list[PeerID]:
+        """The replicas, followed by those that they have just replaced."""
         current, now = await self.nearest(key, count), time.monotonic()
         place = self._places[key]
         former = [
             peer
             for peer, last in sorted(place.read_from.items(), key=lambda item: -item[1])
-            if peer not in current and now - last < _HANDOVER and self._usable(peer)
+            if peer not in current and now - last < _HANDOVER and self.usable(peer)
         ][:count]
         place.read_from = {peer: place.read_from[peer] for peer in former} | dict.fromkeys(current, now)
-        return await asyncio.gather(*(self._read_at(peer, key, blame) for peer in place.read_from))
+        return current + former
 
     async def nearest(self, key: bytes, count: int) -> list[PeerID]:
         """Waits only for a key's first lookup. Later ones run in the background."""
         key_id, place = DHTID.from_bytes(key), self._places.setdefault(key, _Place())
         known = dict(self._protocol.routing_table.get_nearest_neighbors(key_id, _CANDIDATES, self._node.node_id))
-        period = _SMALL_SWARM_LOOKUP_PERIOD if len(known) < _CANDIDATES else _LOOKUP_PERIOD * random.uniform(1, 1.5)
-        if place.lookup is None and (place.looked_up_at is None or time.monotonic() - place.looked_up_at > period):
-            place.lookup = asyncio.create_task(self._look_up(key_id, place))
+        if place.lookup is None and (place.looked_up_at is None or self._is_due(place.looked_up_at, len(known))):
+            place.lookup, self._looked_up_at = asyncio.create_task(self._look_up(key_id, place)), time.monotonic()
         if place.lookup is not None and place.looked_up_at is None:
             await asyncio.wait([place.lookup], timeout=_FIND_TIMEOUT)
         candidates = place.candidates | known
         by_distance = (candidates[node_id] for node_id in sorted(candidates, key=key_id.xor_distance))
-        return list(dict.fromkeys(filter(self._usable, by_distance)))[:count]
+        return list(dict.fromkeys(filter(self.usable, by_distance)))[:count]
 
     def we_are_a_replica(self, key: bytes, others: list[PeerID], count: int) -> bool:
         key_id, table = DHTID.from_bytes(key), self._protocol.routing_table
@@ -96,6 +111,13 @@ class Replicas:
     def sweep(self) -> None:
         now = time.monotonic()
         self._failed_at = {peer: when for peer, when in self._failed_at.items() if now - when < _FAILURE_MEMORY}
+        self._refused_at = {place: when for place, when in self._refused_at.items() if now - when < _REFUSAL_MEMORY}
+
+    def _is_due(self, looked_up_at: float, known_nodes: int) -> bool:
+        """In a small swarm any lookup meets every node, so one serves all keys."""
+        if known_nodes < _CANDIDATES:
+            return time.monotonic() - self._looked_up_at > _SMALL_SWARM_LOOKUP_PERIOD * max(1, known_nodes - 2)
+        return time.monotonic() - looked_up_at > _LOOKUP_PERIOD * random.uniform(1, 1.5)
 
     async def _look_up(self, key_id: DHTID, place: _Place) -> None:
         beside = DHTID(key_id ^ 1)  # has the same neighbours as the key, but no value to download
@@ -105,11 +127,11 @@ class Replicas:
         finally:
             place.looked_up_at, place.lookup = time.monotonic(), None
 
-    def _usable(self, peer: PeerID) -> bool:
+    def usable(self, peer: PeerID) -> bool:
         # A failure takes a node out of the routing table, and any later contact puts it back.
         return peer in self._protocol.routing_table or peer not in self._failed_at
 
-    async def _note_failure(self, peer: PeerID) -> None:
+    async def note_failure(self, peer: PeerID) -> None:
         self._failed_at[peer] = time.monotonic()
         await self._protocol.update_routing_table(None, peer, responded=False)
 
@@ -117,17 +139,19 @@ class Replicas:
         key_id = DHTID.from_bytes(record.key)
         answers = await self._protocol.call_store(peer, [key_id], [record.raw], [record.expires_at], [record.subkey])
         if answers is None:
-            await self._note_failure(peer)
+            await self.note_failure(peer)
+        elif not answers[0]:
+            self._refused_at[peer, record.key] = time.monotonic()
         return bool(answers and answers[0])
 
-    async def _read_at(self, peer: PeerID, key: bytes, blame: bool) -> list[Entry] | None:
+    async def read_at(self, peer: PeerID, key: bytes, blame: bool = True) -> list[Entry] | None:
         request = dht_pb2.FindRequest(keys=[key], peer=self._protocol.node_info)
         try:
             response = await self._protocol.get_stub(peer).rpc_find(request, timeout=_FIND_TIMEOUT)
             return _entries_in(key, response.results[0])
         except Exception:  # whatever the daemon or a stranger's reply raises
             if blame:
-                await self._note_failure(peer)
+                await self.note_failure(peer)
             return None
 
 

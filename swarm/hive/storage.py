@@ -16,6 +16,7 @@ from swarmpulse.swarm.records import KEY_SUFFIX
 from swarmpulse.swarm.shelf import Shelf
 
 _SUFFIX, _SUFFIX_MASK = int.from_bytes(KEY_SUFFIX), 2 ** (8 * len(KEY_SUFFIX)) - 1
+_MAX_FOUND = 1000  # so many of the largest reports fit in a reply. Our own readers ask for changes instead
 
 
 def install_shelf(protocol: DHTProtocol, shelf: Shelf) -> None:
@@ -42,6 +43,7 @@ class _Storage(DHTLocalStorage):
         if key & _SUFFIX_MASK != _SUFFIX:
             return super().get(key)
         records = self._shelf.under(key.to_bytes(), time.time()) if self._shelf is not None else []
+        records = records[-_MAX_FOUND:]
         if not records:
             return None
         found = DictionaryDHTValue()

@@ -218,3 +218,20 @@ def test_a_data_loaders_workers_do_not_take_the_peer_with_them(coordinate, join)
     wait_until(lambda: coordinator.status().samples_total == 9)
     assert [peer.state for peer in coordinator.status().peers] == ["training"]
     assert torch.multiprocessing.get_sharing_strategy() == "file_descriptor"
+
+
+def test_a_calm_peer_counts_every_batch_and_still_notices_at_once(coordinate, join):
+    coordinator = coordinate()
+    peer = join(coordinator)
+    for step in range(1, 101):
+        peer.report(step=step, loss=1.0, samples=2, tokens=3)
+        assert not peer.should_stop()
+    assert peer._defers
+    wait_until(lambda: coordinator.status().tokens_total == 300)
+    state = peer.train_state
+    peer.report(step=101, loss=1.0, samples=2)
+    assert (state.step, state.samples_total, peer.should_stop()) == (101, 202, False)
+    with pytest.raises(ValueError, match="samples must be a whole number"):
+        peer.report(step=102, loss=1.0, samples=-1)
+    peer.report(step=102, loss=float("inf"), samples=2)
+    assert (peer.should_stop(), peer.exit_code) == (True, 4)

@@ -14,6 +14,12 @@ from swarmpulse.swarm.reader import Reader
 from swarmpulse.swarm.records import Kind, encode, key_for, report_keys, seal
 
 
+def read(reader):
+    """The reports, and the rest of the reading."""
+    reports = []
+    return reports, reader.read(lambda *found: reports.append(found))
+
+
 def bad_reports(victim):
     """Each is meant for the victim's own key, beside its good record."""
     now, body = time.time(), encode(make_report(total=999, at=time.time()))
@@ -46,11 +52,11 @@ def test_bad_records_on_a_plain_replica_are_counted_once_and_their_neighbour_is_
     for number, (_, raw) in enumerate(bad):
         assert store(replica, good.key, raw, subkey=number)
     reader = Reader(start_node(replica.addresses, client_mode=True), "run", None)
-    first, second = reader.read(), reader.read()
-    assert [(peer, report.samples_total) for peer, report in first.reports] == [(victim.id, 10)]
+    (reports, first), (again, second) = read(reader), read(reader)
+    assert [(peer, report.samples_total) for peer, report in reports] == [(victim.id, 10)]
     assert first.rejected == Counter(reason for reason, _ in bad)
     assert first.complete
-    assert (second.reports, second.rejected) == ([], {})
+    assert (again, second.rejected) == ([], {})
 
 
 def test_a_stranger_cannot_wipe_hide_or_replace_reports_on_our_nodes(coordinate, start_plain_node, start_node):
@@ -64,8 +70,8 @@ def test_a_stranger_cannot_wipe_hide_or_replace_reports_on_our_nodes(coordinate,
     assert not store(stranger, good.key, good.raw, subkey=b"hide", in_cache=True, **attack)
     wait_until(lambda: coordinator.status().rejected == {"unsigned": 2})
     assert coordinator.status().samples_total == 10
-    reading = Reader(start_node(coordinator.addresses, client_mode=True), "run", None).read()
-    assert [peer for peer, _ in reading.reports] == [victim.id]
+    reports, _ = read(Reader(start_node(coordinator.addresses, client_mode=True), "run", None))
+    assert [peer for peer, _ in reports] == [victim.id]
 
 
 def test_reports_from_another_run_of_the_same_name_are_not_counted(coordinate, start_node):
@@ -115,8 +121,8 @@ def test_every_peer_is_read_over_many_replicas_also_after_some_leave(start_node)
     assert acknowledgements == {3}
     for node in nodes[6:]:
         node.close()
-    reading = Reader(nodes[1], "run", None).read()
-    assert sorted(peer for peer, _ in reading.reports) == sorted(each.id for each in identities)
+    reports, _ = read(Reader(nodes[1], "run", None))
+    assert sorted(peer for peer, _ in reports) == sorted(each.id for each in identities)
     # A store returns a second after its first acknowledgement, which can be before a dead replica has failed.
     record = seal_report(Identity(), "run", make_report(at=time.time()))
     wait_until(lambda: writer.publish(record) == 3)

@@ -1,0 +1,105 @@
+"""One peer's launches, and what the figures need of them."""
+
+from typing import Literal
+
+from swarmpulse.schemas.ledger import Launch
+from swarmpulse.schemas.report import PeerState
+from swarmpulse.schemas.status import PeerStatus
+
+Pair = tuple[float, float]
+
+MISSED_REPORTS = 3
+CLOCK_TOLERANCE = 3.0  # what hivemind allows between two nodes
+STOCK_FLAGS = ["cannot_obey", "estimated_total"]
+_DELIVERY_TIME = 1.0
+
+
+def is_stock(peer_id: str) -> bool:
+    """Our peers' IDs hold an Ed25519 key. A stock trainer's is the hash of an RSA key."""
+    return peer_id.startswith("Qm")
+
+
+def higher(one: Pair, other: Pair) -> Pair:
+    if one[0] >= other[0] and one[1] >= other[1]:
+        return one
+    return max(one[0], other[0]), max(one[1], other[1])
+
+
+class Account:
+    """Every refresh reads every account, so what it needs is worked out here, once for each report."""
+
+    __slots__ = (
+        *(
+            "claimed_rates",
+            "heard_at",
+            "id",
+            "latest",
+            "launches",
+            "lost_row",
+            "overdue_at",
+            "row",
+            "samples",
+            "seen_rates",
+        ),
+        *("steps_per_second", "tokens", "tokens_per_second", "unusual", "weight", "went_back"),
+    )
+
+    def __init__(self, first: Launch) -> None:
+        self.id, self.latest = first.peer_id, first
+        self.launches: dict[str, Launch] = {}
+        self.samples = 0
+        self.tokens: int | None = None
+        self.claimed_rates = self.seen_rates = (0.0, 0.0)
+        self.went_back = False
+
+    def state(self, now: float) -> PeerState | Literal["lost"]:
+        return self.row.state if now <= self.overdue_at or self.row.state == "left" else "lost"
+
+    def enter(self, launch: Launch) -> None:
+        new, latest = launch.report, self.latest
+        known = self.launches.get(new.launch)
+        self.launches[new.launch] = launch
+        self.samples += new.samples_total - (known.report.samples_total if known else 0)
+        if new.tokens_total is not None or self.tokens is not None:
+            counted = (known.report.tokens_total or 0) if known else 0
+            self.tokens = (self.tokens or 0) + (new.tokens_total or 0) - counted
+        self.claimed_rates = higher(self.claimed_rates, launch.claimed_rates)
+        self.seen_rates = higher(self.seen_rates, launch.seen_rates)
+        self.went_back |= launch.went_back
+        # The sender's clock orders its launches, unless it has stepped back and only an "earlier" one still reports.
+        if (
+            known is latest
+            or new.sent_at >= latest.report.sent_at
+            or launch.heard_at > latest.heard_at + CLOCK_TOLERANCE
+        ):
+            self.latest = launch
+        self._digest()
+
+    def _digest(self) -> None:
+        report, self.heard_at = self.latest.report, self.latest.heard_at
+        metrics, state, averaging = report.metrics, report.state, report.averaging
+        self.overdue_at = self.heard_at + MISSED_REPORTS * report.period + _DELIVERY_TIME
+        # A peer that reports no sample counts weighs by its batches.
+        self.weight = metrics.samples_accumulated or metrics.mini_steps if metrics else 0
+        self.steps_per_second, self.tokens_per_second = report.steps_per_second, report.tokens_per_second
+        self.unusual = bool(averaging or report.evaluation or report.user_metrics)
+        self.lost_row: PeerStatus | None = None
+        self.row = PeerStatus(  # as it is while the peer is neither lost nor flagged
+            id=self.id,
+            name=report.name,
+            state=state,
+            pause_reason=report.pause_reason if state == "paused" else None,
+            ending=report.ending,
+            device=report.device,
+            step=metrics.step if metrics else None,
+            loss=metrics.mean_loss if metrics else None,
+            samples_per_second=metrics.samples_per_second or None if metrics and state == "training" else None,
+            samples_total=self.samples,
+            tokens_total=self.tokens,
+            last_report_at=self.heard_at,
+            invited_as=report.admission.grant.name if report.admission else None,
+            failed_rounds=averaging.failed_rounds if averaging else None,
+            obeyed=report.obeyed,
+            saved=report.saved,
+            flags=STOCK_FLAGS * is_stock(self.id),
+        )

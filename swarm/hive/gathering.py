@@ -1,0 +1,111 @@
+"""Collecting reports from their replicas: each node sends only what is new, and what no other has sent."""
+
+import asyncio
+import math
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+import msgpack
+from hivemind.dht.node import DHTNode
+from hivemind.p2p import PeerID
+
+from swarmpulse.schemas.calls import CHANGES, Changes, Since
+from swarmpulse.swarm.hive.gate import Gate
+from swarmpulse.swarm.hive.replicas import Replicas
+from swarmpulse.swarm.shelf import DIGEST_SIZE, Shelf, digest
+
+REPORT_REPLICAS = 3
+_CALL_TIMEOUT = 5.0
+_MAX_HAVE = 2**20 // DIGEST_SIZE
+_MAX_PAGES = 8  # from one node in one turn. The next turn goes on from there
+
+Cursors = dict[str, tuple[str, dict[bytes, int]]]
+"""How far a reader has come: for each node, the ID of its shelf and a mark for each key."""
+
+
+@dataclass
+class Fetched:
+    values: dict[bytes, set[bytes]]
+    """Unverified, by key. A plain hivemind node sends all that it has."""
+    cursors: Cursors = field(default_factory=dict)
+    complete: bool = True
+    refused: Counter[str] = field(default_factory=Counter)
+    """What our own shelf has refused since the last fetch."""
+
+
+class Gatherer:
+    def __init__(self, node: DHTNode, replicas: Replicas, shelf: Shelf, gate: Gate) -> None:
+        self._node, self._replicas, self._shelf, self._gate = node, replicas, shelf, gate
+
+    async def answer(self, request: bytes, caller: PeerID) -> bytes:
+        return bytes(msgpack.packb(self._shelf.changes(Since.model_validate_json(request), time.time()).model_dump()))
+
+    async def fetch(self, keys: list[bytes], cursors: Cursors, coordinators: set[PeerID]) -> Fetched:
+        """The `coordinators` hold the reports that their replicas have turned away."""
+        us, fetched = self._node.peer_id, Fetched({key: set() for key in keys}, refused=self._shelf.rejected)
+        self._shelf.rejected = Counter()
+        sources = await asyncio.gather(*(self._replicas.sources(key, REPORT_REPLICAS) for key in keys))
+        wanted: dict[PeerID, list[bytes]] = defaultdict(list)
+        for key, replicas in zip(keys, sources, strict=True):
+            for peer in {*replicas, *filter(self._replicas.usable, coordinators), us}:
+                wanted[peer].append(key)
+        fetched.cursors = {name: cursors[name] for peer in wanted if (name := peer.to_base58()) in cursors}
+        full_at: dict[PeerID, dict[bytes, bool]] = defaultdict(dict)
+        first = {us} | _covering(sources)
+        for peers in first, wanted.keys() - first:
+            have = {key: list(map(digest, values)) for key, values in fetched.values.items()}
+            await asyncio.gather(*(self._read(peer, wanted[peer], have, fetched, full_at[peer]) for peer in peers))
+        for key, replicas in zip(keys, sources, strict=True):
+            we_hold_it = self._replicas.we_are_a_replica(key, replicas[:REPORT_REPLICAS], REPORT_REPLICAS)
+            answers = [full_at[peer][key] for peer in replicas + [us] * we_hold_it if key in full_at[peer]]
+            spares = [full_at[peer][key] for peer in coordinators if key in full_at[peer]]
+            fetched.complete &= bool(answers) and not all(answers + spares)
+        return fetched
+
+    async def _read(
+        self, peer: PeerID, keys: list[bytes], have: dict[bytes, list[bytes]], fetched: Fetched, full: dict[bytes, bool]
+    ) -> None:
+        """For each key that is read to its end, `full` is told whether the node turns reports away."""
+        name, digests = peer.to_base58(), b"".join([each for key in keys for each in have[key]][:_MAX_HAVE])
+        for _ in range(_MAX_PAGES):
+            shelf, marks = fetched.cursors.get(name, (None, {}))
+            try:
+                page = await self._ask(
+                    peer, Since(shelf=shelf, marks=[(key, marks.get(key, 0)) for key in keys], have=digests)
+                )
+            except TimeoutError:
+                return await self._replicas.note_failure(peer)
+            except Exception:  # it is down or a plain hivemind node, in whichever way the daemon says so
+                return await self._read_plainly(peer, keys, fetched, full)
+            shards = [each for each in page.shards if each.key in keys]
+            for shard in shards:
+                fetched.values[shard.key].update(shard.records)
+            full |= {shard.key: shard.full for shard in shards if not shard.more}
+            fetched.cursors[name] = page.shelf, {each.key: each.mark for each in shards}
+            if full.keys() >= set(keys):
+                break
+        return None
+
+    async def _ask(self, peer: PeerID, since: Since) -> Changes:
+        if peer == self._node.peer_id:
+            return self._shelf.changes(since, time.time(), room=math.inf)
+        call = self._node.p2p._client.call_unary_handler(peer, CHANGES, self._gate.stamp(since))
+        return Changes.model_validate(msgpack.unpackb(await asyncio.wait_for(call, _CALL_TIMEOUT)))
+
+    async def _read_plainly(self, peer: PeerID, keys: list[bytes], fetched: Fetched, full: dict[bytes, bool]) -> None:
+        replies = await asyncio.gather(*(self._replicas.read_at(peer, key) for key in keys))
+        for key, entries in zip(keys, replies, strict=True):
+            if entries is not None:
+                fetched.values[key].update(entry.raw for entry in entries)
+                full[key] = False
+
+
+def _covering(sources: list[list[PeerID]]) -> set[PeerID]:
+    """A few nodes that hold every key between them. They are asked first, and the others for what these lacked."""
+    chosen, open_keys = set(), [replicas[:REPORT_REPLICAS] for replicas in sources if replicas]
+    while open_keys:
+        ((best, _),) = Counter(peer for replicas in open_keys for peer in replicas).most_common(1)
+        chosen.add(best)
+        open_keys = [replicas for replicas in open_keys if best not in replicas]
+    return chosen
