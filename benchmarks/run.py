@@ -42,7 +42,7 @@ def measure(tiny: bool) -> dict[str, Any]:
     steps = {
         "refresh": lambda: refresh.measure(sizes, rounds),
         "stock": lambda: stock.measure(sizes[:-1], rounds),
-        "training": lambda: training.measure(*((1, 20) if tiny else (9, 200))),
+        "training": lambda: training.measure(*((1, 20) if tiny else (7, 600))),
         "stop": lambda: stopping.measure(sizes[-2]),
         "eta": lambda: eta.measure(1 if tiny else 5, eta.TRACES[:1] if tiny else eta.TRACES),
         **({} if tiny else {"startup": startup.measure}),

@@ -4,7 +4,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from statistics import mean, median
 
 import stock
@@ -24,21 +23,21 @@ def coordinator() -> Iterator[object]:
         yield running
 
 
-def make_step() -> Callable[[], torch.Tensor]:
-    """One real step of a small model, on a batch that is sized to take `STEP_TIME`."""
+def make_step(micro_batches: int) -> Callable[[], torch.Tensor]:
+    """One real step of a small model."""
     torch.set_num_threads(1)
-    model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 1))
-    optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-4), torch.randn(1024, 256)
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(128, 128), torch.nn.ReLU(), torch.nn.Linear(128, 1))
+    optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-6), torch.randn(128, 128)
 
     def step() -> torch.Tensor:
-        loss = (model(batch) - 1).square().mean()
-        loss.backward()
+        for _ in range(micro_batches):
+            loss = (model(batch) - 1).square().mean()
+            loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         return loss
 
-    for _ in range(3):
-        batch = torch.randn(round(len(batch) * STEP_TIME / median(timed(step) for _ in range(20))), 256)
     return step
 
 
@@ -48,10 +47,30 @@ def timed(action: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def train(peer: swarmpulse.Peer, step: Callable[[], torch.Tensor], steps: int) -> None:
-    for number in range(steps):
-        peer.report(step=number, loss=step(), samples=32, tokens=16384)
-        check(not peer.should_stop(), "the peer was stopped")
+class Trainee(ExitStack):
+    def __init__(self, micro_batches: int, addresses: list[str] | None) -> None:
+        super().__init__()
+        self._step, self._steps = make_step(micro_batches), 0
+        folder = self.enter_context(tempfile.TemporaryDirectory())
+        self._peer = addresses and self.enter_context(
+            swarmpulse.join(addresses, host_maddrs=LOOPBACK, state_dir=folder)
+        )
+
+    def train(self, steps: int) -> float:
+        began = time.perf_counter()
+        for _ in range(steps):
+            loss, self._steps = self._step(), self._steps + 1
+            if self._peer:
+                self._peer.report(step=self._steps, loss=loss, samples=32, tokens=16384)
+                check(not self._peer.should_stop(), "the peer was stopped")
+        return time.perf_counter() - began
+
+
+def slowdown(micro_batches: int, addresses: list[str], turns: int) -> float:
+    """A joined loop and a lone one take short turns, so that the machine's own swings reach both alike."""
+    with elsewhere(Trainee, micro_batches, addresses) as joined, elsewhere(Trainee, micro_batches, None) as alone:
+        times = [(joined("train", 3), alone("train", 3)) for _ in range(10 + turns)][10:]
+    return sum(each for each, _ in times) / sum(each for _, each in times)
 
 
 # Both are timed right after a step, which leaves the processor's caches cold, and both are given a float.
@@ -83,27 +102,14 @@ def stock_call_time(step: Callable[[], torch.Tensor], steps: int) -> float:
     return mean(times)
 
 
-def measure(blocks: int, steps: int) -> dict[str, float]:
-    step, ratios, ours = make_step(), [], []
+def measure(pairs: int, steps: int) -> dict[str, float]:
+    probe = make_step(10)
+    micro_batches = round(10 * STEP_TIME / median(timed(probe) for _ in range(50)))
+    step = make_step(micro_batches)
     with tempfile.TemporaryDirectory() as folder, elsewhere(coordinator) as remote:
         addresses = remote("__getattribute__", "addresses")
-
-        def alone() -> float:
-            return timed(lambda: [step() is None for _ in range(steps)])
-
-        before = alone()
-        for _ in range(blocks):
-            with swarmpulse.join(addresses, host_maddrs=LOOPBACK, state_dir=folder) as peer:
-                joined = timed(partial(train, peer, step, steps))
-                ours.append(our_call_time(peer, step, steps))
-            after = alone()
-            ratios.append(2 * joined / (before + after))
-            before = after
+        ratios = [slowdown(micro_batches, addresses, steps // 3) for _ in range(pairs)]
+        with swarmpulse.join(addresses, host_maddrs=LOOPBACK, state_dir=folder) as peer:
+            ours = our_call_time(peer, step, steps)
     theirs = stock_call_time(step, steps)
-    return {
-        "ours": median(ours),
-        "stock": theirs,
-        "slowdown": median(ratios),
-        "least": min(ratios),
-        "most": max(ratios),
-    }
+    return {"ours": ours, "stock": theirs, "slowdown": median(ratios), "least": min(ratios), "most": max(ratios)}

@@ -7,8 +7,6 @@ import tempfile
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import ValidationError
-
 from swarmpulse.schemas.stored import Stored
 from swarmpulse.swarm.errors import ConfigError
 
@@ -79,7 +77,9 @@ def load_stored(path: Path, model: type[StoredT]) -> StoredT:
     try:
         refuse_newer(path, json.loads(text)["format"], model.model_fields["format"].default)
         return model.model_validate_json(text)
-    except (json.JSONDecodeError, KeyError, TypeError, ValidationError):
+    except ConfigError:
+        raise
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise ConfigError(f"{path} is damaged and was left as it is. Restore it, or move it away.") from None
 
 

@@ -117,8 +117,11 @@ class StateFolder:
         *words, secret = read_text(path, 2**20).split() or [""]
         try:
             return Invitation.parse(secret) if not initial_peers or set(initial_peers) & set(words) else None
-        except ValueError:
-            raise ConfigError(f"{path} is damaged and was left as it is. Give your --invitation again.") from None
+        except ValueError as error:
+            problem = (
+                f"cannot be read: {error}" if "newer" in str(error) else "is damaged. Give your --invitation again"
+            )
+            raise ConfigError(f"{path} {problem}. It was left as it is.") from None
 
     def keep_invitation(self, invitation: Invitation | None, initial_peers: list[str]) -> None:
         if invitation is not None:

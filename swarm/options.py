@@ -57,6 +57,7 @@ def _read_invitation(value: object) -> Invitation:
     return Invitation.parse(text.rpartition("--invitation")[2].lstrip("= "))
 
 
+_LONGEST_ERROR = 900
 INITIAL_PEERS_VARIABLE = "SWARMPULSE_INITIAL_PEERS"
 INVITATION_VARIABLE = "SWARMPULSE_INVITATION"
 Duration = float | str | timedelta
@@ -77,7 +78,7 @@ class Options(BaseModel):
         try:
             return cls.model_validate({key: value for key, value in given.items() if value is not None}, extra="forbid")
         except ValidationError as error:
-            raise ConfigError(printable(_explain(cls, error.errors()[0], name_of))) from None
+            raise ConfigError(printable(_explain(cls, error.errors()[0], name_of)[:_LONGEST_ERROR])) from None
 
 
 class NetworkOptions(Options):

@@ -1,4 +1,4 @@
-"""Keeps a node in the swarm: restarts it if it dies, and finds the way back if every known node has gone quiet."""
+"""Keeps a node in the swarm: restarts it if it dies or hangs, and finds the way back when all go quiet."""
 
 import time
 from collections.abc import Callable
@@ -15,13 +15,14 @@ if TYPE_CHECKING:
 
 _CHECK_PERIOD = 0.5
 _NEIGHBOUR_PERIOD = 2.0
+_ANSWER_TIMEOUT, _SILENCES_OF_A_FROZEN_NODE = 10.0, 3
 _REMEMBERED = 16
 
 
 class Upkeep:
     def __init__(self, node: "Node", folder: StateFolder, on_return: Callable[[], None] = lambda: None) -> None:
         self._node, self._folder, self._on_return = node, folder, on_return
-        self._looked_at = -_NEIGHBOUR_PERIOD
+        self._looked_at, self._silences = -_NEIGHBOUR_PERIOD, 0
         self._worker = Worker("reconnection", self._turn)
         self._worker.start()
 
@@ -29,17 +30,24 @@ class Upkeep:
         self._worker.close()
 
     def _turn(self) -> float:
-        if not self._node.alive and self._node.can_revive:
-            logger.warning("The network process died. Starting it again under the same identity.")
-            self._node.revive()
-            self._node.call_on(self._folder.memory.neighbours)
+        node = self._node
+        if node.can_revive and (not node.alive or self._silences >= _SILENCES_OF_A_FROZEN_NODE):
+            logger.warning(
+                "The network process {}. Starting it again under the same identity.", "hangs" if node.alive else "died"
+            )
+            self._silences = 0
+            node.revive()
+            node.call_on(self._folder.memory.neighbours)
             self._on_return()
         if time.monotonic() - self._looked_at >= _NEIGHBOUR_PERIOD:
+            self._silences = 0 if node.answers(_ANSWER_TIMEOUT) else self._silences + 1
             self._looked_at = time.monotonic()
-            if neighbours := self._node.neighbours():
+            if self._silences:
+                return _CHECK_PERIOD
+            if neighbours := node.neighbours():
                 self._folder.remember(neighbours=_keep_some_old(neighbours, self._folder.memory.neighbours))
             else:
-                self._node.call_on(self._folder.memory.neighbours)
+                node.call_on(self._folder.memory.neighbours)
         return _CHECK_PERIOD
 
 

@@ -218,14 +218,16 @@ class Machine:
         # PyTorch makes an empty cache folder of its own when it builds an optimizer.
         return [path for path in self.temporary.iterdir() if not path.name.startswith("torchinductor")]
 
-    def close(self):
-        for number, process in enumerate(self.processes):
+    def kill(self):
+        for process in self.processes:
             if process.popen.poll() is None:
-                for each in [
-                    *psutil.Process(process.popen.pid).children(recursive=True),
-                    process.popen,
-                ]:  # such as torchrun's ranks
+                children = psutil.Process(process.popen.pid).children(recursive=True)  # such as torchrun's ranks
+                for each in [*children, process.popen]:
                     with suppress(psutil.NoSuchProcess):
                         each.kill()
             process.popen.wait()
+
+    def close(self):
+        self.kill()
+        for number, process in enumerate(self.processes):
             print(f"--- process {number}: {process.popen.args[1:]}\n{process.out[-3000:]}\n{process.err[-6000:]}")

@@ -46,6 +46,13 @@ class Coordinator(Organiser):
     One that is `standing_in` only delivers orders and counts: it decides nothing by itself.
     """
 
+    id: str
+    run_id: str
+    state_dir: Path
+    addresses: list[str]
+    join_line: str
+    dashboard_url: str | None
+
     def __init__(self, options: CoordinatorOptions, *, standing_in: bool = False) -> None:
         self._options, self._standing_in, self._policy = options, standing_in, Policy()
         self._finished, self._fluctuation = threading.Event(), Fluctuation()
@@ -56,8 +63,8 @@ class Coordinator(Organiser):
             listen(options.dashboard).close()  # before a run is created, and its time limit starts
         with ExitStack() as stack:
             self._open(stack)
-            self.join_line: str = "" if standing_in else self._tell_how_to_join()
-            self.dashboard_url: str | None = None if standing_in else self._serve_dashboard(stack)
+            self.join_line = "" if standing_in else self._tell_how_to_join()
+            self.dashboard_url = None if standing_in else self._serve_dashboard(stack)
             self._turns, self._announcements = Worker("refresh", self._turn), Worker("announcer", self._announce)
             stack.callback(self._sign_off)
             for worker in self._turns, self._announcements:
@@ -69,10 +76,10 @@ class Coordinator(Organiser):
     def _open(self, stack: ExitStack) -> None:
         self._seat = seat = take_seat(self._options, stack)
         self._folder, self._database, self._node = seat.folder, seat.database, seat.node
-        self.id: str = seat.identity.id
-        self.run_id: str = seat.run.run_id
-        self.state_dir: Path = seat.folder.path
-        self.addresses: list[str] = seat.node.addresses()
+        self.id = seat.identity.id
+        self.run_id = seat.run.run_id
+        self.state_dir = seat.folder.path
+        self.addresses = seat.node.addresses()
         self._announcer = Announcer(seat)
         self._announcer.announce_orders()
         if seat.resumed:

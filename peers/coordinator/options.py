@@ -108,7 +108,7 @@ def load_options(given: Mapping[str, Any], name_of: Callable[[str], str] = str) 
     text = read_text(path, 2**20)
     try:
         from_file = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         place = re.search(r"at line (\d+)", str(error))
         line = f" The line reads {text.split(chr(10))[int(place[1]) - 1]!a:.120}." if place else ""
         raise ConfigError(

@@ -49,6 +49,12 @@ class _Joined:
 class Peer(Guard):
     """A member of a run. Get one from `swarmpulse.join`, and close it, best with `with`."""
 
+    id: str
+    run_id: str
+    state_dir: Path
+    addresses: list[str]
+    join_line: str | None
+
     _is_peer = True
     _follower: Follower
     _calm_orders: Orders | None

@@ -78,6 +78,9 @@ class Agent:
     async def addresses(self) -> list[str]:
         return await self._desk.addresses()
 
+    async def ping_daemon(self) -> None:
+        await self._client.identify()
+
     async def neighbours(self) -> list[str]:
         nearest = self._node.protocol.routing_table.get_nearest_neighbors(self._node.node_id, _NEIGHBOURS)
         peers = [peer for _, peer in nearest]

@@ -24,6 +24,7 @@ from swarmpulse.schemas.calls import (
 from swarmpulse.schemas.ledger import Bookmark, Page
 from swarmpulse.swarm.admission import Invitation
 from swarmpulse.swarm.core.load import Load
+from swarmpulse.swarm.errors import JoinError
 from swarmpulse.swarm.hive.children import make_socket_folder
 from swarmpulse.swarm.hive.desk import DIAL_BACK_TIMEOUT, LEDGER_TIMEOUT
 from swarmpulse.swarm.hive.gathering import Cursors, Fetched
@@ -85,6 +86,14 @@ class Node:
             self._process = DhtProcess.start(self._network, self.socket_folder)
         for method, args in list(self._to_repeat.items()):
             self._call(method, *args)
+
+    def answers(self, timeout: float) -> bool:
+        """Whether the process and its daemon both do. A frozen one is still `alive`."""
+        try:
+            self._call("ping_daemon", timeout=timeout)
+        except JoinError:
+            return False
+        return True
 
     def revoke(self, invitations: list[str]) -> None:
         self._lasting("revoke", invitations)

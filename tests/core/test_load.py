@@ -49,7 +49,7 @@ def ranged(speeds):
 
 
 def test_the_etas_range_is_as_wide_as_the_swarm_has_been_unsteady():
-    steady, unsteady = ranged([10.0] * 20), ranged([5.0, 20.0] * 10 + [10.0])
+    steady, unsteady = ranged([10.0] * 20), ranged([5.0] * 10 + [20.0] * 10 + [10.0])
     assert [each / steady.eta_seconds for each in steady.eta_range] == pytest.approx([0.95, 1.05])
     assert [each / unsteady.eta_seconds for each in unsteady.eta_range] == pytest.approx([0.475, 2.1])
     assert with_orders(steady, make_orders(), 0).eta_range is None

@@ -1,0 +1,118 @@
+"""What version 1 of each format wrote must open for ever. Never write the files in v1/ again: add a folder."""
+
+import gzip
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import msgpack
+import pytest
+
+from swarmpulse import ConfigError, TrainState
+from swarmpulse.peers.coordinator.books import Books
+from swarmpulse.peers.coordinator.journal import Journal
+from swarmpulse.peers.training.checkpoint import Checkpoints
+from swarmpulse.schemas import calls, ledger
+from swarmpulse.schemas.decision import Decisions
+from swarmpulse.schemas.report import Report
+from swarmpulse.schemas.spec import RunSpec
+from swarmpulse.schemas.status import Standing, Summary
+from swarmpulse.swarm.folder import StateFolder
+from swarmpulse.swarm.records import Kind, unseal
+
+V1 = Path(__file__).parent / "v1"
+FACTS = json.loads((V1 / "facts.json").read_text())
+MODELS = dict(zip(Kind, [Report, RunSpec, Decisions, Summary, Standing], strict=True))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = shutil.copytree(V1, tmp_path / "run", symlinks=True)
+    (folder / "run.db").write_bytes(gzip.decompress((V1 / "run.db.gz").read_bytes()))
+    return folder
+
+
+def holds(new, old):
+    """Later versions may add fields."""
+    if isinstance(old, dict):
+        return all(holds(new[key], value) for key, value in old.items())
+    return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
+
+
+def test_a_state_folder_opens_whole(folder):
+    with closing(Books(folder, None)) as books:
+        assert books.folder.identity().id == FACTS["owner"]
+        assert holds(books.folder.memory.model_dump(), json.loads((folder / "node.json").read_text()))
+        assert holds(books.status().model_dump(mode="json"), FACTS["status"])
+        assert [list(each) for each in Journal(books.database).points()] == FACTS["history"]
+        assert [each.text for each in Journal(books.database).events()] == FACTS["events"]
+        assert [each.name for each in books.database.invitations()] == ["ada"]
+
+
+def test_an_invitation_still_admits(folder):
+    invitation = StateFolder(folder).invitation(None, [])
+    assert (invitation.door.owner, invitation.grant.name) == (FACTS["owner"], "ada")
+    assert invitation.door.refusal(invitation.pass_for("holder"), "holder", FACTS["time"], writing=True) is None
+
+
+def test_a_checkpoint_and_a_train_state_open(folder):
+    with closing(Books(folder, None)) as books:
+        model, state = Checkpoints(folder, books.database.orders().spec).load()
+    assert (model.config.n_embd, state["state"]["local_epoch"]) == (4, 3)
+    restored = TrainState()
+    restored.load_state_dict(FACTS["train_state"])
+    assert holds(restored.state_dict(), FACTS["train_state"])
+
+
+@pytest.mark.parametrize("kind", Kind)
+def test_a_record_verifies_under_its_key(kind):
+    raw = (V1 / f"{kind.name.lower()}.record").read_bytes()
+    message = unseal(raw, bytes.fromhex(FACTS["keys"][kind.name]), FACTS["time"]).parse(MODELS[kind])
+    assert holds(message.model_dump(mode="json"), json.loads(raw[raw.index(b"run{") + 3 :]))
+
+
+def test_calls_keep_their_names_and_bodies():
+    assert all(getattr(calls, name) == value for name, value in FACTS["call_names"].items())
+    for name, body in FACTS["calls"].items():
+        model = getattr(calls, name, None) or getattr(ledger, name)
+        assert holds(model.model_validate_json(json.dumps(body)).model_dump(mode="json"), body)
+    changes = msgpack.unpackb((V1 / "changes.msgpack").read_bytes())
+    assert holds(calls.Changes.model_validate(changes).model_dump(), changes)
+
+
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+def from_the_future(path):
+    if path.name == "run.db":
+        with closing(sqlite3.connect(path)) as database:
+            database.execute("PRAGMA user_version = 99")
+    elif path.name == "invitation":
+        path.write_text(path.read_text().replace("swpl1", "swpl9"))
+    else:
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
+
+
+@pytest.mark.parametrize(
+    ("name", "harm"),
+    [
+        *((name, cut_short) for name in ["identity.key", "*/*/latest/model.safetensors", "*/*/latest/optimizer.pt"]),
+        *(
+            (name, harm)
+            for name in ["run.db", "node.json", "invitation", "*/*/latest/swarmpulse.json"]
+            for harm in (cut_short, from_the_future)
+        ),
+    ],
+)
+def test_a_damaged_or_newer_file_is_named_and_never_overwritten(folder, name, harm):
+    (path,) = folder.glob(name)
+    harm(path)
+    before = path.read_bytes()
+    advice = "Upgrade swarmpulse" if harm is from_the_future else "damaged"
+    with pytest.raises(ConfigError, match=advice) as error, closing(Books(folder, None)) as books:
+        books.status(), books.folder.identity(), books.folder.invitation(None, [])
+        Checkpoints(folder, books.database.orders().spec).load()
+    assert str(path.parent if "*" in name else path) in str(error.value) and path.read_bytes() == before
