@@ -73,7 +73,7 @@ def connections(count: int = 600) -> None:
 def identities(count: int = 100_000) -> None:
     import refresh
 
-    print(refresh.measure([count], rounds=1)[count])
+    print(refresh.measure([count], rounds=0)[count])
 
 
 if __name__ == "__main__":

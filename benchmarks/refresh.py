@@ -40,7 +40,7 @@ def clocked(owner: object, method: str, times: dict[str, float]) -> None:
 
 
 def measure(sizes: list[int], rounds: int) -> dict[int, dict[str, Any]]:
-    """Times are the least of the rounds: on a shared machine, noise only adds."""
+    """Times are the least of the rounds: on a shared machine, noise only adds. With none, the first read is timed."""
     results, times = {}, dict[str, float]()
     with quiet_coordinator() as coordinator, elsewhere(Crowd, coordinator.addresses, coordinator._spec()) as crowd:
         helpers, census = family(coordinator._node.dht.pid), coordinator._census
@@ -64,10 +64,10 @@ def measure(sizes: list[int], rounds: int) -> dict[int, dict[str, Any]]:
                 check(status.complete and len(status.peers) == size, f"{len(status.peers)} of {size} peers were read")
                 check(status.samples_total == samples, f"{status.samples_total} of {samples} samples were counted")
                 memory.append(round(megabytes([psutil.Process(), *helpers]) - idle_memory))
-            best = min(turns[1:], key=lambda turn: turn["all"])
+            best = min(turns[-rounds:], key=lambda turn: turn["all"])
             results[size] = {
                 "refresh": best["all"],
-                "floor": min(floors[1:]),
+                "floor": min(floors[-rounds:]),
                 "parts": {
                     "transport": best["all"] - best["_turn"],
                     "verify, validate and enter": best["read"],

@@ -23,7 +23,7 @@ CONNECTIONS = 10
 def measure(peers: int, *, own_daemons: bool = False) -> list[float]:
     """Each peer has the product's own listener and shelf, and verifies the decision itself.
 
-    With `own_daemons`, each also has its own daemon and connections, and every fourth passes decisions on.
+    With `own_daemons`, each also has its own daemon and connections, and every eighth passes decisions on.
     """
     with elsewhere(coordinator) as remote:
         return sorted(asyncio.run(_measure(remote, peers, own_daemons)))
@@ -35,7 +35,7 @@ async def _measure(remote: Callable[..., Any], peers: int, own_daemons: bool) ->
     daemons, relays, lines = [], [], []
     try:
         for number in range(peers):
-            serves = own_daemons and number % 4 == 0
+            serves = own_daemons and number % 8 == 0
             if own_daemons or number < CONNECTIONS:
                 daemons.append(await _daemon(addresses, serves))
             daemon = daemons[number % len(daemons)]

@@ -3,6 +3,7 @@
 import subprocess
 import time
 
+import transformers
 from world import Broken
 
 from swarmpulse.peers.training.checkpoint import Checkpoints
@@ -68,6 +69,7 @@ def wrong_totals(world):
 
 
 def everything_opens(world):
+    transformers.logging.disable_progress_bar()
     for host in world.coordinators:
         with host.books() as books:
             require(books.database.query("PRAGMA integrity_check") == [("ok",)], f"{host.name}'s database is damaged")
