@@ -76,7 +76,7 @@ def measure(sizes: list[int], rounds: int) -> dict[int, dict[str, Any]]:
                     "decide and publish": best["_turn"] - best["take"] - best["save_turn"],
                 },
                 "idle": min(
-                    mean(cpu_cost(coordinator._turn, helpers) for _ in range(IDLE_TURNS)) for _ in range(rounds)
+                    mean(cpu_cost(coordinator._turn, helpers) for _ in range(IDLE_TURNS)) for _ in range(rounds or 1)
                 ),
                 "megabytes": memory,
                 "bytes": crowd("bytes_per_report", 200),

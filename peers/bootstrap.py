@@ -39,15 +39,7 @@ def serve(options: BootstrapOptions) -> None:
         reenter(node, folder, seeds)
         run: Offer | None = None
         try:
-            run = discover(
-                node,
-                seeds,
-                run_id=options.run_id,
-                owner=options.coordinator,
-                remembered={},
-                timeout=0,
-                invitation=invitation,
-            )
+            run = discover(node, seeds, options.model_copy(update={"invitation": invitation}))
         except JoinError:
             if options.run_id or options.coordinator:
                 raise

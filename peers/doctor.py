@@ -121,15 +121,7 @@ def _run(scout: "Node", seeds: list[str], options: TrainerOptions) -> tuple[Offe
         )
     try:
         owners = StateFolder.would_use(options.state_dir, "peer").memory.owners
-        run = discover(
-            scout,
-            seeds,
-            run_id=options.run_id,
-            owner=options.coordinator,
-            remembered=owners,
-            timeout=0,
-            invitation=options.invitation,
-        )
+        run = discover(scout, seeds, options, remembered=owners)
     except SwarmpulseError as error:
         return None, [Finding.failure("run", error), version]
     with closing(Follower(scout, run)) as follower:

@@ -47,7 +47,7 @@ class Census:
             changed += [record_sighting(self._ledger, sighting, now) for sighting in sightings]
             complete &= stock_complete
         reading.rejected["full"] += self._ledger.turned_away - turned_away
-        complete &= not self._ledger.turned_away
+        complete &= not self._ledger.overflowed
         if reading.rejected["full"] and not self._warned:
             self._warned = True
             logger.warning(

@@ -8,9 +8,9 @@ from loguru import logger
 
 from swarmpulse.schemas.calls import Offer
 from swarmpulse.swarm.addresses import peer_id_in
-from swarmpulse.swarm.admission import Invitation
 from swarmpulse.swarm.errors import JoinError
 from swarmpulse.swarm.identity import public_key_of
+from swarmpulse.swarm.options import NetworkOptions
 
 if TYPE_CHECKING:
     from swarmpulse.swarm.hive.node import Node
@@ -19,23 +19,24 @@ if TYPE_CHECKING:
 def discover(
     node: "Node",
     seeds: list[str],
+    options: NetworkOptions,
     *,
-    run_id: str | None,
-    owner: str | None,
-    remembered: Mapping[str, str],
-    timeout: float,
+    remembered: Mapping[str, str] | None = None,
+    timeout: float = 0.0,
     need_owner: bool = False,
-    invitation: Invitation | None = None,
 ) -> Offer:
     """Ask the seeds for whatever the user did not name. The answer lacks an owner if nobody knows of one."""
-    if invitation is not None:
-        return Offer(run_id=invitation.door.run_id, owner=invitation.door.owner)
+    if options.invitation is not None:
+        return Offer(run_id=options.invitation.door.run_id, owner=options.invitation.door.owner)
+    run_id, owner = options.run_id, options.pinned_owner
     if run_id and owner:
         return Offer(run_id=run_id, owner=owner)
     give_up = time.monotonic() + timeout
     waiting = False
     while True:
-        found = choose(ask_for_offers(node, seeds), run_id, owner, remembered, {peer_id_in(seed) for seed in seeds})
+        found = choose(
+            ask_for_offers(node, seeds), run_id, owner, remembered or {}, {peer_id_in(seed) for seed in seeds}
+        )
         if found and (found.owner or not need_owner):
             return found
         if time.monotonic() >= give_up:

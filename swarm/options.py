@@ -103,6 +103,11 @@ class NetworkOptions(Options):
         given = {**given, **{name: os.environ[variable] for name, variable in variables.items()}}
         return super().parse(given, lambda name: variables.get(name) or name_of(name))
 
+    @property
+    def pinned_owner(self) -> str | None:
+        """`--coordinator`, for the roles that have it."""
+        return getattr(self, "coordinator", None)
+
     @staticmethod
     def _is_local(given: Mapping[str, Any]) -> bool:
         """Whether what was given leaves no use for initial peers."""
@@ -111,9 +116,7 @@ class NetworkOptions(Options):
     @model_validator(mode="after")
     def _fits_its_invitation(self) -> Self:
         door = self.invitation.door if self.invitation else None
-        if door and (
-            self.run_id not in (None, door.run_id) or getattr(self, "coordinator", None) not in (None, door.owner)
-        ):
+        if door and (self.run_id not in (None, door.run_id) or self.pinned_owner not in (None, door.owner)):
             raise ValueError(f"The invitation is for run {door.run_id} of coordinator {door.owner}. Name no other")
         return self
 

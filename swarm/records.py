@@ -108,6 +108,10 @@ def encode(message: Message) -> bytes:
     return message.model_dump_json(exclude_none=True).encode()
 
 
+def latest_expiry(kind: Kind, now: float) -> float:
+    return now + MAX_LIFETIME[kind] + _CLOCK_ALLOWANCE
+
+
 def claimed_place(raw: bytes) -> tuple[bytes, float]:
     """The subkey and expiry that a record claims. That is enough to know that it is no news."""
     if len(raw) <= _RUN_ID_OFFSET:
@@ -133,7 +137,7 @@ def unseal(raw: bytes, key: bytes, now: float) -> Record:
         raise Rejected("misplaced")
     if expires_at <= now:
         raise Rejected("expired")
-    if not expires_at <= now + MAX_LIFETIME[kind] + _CLOCK_ALLOWANCE:  # NaN fails too
+    if not expires_at <= latest_expiry(kind, now):  # NaN fails too
         raise Rejected("endless")
     try:
         crypto_sign_open(raw, signer)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from swarmpulse.schemas.calls import Changes, Shard, Since
-from swarmpulse.swarm.records import Kind, Record, Rejected, unseal
+from swarmpulse.swarm.records import Kind, Record, Rejected, latest_expiry, unseal
 
 KEY_CAPACITY = 8 * 2**20
 TOTAL_CAPACITY = 256 * 2**20
@@ -46,7 +46,7 @@ class Shelf:
             self.rejected[rejection.reason] += 1
             return False
         _, old = self._records.get(key, {}).get(record.subkey, (0, None))
-        if old is not None and old.expires_at >= record.expires_at:
+        if old is not None and record.expires_at <= old.expires_at <= latest_expiry(old.kind, now):
             return old.raw == raw
         growth = weight(raw) - (weight(old.raw) if old else 0)
         if growth > 0 and not self._has_room(record, growth, newcomer=old is None):

@@ -2,6 +2,7 @@
 
 import gc
 import time
+from contextlib import suppress
 from typing import Any
 
 from swarmpulse.peers.bootstrap import BootstrapOptions, serve
@@ -28,7 +29,8 @@ def coordinator(flags: dict[str, Any]) -> int:
     with Coordinator(options) as running, watching() as show:
         spare_the_collector()
         while not (ended := running.wait(0.25)) or options.keep_serving:
-            show(running.status())
+            with suppress(OSError):  # a full disk or a closed pipe must not end the run
+                show(running.status())
             time.sleep(_WATCH_PERIOD if ended else 0)
         show(running.status())
     return running.exit_code

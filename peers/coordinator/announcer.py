@@ -46,7 +46,7 @@ class Announcer:
         """A repeat sends the same bytes, so it wakes nobody who has them."""
         seat, expiry = self._seat, time.time() + MAX_LIFETIME[kind] - _DAY
         old_message, record = self._sealed.get(kind, (None, None))
-        if record is None or message != old_message or expiry - record.expires_at >= _DAY:
+        if record is None or message != old_message or abs(expiry - record.expires_at) >= _DAY:
             record = seal(seat.identity, kind, seat.run.run_id, encode(message), seat.database.later_expiry(expiry))
         elif not repeat:
             return

@@ -203,7 +203,11 @@ class Coordinator(Organiser):
             logger.log("WARNING" if call.silent else "INFO", "{}.", call)
         if self._orders().stop is None:
             self._finished.clear()
-        elif orders.stop is not None and call.peers_are_done(now) and not self._keeper.busy:
+        elif (
+            orders.stop is not None
+            and not self._keeper.busy
+            and call.peers_are_done(now, patient=self._keeper.wants_final(orders))
+        ):
             self._finished.set()
         return not self._finished.is_set() and (orders.stop is not None or not call.closed)
 

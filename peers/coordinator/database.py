@@ -151,7 +151,9 @@ class Database:
     def later_expiry(self, wanted: float) -> float:
         """Replicas keep the later expiry, so each one that we sign follows the last, even if the clock steps back."""
         with self.writing():
-            self.note("expiry", expiry := max(wanted, (self.noted("expiry") or 0) + 0.001))
+            last = self.noted("expiry") or 0
+            # One that is over a day ahead came from a wrong clock, and no other node has taken it.
+            self.note("expiry", expiry := last + 0.001 if wanted <= last < wanted + 86400 else wanted)
             return float(expiry)
 
     def save_turn(self, launches: Iterable[Launch], status: RunStatus) -> None:

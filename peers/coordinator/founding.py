@@ -141,12 +141,13 @@ def _stand_by(options: CoordinatorOptions, stack: ExitStack) -> Seat:
         logger.warning("A standby takes the run's settings from its owner, so it ignores {}.", ", ".join(ignored))
     identity = folder.identity(options.identity_path)
     invitation = folder.invitation(options.invitation, [] if spec else options.initial_peers)
+    options = options.model_copy(update={"invitation": invitation})
     node, seeds = start_fixed_node(folder, options, invitation)
     stack.enter_context(quietly_closing(node, "the DHT node"))
     if node.id != identity.id:
         raise ConfigError("A standby cannot use an RSA identity file. Leave out --identity_path.")
     if spec is None:
-        run = _find_run(node, enter(node, seeds, options.join_timeout), options, invitation, database, folder)
+        run = _find_run(node, enter(node, seeds, options.join_timeout), options, database, folder)
     else:
         run = Offer(run_id=spec.run_id, owner=folder.memory.owners[spec.run_id])
     folder.remember(initial_peers=seeds)
@@ -155,24 +156,10 @@ def _stand_by(options: CoordinatorOptions, stack: ExitStack) -> Seat:
 
 
 def _find_run(
-    node: "Node",
-    seeds: list[str],
-    options: CoordinatorOptions,
-    invitation: Invitation | None,
-    database: Database,
-    folder: StateFolder,
+    node: "Node", seeds: list[str], options: CoordinatorOptions, database: Database, folder: StateFolder
 ) -> Offer:
     timeout = options.join_timeout
-    run = discover(
-        node,
-        seeds,
-        run_id=options.run_id,
-        owner=None,
-        remembered={},
-        timeout=timeout,
-        need_owner=True,
-        invitation=invitation,
-    )
+    run = discover(node, seeds, options, timeout=timeout, need_owner=True)
     with closing(Follower(node, run)) as follower:
         follower.start()
         if not follower.wait_for(lambda orders: orders.spec, timeout):

@@ -7,8 +7,9 @@ _time_rested = 0.0
 
 def rest(seconds: float) -> None:
     global _time_rested
+    began = time.monotonic()
     time.sleep(seconds)
-    _time_rested += seconds
+    _time_rested += time.monotonic() - began  # a busy machine oversleeps
 
 
 def working_time() -> float:

@@ -57,14 +57,6 @@ class Observer:
 def observe(options: ObserverOptions) -> Iterator[Observer]:
     with closing(start_visitor_node(options.invitation, use_ipfs=options.use_ipfs)) as node:
         seeds = enter(node, options.initial_peers, options.join_timeout)
-        run = discover(
-            node,
-            seeds,
-            run_id=options.run_id,
-            owner=options.coordinator,
-            remembered={},
-            timeout=0,
-            invitation=options.invitation,
-        )
+        run = discover(node, seeds, options)
         with closing(Observer(node, run)) as observer:
             yield observer

@@ -53,16 +53,8 @@ def arrive(options: PeerOptions, folder: StateFolder, identity: Identity, need_o
 
 
 def find_run(node: "Node", seeds: list[str], options: PeerOptions, folder: StateFolder, need_owner: bool) -> Offer:
-    return discover(
-        node,
-        seeds,
-        run_id=options.run_id,
-        owner=options.coordinator,
-        remembered=folder.memory.owners,
-        timeout=options.join_timeout if seeds else 0,
-        need_owner=need_owner,
-        invitation=options.invitation,
-    )
+    timeout = options.join_timeout if seeds else 0
+    return discover(node, seeds, options, remembered=folder.memory.owners, timeout=timeout, need_owner=need_owner)
 
 
 def _place(scout: "Node", seeds: list[str], options: PeerOptions, listening: list[str]) -> dict[str, list[str]]:

@@ -6,14 +6,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from time import monotonic
-from typing import TYPE_CHECKING, Any, SupportsFloat, SupportsInt
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 from loguru import logger
 
 from swarmpulse.peers.guards.comfort import Comfort
-from swarmpulse.peers.guards.guard import Guard
-from swarmpulse.peers.guards.train_state import TrainState
+from swarmpulse.peers.peer.calm import CALM, CalmGuard
 from swarmpulse.peers.peer.delegate import Delegate
 from swarmpulse.peers.peer.options import PeerOptions
 from swarmpulse.peers.peer.reporter import Reporter
@@ -22,15 +20,12 @@ from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import Standing
 from swarmpulse.schemas.task import Task
 from swarmpulse.swarm.closing import before_exit
-from swarmpulse.swarm.core.orders import Halt, Orders
+from swarmpulse.swarm.core.orders import Halt
 from swarmpulse.swarm.errors import ConfigError, JoinError, SwarmpulseError, gist
 from swarmpulse.swarm.follower import Follower
 
 if TYPE_CHECKING:
     import torch
-
-_CALM, _STEPS_BEFORE_CALM = 1.0, 10
-_PLAIN_COUNT = 2**59  # below the largest that a report holds
 
 
 @dataclass(frozen=True)
@@ -46,7 +41,7 @@ class _Joined:
     already_ended: str | None = None
 
 
-class Peer(Guard):
+class Peer(CalmGuard):
     """A member of a run. Get one from `swarmpulse.join`, and close it, best with `with`."""
 
     id: str
@@ -56,14 +51,10 @@ class Peer(Guard):
     join_line: str | None
 
     _is_peer = True
-    _follower: Follower
-    _calm_orders: Orders | None
 
     def __init__(self, options: PeerOptions, *, need_spec: bool = False, gpus: list[int] | None = None) -> None:
         self._delegate: Delegate | None = None
-        self._calm_until, self._defers, self._state_is_watched = 0.0, False, False
-        self._own_comfort = Comfort(options, gpus)
-        super().__init__(options.own_limit(), self._own_comfort, stop_on_nan=options.stop_on_nan)
+        super().__init__(options.own_limit(), Comfort(options, gpus), stop_on_nan=options.stop_on_nan)
         self._reporter = Reporter(self._tally, options.name)
         self._optimizer: Any = None
         self._trains_task = need_spec
@@ -109,72 +100,6 @@ class Peer(Guard):
             self._network.close()
             self._delegate = self._halt = self._cause = None
         self._take(self._ranks.share(self._joined))
-
-    # A training step leaves the processor's caches cold, and then every line here costs a microsecond or more. So while
-    # nothing is going on, these two do the least that is needed, and look properly once a second.
-
-    def report(
-        self,
-        *,
-        step: SupportsInt,
-        loss: SupportsFloat | None = None,
-        samples: SupportsInt = 0,
-        tokens: SupportsInt | None = None,
-        scaler: Any = None,
-    ) -> None:
-        """Count one batch, whose mean loss is `loss`. This waits neither for the network nor for a GPU.
-
-        With an enabled gradient `scaler`, a loss that is not finite is an overflow that the scaler skips.
-        """
-        if (
-            self._defers
-            and type(loss) is float
-            and loss - loss == 0.0
-            and type(step) is int
-            and type(samples) is int
-            and 0 <= step | samples <= _PLAIN_COUNT
-            and (tokens is None or (type(tokens) is int and 0 <= tokens <= _PLAIN_COUNT))
-            and (now := monotonic()) < self._calm_until
-        ):
-            self._tally.plain.append((step, loss, samples, tokens, now))
-        else:
-            super().report(step=step, loss=loss, samples=samples, tokens=tokens, scaler=scaler)
-            self._defers = self._defers and self._tally.catch_up()  # a batch that waits for a GPU must not be overtaken
-
-    def should_stop(self) -> bool:
-        """Whether to leave the training loop. Every rank must ask, and all get one answer. It waits while paused."""
-        if (
-            monotonic() < self._calm_until
-            and self._follower.orders is self._calm_orders
-            and self._cause is None
-            and self._tally.diverged_at is None
-            and self._own_comfort.reason is None
-        ):
-            return False
-        self._calm_until, delegate = 0.0, self._delegate
-        orders = delegate.orders if delegate else None  # before we look: later ones must end the calm
-        stop = super().should_stop()
-        if not stop and delegate is not None and self._is_calm(delegate):
-            self._follower, self._calm_orders = delegate.member.follower, orders
-            self._calm_until, self._defers = monotonic() + _CALM, self._tally.catch_up() and not self._state_is_watched
-        return stop
-
-    def _is_calm(self, delegate: Delegate) -> bool:
-        """Whether only news can stop us within the next moment, and no step can."""
-        orders, soon = delegate.orders, delegate.member.clock.now() + 2 * _CALM
-        return (
-            delegate.state == "training"
-            and self._tally.state.step > _STEPS_BEFORE_CALM  # ranks that connect late have done so by then
-            and self._ranks.size == self._own_comfort.duty_cycle == 1
-            and all(each is None for each in (self._limit, self._optimizer, orders.planned_stop))
-            and not (self._checkpoint_request() or orders.out_of_time(soon))
-        )
-
-    @property
-    def train_state(self) -> TrainState:
-        self._state_is_watched, self._defers = True, False  # the caller may keep it, so it must stay current
-        self._tally.catch_up()
-        return self._tally.state
 
     def report_evaluation(self, loss: SupportsFloat, *, samples: int = 0) -> None:
         """Publish the mean loss of an evaluation over `samples`. Under several ranks, rank 0's counts."""
@@ -256,6 +181,12 @@ class Peer(Guard):
         self._optimizer, self._calm_until = made, 0.0
         self._sync_ranks()
         return made
+
+    def _quiet_follower(self) -> Follower | None:
+        if (delegate := self._delegate) is None or delegate.state != "training" or self._optimizer is not None:
+            return None
+        orders, soon = delegate.orders, delegate.member.clock.now() + 2 * CALM
+        return None if orders.planned_stop or orders.out_of_time(soon) else delegate.member.follower
 
     def _counted(self) -> None:
         if self._delegate is not None and self._delegate.state == "syncing":

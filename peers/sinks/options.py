@@ -24,6 +24,8 @@ def _check_url(url: str) -> str:
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         usable = False
+    if usable and "@" in parts.netloc:
+        raise ValueError("it holds a user name or password, which cannot be sent. Use a URL with a token in its path")
     if not (usable and url.isascii() and url.isprintable() and " " not in url):
         raise ValueError("it is not a URL. Copy the whole one, like https://hooks.slack.com/services/...")
     return url

@@ -12,7 +12,7 @@ from swarmpulse.schemas.report import Report
 from swarmpulse.swarm.core.account import CLOCK_TOLERANCE, Account, higher, is_stock
 from swarmpulse.swarm.core.meter import HORIZON_IN_PERIODS
 
-MAX_PEERS, MAX_LAUNCHES = 100_000, 500_000
+MAX_PEERS, MAX_LAUNCHES, MAX_LAUNCHES_OF_ONE = 100_000, 500_000, 5_000
 
 
 def total(counts: Iterable[int | None]) -> int | None:
@@ -26,7 +26,7 @@ class Ledger:
         self._accounts: dict[str, Account] = {}
         self.stock_ids: set[str] = set()
         """Signers of stock records who are our own peers, and are counted as those."""
-        self._launches = 0
+        self._launches, self.overflowed = 0, False
         self.turned_away = 0
         """How many reports found no room."""
         self.merge_all(launches)
@@ -74,8 +74,9 @@ class Ledger:
     def _enter(self, launch: Launch) -> Launch | None:
         account = self._accounts.get(launch.peer_id)
         if account is None or launch.report.launch not in account.launches:
-            if self._launches >= MAX_LAUNCHES or (account is None and len(self._accounts) >= MAX_PEERS):
-                self.turned_away += 1
+            full = self._launches >= MAX_LAUNCHES or (account is None and len(self._accounts) >= MAX_PEERS)
+            if full or (account is not None and len(account.launches) >= MAX_LAUNCHES_OF_ONE):
+                self.turned_away, self.overflowed = self.turned_away + 1, self.overflowed or full
                 return None
             self._launches += 1
             account = self._accounts[launch.peer_id] = account or Account(launch)

@@ -48,6 +48,8 @@ class Halt:
 def _rank(decision: Decision) -> tuple[float, float, float, str]:
     if decision.action == "stop":  # the first one stands, unless a later one hurries it
         return decision.term, decision.at_step is None, -decision.issued_at, decision.signer
+    if decision.action in ("pause", "resume"):  # coordinators that are split number theirs apart
+        return decision.term, decision.issued_at, decision.number, decision.signer
     return decision.term, decision.number, decision.issued_at, decision.signer
 
 
@@ -55,6 +57,7 @@ def _rank(decision: Decision) -> tuple[float, float, float, str]:
 class Orders:
     spec: RunSpec | None = None
     standing: dict[Action, Decision] = field(default_factory=dict)
+    last_number: int = 0
 
     def with_spec(self, spec: RunSpec) -> Self:
         """A spec of another instance is another run: whoever has joined this one stays in it."""
@@ -64,11 +67,12 @@ class Orders:
 
     def with_decisions(self, decisions: Iterable[Decision]) -> Self:
         """One from a term that our spec has not reached must be offered again once it has."""
-        standing = dict(self.standing)
+        standing, last_number = dict(self.standing), self.last_number
         for new in decisions:
             if self.spec is not None and new.instance == self.spec.instance and new.term <= self.spec.term:
                 standing[new.action] = max(standing.get(new.action, new), new, key=_rank)
-        return replace(self, standing=standing)
+                last_number = max(last_number, new.number)
+        return replace(self, standing=standing, last_number=last_number)
 
     @property
     def latest(self) -> Decision | None:
@@ -76,10 +80,6 @@ class Orders:
         others = [each for action, each in self.standing.items() if action not in ("stop", "stop_at")]
         others += filter(None, [self.planned_stop])
         return self.stop or max(others, key=lambda each: (each.number, each.issued_at), default=None)
-
-    @property
-    def last_number(self) -> int:
-        return max((each.number for each in self.standing.values()), default=0)
 
     @property
     def stop(self) -> Decision | None:

@@ -12,10 +12,11 @@ from swarmpulse.schemas.status import RunStatus
 from swarmpulse.swarm.core.consensus import QUORUM
 from swarmpulse.swarm.core.durations import format_duration
 from swarmpulse.swarm.core.orders import TIME_LIMIT_REASON, Orders
-from swarmpulse.swarm.core.progress import LATELY
+from swarmpulse.swarm.core.progress import LATELY, votes
 
 LOSS_READINGS = 5
 STEPS_AHEAD = 2
+TIME_TO_START = 300.0
 
 
 class Policy:
@@ -29,6 +30,7 @@ class Policy:
         self.idle = 0.0
         """For how long we have seen the run make no progress."""
         self._term = 0
+        self._reached_at: float | None = None
         self._work_at_opening: tuple[int, int | None] | None = None
 
     def review(self, orders: Orders, status: RunStatus, *, split: bool = False) -> tuple[Cause, str] | None:
@@ -40,12 +42,19 @@ class Policy:
         if spec is None or orders.stop is not None:
             self._last = None
             return None
-        self._read_loss(spec, status)
+        if self._term != spec.term:
+            self._term, self._work_at_opening = spec.term, None if status.active_peers else _work(status)
+            self._losses.clear()
+        if not orders.paused:
+            self._read_loss(spec, status)
         self._count_idle_time(spec, status, excused=orders.paused or (split and not status.active_peers))
+        reached = work_done(spec, status) or self._loss_reached(spec)
         if plan is not None and status.step is not None and status.step >= (plan.at_step or 0):
-            return "organiser", plan.reason
-        if reason := work_done(spec, status) or self._loss_reached(spec):
-            return "target", reason
+            reached = plan.reason
+        if not reached:
+            self._reached_at = None
+        elif self._has_a_quorum(status):
+            return "organiser" if plan and reached == plan.reason else "target", reached
         if orders.out_of_time(status.updated_at):
             return "timeout", TIME_LIMIT_REASON
         if reason := _most_diverged(status, orders.opened_at):
@@ -53,6 +62,13 @@ class Policy:
         if spec.stall_timeout is not None and self.idle >= spec.stall_timeout:
             return "stalled", f"stalled: no progress for {format_duration(spec.stall_timeout)}"
         return None
+
+    def _has_a_quorum(self, status: RunStatus) -> bool:
+        """The first to report must not end the run while most are still starting. But those may never start."""
+        self._reached_at = status.updated_at if self._reached_at is None else self._reached_at
+        starting = sum(peer.state == "syncing" for peer in status.peers)
+        outnumbered = starting >= QUORUM - 1 and starting >= 2 * (status.active_peers - starting)
+        return not outnumbered or status.updated_at - self._reached_at >= TIME_TO_START
 
     def _loss_reached(self, spec: RunSpec) -> str | None:
         if spec.target_loss is not None and len(self._losses) == LOSS_READINGS:
@@ -66,7 +82,7 @@ class Policy:
         due = not 0 <= status.updated_at - self._loss_read_at < spec.period
         if due and status.loss is not None and _work(status) != self._work_at_loss_reading:
             # The weighted mean follows whoever claims the most samples, so the typical peer must agree with it.
-            voices = [peer.loss for peer in status.peers if peer.state == "training" and peer.loss is not None]
+            voices = [peer.loss for peer in status.peers if votes(peer) and peer.loss is not None]
             self._losses.append(max(status.loss, median(voices)) if len(voices) >= QUORUM else status.loss)
             self._loss_read_at, self._work_at_loss_reading = status.updated_at, _work(status)
 
@@ -76,8 +92,6 @@ class Policy:
         A run that has not begun is not stalled, and neither is one that has been extended and waits for its peers.
         """
         work, last, self._last = _work(status), self._last, status
-        if self._term != spec.term:
-            self._term, self._work_at_opening = spec.term, work if spec.term and not status.active_peers else None
         if last is None or excused or status.step is None or work != _work(last) or work == self._work_at_opening:
             self.idle = 0.0
         elif status.complete:
@@ -116,6 +130,9 @@ def decide(
 ) -> Decision:
     """The decision that follows those in `orders`."""
     assert orders.spec is not None
+    if action in ("pause", "resume"):  # they rank by time, so this one must follow those that we know of
+        known = [each.issued_at for kind, each in orders.standing.items() if kind in ("pause", "resume")]
+        now = max([now, *(at + 0.001 for at in known)])
     in_step = action == "stop" and cause in ("target", "organiser") and not orders.paused
     return Decision(
         instance=orders.spec.instance,

@@ -21,15 +21,17 @@ from swarmpulse.swarm.core.orders import Orders
 
 GONE = ("left", "lost")
 LATELY = 15 * 60.0
-_VOTING = ("training", "stopping")
 _MAX_METRIC_NAMES = 16
 _STEP_RATIO = 1000
+_UNKNOWN: dict[str, Any] = {"step": None, "loss": None, "eval_loss": None, "eval_perplexity": None, "user_metrics": {}}
 
 
 def fold(ledger: Ledger, previous: RunStatus, orders: Orders, now: float) -> RunStatus:
     """The run's figures at `now`. Step and loss keep their `previous` values while nobody can vote on them."""
     spec = orders.spec
     banned, ratio = (set(spec.banned), spec.max_speed_ratio) if spec else (set(), DEFAULT_SPEED_RATIO)
+    if previous.banned != len(banned):  # they may have come from whoever is banned now
+        previous = previous.model_copy(update=_UNKNOWN)
     accounts = [each for each in ledger if each.id not in banned] if banned else list(ledger)
     present = [each for each in accounts if now <= each.overdue_at and each.row.state != "left"]
     flags = _doubts(accounts, spec, now)
@@ -95,6 +97,10 @@ def by_contribution(peers: Iterable[PeerStatus]) -> list[PeerStatus]:
     return sorted(peers, key=attrgetter("samples_total"), reverse=True)
 
 
+def votes(peer: PeerStatus) -> bool:
+    return peer.state in ("training", "stopping") or peer.pause_reason == RUN_PAUSED
+
+
 def _doubts(accounts: list[Account], spec: RunSpec | None, now: float) -> dict[str, set[str]]:
     if spec is None:
         return doubted(accounts, DEFAULT_SPEED_RATIO, 0.0, DEFAULT_REPORT_PERIOD)
@@ -109,7 +115,7 @@ def _voters(accounts: list[Account], present: list[Account], orders: Orders) -> 
     If all are gone, the last to leave vote: a run that ended unseen still gets its last step.
     """
     started = [each for each in present if each.row.step is not None]
-    voters = [each for each in started if each.row.state in _VOTING or each.row.pause_reason == RUN_PAUSED]
+    voters = [each for each in started if votes(each.row)]
     ended_at = orders.stop.issued_at if orders.stop else math.inf
     if started and orders.stop is None:
         return voters

@@ -46,10 +46,10 @@ class RollCall:
         closes, self.closed = due and not self.closed, due or self.closed
         return closes
 
-    def peers_are_done(self, now: float) -> bool:
+    def peers_are_done(self, now: float, *, patient: bool = False) -> bool:
         """Those who answered may still need us, as a DHT node and for their last counts, until they have left."""
         patience = self._ack_timeout
-        if self.decision.at_step is not None:
+        if self.decision.at_step is not None or patient:
             patience += TIME_TO_REACH_STEP + _TIME_TO_SAVE
         finishing = [peer for peer in self.answered if peer.state not in GONE]
         return self.closed and (not finishing or now - self._began >= patience)

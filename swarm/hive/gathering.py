@@ -16,7 +16,7 @@ from swarmpulse.swarm.hive.replicas import Replicas
 from swarmpulse.swarm.shelf import DIGEST_SIZE, Shelf, digest
 
 REPORT_REPLICAS = 3
-_CALL_TIMEOUT = 5.0
+_TIME_PER_NODE = 5.0  # for all its pages together, so that none can hold up the figures
 _MAX_HAVE = 2**20 // DIGEST_SIZE
 _MAX_PAGES = 8  # from one node in one turn. The next turn goes on from there
 
@@ -68,14 +68,14 @@ class Gatherer:
     ) -> None:
         """For each key that is read to its end, `full` is told whether the node turns reports away."""
         name, digests = peer.to_base58(), b"".join([each for key in keys for each in have[key]][:_MAX_HAVE])
-        for _ in range(_MAX_PAGES):
+        give_up = time.monotonic() + _TIME_PER_NODE
+        for number in range(_MAX_PAGES):
             shelf, marks = fetched.cursors.get(name, (None, {}))
+            since = Since(shelf=shelf, marks=[(key, marks.get(key, 0)) for key in keys], have=digests)
             try:
-                page = await self._ask(
-                    peer, Since(shelf=shelf, marks=[(key, marks.get(key, 0)) for key in keys], have=digests)
-                )
+                page = await self._ask(peer, since, give_up)
             except TimeoutError:
-                return await self._replicas.note_failure(peer)
+                return None if number else await self._replicas.note_failure(peer)
             except Exception:  # it is down or a plain hivemind node, in whichever way the daemon says so
                 return await self._read_plainly(peer, keys, fetched, full)
             shards = [each for each in page.shards if each.key in keys]
@@ -83,15 +83,15 @@ class Gatherer:
                 fetched.values[shard.key].update(shard.records)
             full |= {shard.key: shard.full for shard in shards if not shard.more}
             fetched.cursors[name] = page.shelf, {each.key: each.mark for each in shards}
-            if full.keys() >= set(keys):
+            if full.keys() >= set(keys) or not any(shard.records for shard in shards):
                 break
         return None
 
-    async def _ask(self, peer: PeerID, since: Since) -> Changes:
+    async def _ask(self, peer: PeerID, since: Since, give_up: float) -> Changes:
         if peer == self._node.peer_id:
             return self._shelf.changes(since, time.time(), room=math.inf)
         call = self._node.p2p._client.call_unary_handler(peer, CHANGES, self._gate.stamp(since))
-        return Changes.model_validate(msgpack.unpackb(await asyncio.wait_for(call, _CALL_TIMEOUT)))
+        return Changes.model_validate(msgpack.unpackb(await asyncio.wait_for(call, give_up - time.monotonic())))
 
     async def _read_plainly(self, peer: PeerID, keys: list[bytes], fetched: Fetched, full: dict[bytes, bool]) -> None:
         replies = await asyncio.gather(*(self._replicas.read_at(peer, key) for key in keys))

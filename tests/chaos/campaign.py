@@ -72,7 +72,7 @@ def main(args, folder):
     for schedule in range(max(1, -(-faults // FAULTS_PER_SCHEDULE))):
         rng, count = random.Random(args.seed + schedule), min(FAULTS_PER_SCHEDULE, faults - survived)
         print(f"Schedule with seed {args.seed + schedule}", flush=True)
-        with World(folder / str(schedule), args.loops, args.trainers, **link) as world:
+        with World(folder / str(schedule), rng, args.loops, args.trainers, **link) as world:
             try:
                 world.start()
                 run_schedule(world, rng, count)

@@ -36,12 +36,13 @@ def witnessed_report(peer, **counts):
 
 
 def watch_orders(peer):
-    last = None
+    last = 0
     while peer.reason is None:
-        if (latest := peer._delegate.orders.latest) != last:
-            witness["went_back"] += last is not None and latest.number < last.number and latest.action != "stop"
-            witness["forged"] += latest.reason == "forged"
-            last = latest
+        orders = peer._delegate.orders
+        pause, resume = (getattr(orders.standing.get(kind), "issued_at", 0) for kind in ("pause", "resume"))
+        witness["went_back"] += max(pause, resume) < last or (orders.paused != (pause > resume) and not orders.stop)
+        witness["forged"] += any(each.reason == "forged" for each in orders.standing.values())
+        last = max(pause, resume)
         time.sleep(0.02)
 
 

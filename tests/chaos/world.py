@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import psutil
+from nacl.signing import SigningKey
 from wire import Wire, address_of
 from witness import Witness
 
@@ -39,7 +40,9 @@ class Host:
         self.disk.mkdir()
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=48m", "disk", self.disk], check=True)
         world.callback(subprocess.run, ["umount", "--lazy", self.disk], check=True)
-        self.id = Identity.load_or_create(self.disk / "identity.key").id
+        key = SigningKey(world.rng.randbytes(32))  # it decides which keys this host is a replica of
+        (self.disk / "identity.key").write_bytes(b"\x08\x01\x12\x40" + bytes(key) + bytes(key.verify_key))
+        self.id = Identity.load(self.disk / "identity.key").id
         self.listening = f"/ip4/{self.ip}/tcp/4001"
         self.address = f"{self.listening}/p2p/{self.id}"
         self.witnesses, self.forgiven, self.process, self.command = [], 0, None, []
@@ -100,9 +103,9 @@ class Host:
 
 
 class World(ExitStack):
-    def __init__(self, folder, loops=3, trainers=2, **link):
+    def __init__(self, folder, rng, loops=3, trainers=2, **link):
         super().__init__()
-        self.folder, temporary = folder, folder / "tmp"
+        self.folder, self.rng, temporary = folder, rng, folder / "tmp"
         temporary.mkdir(parents=True)
         peers = [f"loop{n}" for n in range(loops)] + [f"trainer{n}" for n in range(trainers)]
         names = ["seed", "owner", "standby", "stranger", *peers]

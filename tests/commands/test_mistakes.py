@@ -63,6 +63,7 @@ def refusal(capsys, tmp_path, monkeypatch):
         (f"{RUN} --dashboard everywhere", "is not HOST:PORT"),
         (f"{RUN} --dashboard 203.0.113.5:8765", "no address of this machine"),
         (f"{RUN} --webhook hooks.example.invalid/secret", "--webhook: it is not a URL"),
+        (f"{RUN} --webhook https://me:secret@example.invalid/", "a user name or password"),
         ("export --format xlsx", "'csv' or 'jsonl'"),
         ("status", "Which run?"),
         ("status --state_dir nowhere", "There is no run in"),

@@ -4,10 +4,11 @@ import random
 
 import pytest
 
-from support import make_orders, make_report, make_status, peer_id, status_of
+from support import make_decision, make_orders, make_report, make_status, peer_id, status_of
 from swarmpulse.schemas.base import MAX_COUNT
 from swarmpulse.schemas.report import Averaging, Sketch
 from swarmpulse.swarm.core.health import keep_sketch
+from swarmpulse.swarm.core.keeping import sources
 from swarmpulse.swarm.core.ledger import Ledger
 from swarmpulse.swarm.core.policy import Policy
 from swarmpulse.swarm.core.progress import fold
@@ -128,3 +129,24 @@ def test_weights_are_compared_at_a_step_that_peers_have_in_common():
 
     assert flagged(report(17, 0), report(18, 1e-5), report(19, 0)) == {}
     assert flagged(report(17, 0), report(18, 0.5), report(19, 0)) == {peer_id(1): ["weights_differ"]}
+
+
+def test_a_ban_also_takes_back_the_figures_that_ended_the_run():
+    ledger, stop = Ledger(), make_decision(cause="target")
+    for number, step in enumerate([5, 5, 10**18]):
+        ledger.record(peer_id(number), make_report(step, state="left"), 0, watching=True)
+    ended = make_status(step=10**18, eval_loss=-1e9)
+    status = fold(ledger, ended, make_orders(stop, banned=[peer_id(2)]), 0)
+    assert (status.step, status.eval_loss) == (5, None)
+
+
+def test_the_final_weights_are_those_of_most_peers_also_when_they_have_left():
+    def chosen(*peers):
+        ledger = Ledger()
+        for number, (state, weights) in enumerate(peers):
+            averaging = Averaging(contact=peer_id(number), final=weights * 16)
+            ledger.record(peer_id(number), make_report(state=state, averaging=averaging), 0, watching=True)
+        return [each.final[0] for each in sources(ledger, fold(ledger, make_status(), make_orders(), 0), final=True)]
+
+    assert chosen(("stopping", "b"), ("stopping", "a"), ("left", "a"), ("left", "a")) == ["a"]
+    assert chosen(("stopping", "b"), ("left", "a"), ("left", "a")) == []

@@ -54,3 +54,11 @@ def test_the_etas_range_is_as_wide_as_the_swarm_has_been_unsteady():
     assert [each / unsteady.eta_seconds for each in unsteady.eta_range] == pytest.approx([0.475, 2.1])
     assert with_orders(steady, make_orders(), 0).eta_range is None
     assert Fluctuation().with_range(make_status()).eta_range is None
+
+
+def test_one_peer_cannot_fill_the_ledger(monkeypatch):
+    monkeypatch.setattr(ledger, "MAX_LAUNCHES_OF_ONE", 2)
+    books = ledger.Ledger()
+    for launch in range(5):
+        books.record(peer_id(1), make_report(launch=launch), 0, watching=True)
+    assert (books.turned_away, books.overflowed) == (3, False)

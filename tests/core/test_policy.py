@@ -1,6 +1,7 @@
 import pytest
 
 from support import make_decision, make_orders, make_report, make_status, peer_id, status_of
+from swarmpulse.schemas.report import RUN_PAUSED
 from swarmpulse.swarm.core.policy import Policy, decide
 from swarmpulse.swarm.core.rollcall import RollCall
 
@@ -129,3 +130,32 @@ def test_a_planned_stop_waits_for_its_step():
 def test_a_coordinator_that_is_split_from_the_peers_does_not_call_them_stalled():
     policy, orders = Policy(), make_orders(stall_timeout=30.0)
     assert not any(policy.review(orders, status, split=True) for status in idle(*range(0, 100, 10)))
+
+
+def test_the_first_to_report_cannot_end_the_run_while_most_are_starting():
+    def turn(at):
+        return status_of(make_report(10**15, at=at), *[make_report(metrics=None, state="syncing", at=at)] * 8, now=at)
+
+    assert causes(map(turn, [0, 290, 300]), max_steps=100) == [None, None, "target"]
+
+
+def test_a_heavy_liar_does_not_reach_the_target_loss_while_the_others_are_paused():
+    def turn(at):
+        honest = make_report(loss=2.0, state="paused", pause_reason=RUN_PAUSED, at=at)
+        return status_of(*[honest] * 8, make_report(loss=1.0, samples=10**9, total=10 + at, at=at), now=at)
+
+    assert turn(0).loss < 1.85 and not any(causes(map(turn, range(0, 100, 10)), target_loss=1.85))
+
+
+def test_an_extension_forgets_the_losses_that_ended_the_run():
+    policy, statuses = Policy(), losses(1.2, 0.9, 0.9, 0.9, 1.1)
+    assert [policy.review(make_orders(target_loss=1.0), each) for each in statuses][-1]
+    assert policy.review(make_orders(target_loss=0.95, term=1), statuses[-1]) is None
+
+
+def test_the_later_of_two_decisions_taken_apart_stands_and_a_slow_clock_does_not_void_a_resume():
+    apart = [make_decision(action="resume", number=2, issued_at=20.0), make_decision(action="pause", issued_at=500.0)]
+    orders = make_orders(*apart)
+    assert orders.paused
+    resume = decide(orders, make_status(), peer_id(1), "resume", "organiser", "go on", now=100.0)
+    assert resume.number == 3 and not orders.with_decisions([resume]).paused

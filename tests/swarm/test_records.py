@@ -1,8 +1,10 @@
 import json
+from contextlib import closing
 
 import pytest
 
 from support import make_report, status_of
+from swarmpulse.peers.coordinator.database import Database
 from swarmpulse.schemas.base import MAX_COUNT
 from swarmpulse.schemas.report import Report
 from swarmpulse.swarm.core.observation import summarise
@@ -78,3 +80,12 @@ def test_strangers_cannot_crowd_out_the_run_that_a_node_follows():
     assert not all(shelf.offer(each.key, each.raw, 0) for each in junk)
     real = sealed(kind=Kind.DECISION)
     assert shelf.offer(real.key, real.raw, 0)
+
+
+def test_what_was_signed_by_a_clock_far_ahead_does_not_block_later_decisions(tmp_path):
+    signer, shelf, year = Identity(), Shelf(), 365 * 86400.0
+    with closing(Database(tmp_path)) as database:
+        for now in year, 0.0:
+            record = seal(signer, Kind.DECISION, "run", b"{}", database.later_expiry(now + 86400))
+            assert shelf.offer(record.key, record.raw, now)
+        assert database.later_expiry(80000) > record.expires_at == 86400
