@@ -1,7 +1,9 @@
 """Each fault is a generator: it breaks something, yields what it did, and mends what a person would have to mend."""
 
+import os
 import resource
 import signal
+import subprocess
 from contextlib import suppress
 
 import psutil
@@ -65,11 +67,20 @@ def fill_disk(world, rng, host):
 
 
 def refuse_writes(world, rng, host):
-    """A disk with open files cannot be remounted read-only. With this limit every write fails, the log's too."""
-    unlimited = resource.RLIM_INFINITY
-    _each(host.family(), lambda process: process.rlimit(resource.RLIMIT_FSIZE, (0, unlimited)))
-    yield f"{host.name} can write no file"
-    _each(host.family(), lambda process: process.rlimit(resource.RLIMIT_FSIZE, (unlimited, unlimited)))
+    """A disk with open files cannot be remounted read-only, so it is made immutable, and a limit stops the open ones.
+
+    A trainer holds none open, and the limit would also stop its shared memory, which a read-only disk does not.
+    """
+
+    def allow(size, flag):
+        subprocess.run(["chattr", "-Rf", flag, host.disk], check=False)  # it skips links, and says so by its exit code
+        limited = [] if host.name.startswith("trainer") else host.family()
+        _each(limited, lambda process: process.rlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY)))
+
+    allow(0, "+i")
+    assert not os.access(host.disk, os.W_OK)
+    yield f"the disk of {host.name} is read-only"
+    allow(resource.RLIM_INFINITY, "-i")
 
 
 def restart_bootstrap(world, rng):
