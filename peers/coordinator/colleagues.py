@@ -64,6 +64,7 @@ class Colleagues:
         if seat.owns:
             return True
         if seat.identity.id not in spec.standbys:
+            self._heard_at[seat.run.owner or ""] = time.monotonic()  # it does not answer us yet, and that is no failure
             role = f"Peers do not obey this standby yet. Have the owner run: swarmpulse standby {seat.identity.id}"
         elif self._answers(seat.run.owner, spec):
             role = "Standing by. The owner is up and takes the decisions."

@@ -1,6 +1,5 @@
 """A run's tables as CSV or JSON Lines."""
 
-import csv
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -25,9 +24,8 @@ def export(books: Books, table: Table, form: Format, out: TextIO) -> None:
             out.write(json.dumps(dict(zip(columns, row, strict=True)), ensure_ascii=False) + "\n")
         return
     out.write(",".join(columns) + "\n")
-    # All text is quoted, since some spreadsheets also split at semicolons.
-    writer = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerows([_cell(value) for value in row] for row in rows)
+    for row in rows:
+        out.write(",".join(map(_cell, row)) + "\n")
 
 
 def _read(books: Books, table: Table) -> tuple[Sequence[str], Iterable[Sequence[Any]]]:
@@ -39,7 +37,9 @@ def _read(books: Books, table: Table) -> tuple[Sequence[str], Iterable[Sequence[
     return ["rank", *names], ([rank, *(getattr(peer, name) for name in names)] for rank, peer in ranked)
 
 
-def _cell(value: object) -> object:
-    if isinstance(value, list):
-        return " ".join(value)
-    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+def _cell(value: object) -> str:
+    """All text is quoted, since some spreadsheets also split at semicolons. The csv module would quote None too."""
+    text = " ".join(value) if isinstance(value, list) else value
+    if not isinstance(text, str):
+        return "" if text is None else str(text)
+    return '"' + "'" * bool(_FORMULA.match(text)) + text.replace('"', '""') + '"'

@@ -22,7 +22,7 @@ from swarmpulse.swarm.records import Kind, Record, encode
 from swarmpulse.swarm.shelf import Shelf
 
 _HOLD = 25.0
-_INSISTENCE = 600.0
+_INSISTENCE, _PAUSE_AFTER_REFUSAL = 600.0, 60.0
 _MAX_WAITERS = 50_000
 _LONGEST_RETRY = 5.0
 _REFERRALS, _BRANCHES, _MAX_HOPS = 4, 2, 12
@@ -82,11 +82,15 @@ class Relay:
             referred = await self._hold_line(source, keys)
             if referred is not None and not await self._hang_on_branches(referred, keys):
                 with contextlib.suppress(TimeoutError):  # until then, others may have come who have room
-                    await asyncio.wait_for(self._hold_line(source, keys, insist=True), _INSISTENCE)
+                    await asyncio.wait_for(self._insist(source, keys), _INSISTENCE)
             self.listening_to.discard(source)
             pause = 0.25 if time.monotonic() - began > _HOLD / 2 else min(2 * pause, _LONGEST_RETRY)
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             await await_return()
+
+    async def _insist(self, source: PeerID, keys: list[bytes]) -> None:
+        if await self._hold_line(source, keys, insist=True) is not None:
+            await asyncio.sleep(_PAUSE_AFTER_REFUSAL)  # it is a laptop, and we listen to the coordinators too
 
     async def _hold_line(self, source: PeerID, keys: list[bytes], *, insist: bool = False) -> list[PeerID] | None:
         """Returns whom the source refers us to, or None once it is down, or answers at once with nothing."""
