@@ -112,6 +112,7 @@ class Agent:
     async def adopt(self, offer: Offer, keys: list[bytes], contacts: list[str], load: Load) -> None:
         self._desk.offer, self._desk.coordinators = offer, set(map(PeerID.from_base58, contacts))
         self._load, self._shelf.report_quota, self._relay.room = load, load.reports, load.listeners
+        self._replicas.spares_the_full = load.least_pause > 0
         self._shelf.reserved.update(keys)
 
     async def publish(self, record: Record, urgent: bool) -> int:

@@ -45,12 +45,16 @@ class Replicas:
         self._failed_at: dict[PeerID, float] = {}
         self._refused_at: dict[tuple[PeerID, bytes], float] = {}
         self._looked_up_at = 0.0
+        self.spares_the_full = False
+        """In a large swarm, a replica that has refused a report is left in peace for a while."""
 
     async def store_report(self, record: Record, count: int, coordinators: list[PeerID], urgent: bool) -> int:
-        """Replicas that have no room are left in peace for a while. If none has any, the coordinators take it."""
-        full = {peer for peer, key in self._refused_at if key == record.key}
-        stored = await self.store(record, count, coordinators if urgent else [], skip=full - set(coordinators))
-        stored = stored or await self.store(record, 0, coordinators)
+        """One acknowledgement may be a liar's, so unless two replicas take the report, the coordinators get it too."""
+        full = {peer for peer, key in self._refused_at if key == record.key and self.spares_the_full} - {*coordinators}
+        stored = await self.store(record, count, coordinators if urgent else [], skip=full)
+        if stored < 2 and not urgent:
+            spare = [each for each in coordinators if not stored or self.usable(each)]
+            stored += await self.store(record, 0, spare, skip=await self.nearest(record.key, count))
         if not stored:
             self._refused_at.clear()
         return stored

@@ -6,8 +6,10 @@ from collections import Counter
 import pytest
 from strangers import store
 
-from support import make_decision, make_report, wait_until
+from support import make_decision, make_report, publish_reports, wait_until
 from swarmpulse.schemas.decision import Decisions
+from swarmpulse.swarm.core.load import Load
+from swarmpulse.swarm.follower import adopt
 from swarmpulse.swarm.identity import Identity, public_key_of
 from swarmpulse.swarm.publisher import seal_report
 from swarmpulse.swarm.reader import Reader
@@ -147,3 +149,18 @@ def test_a_cancelled_call_no_longer_seems_pending(cancelled):
     if cancelled:
         calls["one"].cancel()
     assert ("one" in calls) is not cancelled
+
+
+def test_a_report_that_only_one_replica_takes_also_goes_to_the_coordinator(coordinate, start_node):
+    """That one could be a stranger who hides what it has acknowledged."""
+    coordinator = coordinate()
+    run, spec = coordinator._seat.run, coordinator._spec()
+    full = [start_node(coordinator.addresses) for _ in range(5)]
+    for node in full[1:]:
+        node.adopt(run, [], [], Load(reports=0))
+    writer = start_node(coordinator.addresses, client_mode=True)
+    adopt(writer, run, spec)
+    publish_reports(writer, *(make_report(at=time.time(), total=1) for _ in range(48)))
+    coordinator._turns.close(timeout=60)
+    full[0].close()
+    assert len(read(Reader(coordinator._node, "run", None))[0]) == 48
