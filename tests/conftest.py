@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 import tempfile
@@ -9,6 +10,8 @@ from loguru import logger
 
 import swarmpulse
 from support import FAST, LOOPBACK, ROOT, Loop, Machine
+
+gc.set_threshold(100_000)  # as in site/sitecustomize.py
 
 
 @pytest.fixture(autouse=True)

@@ -170,7 +170,9 @@ class Machine:
         self.folder, self.temporary, self.processes = folder, temporary, []
 
     def start(self, *command, **environment):
-        environment = os.environ | {"TMPDIR": str(self.temporary), "OMP_NUM_THREADS": "1"} | environment
+        path = os.pathsep.join(filter(None, [str(ROOT / "tests/site"), os.environ.get("PYTHONPATH")]))
+        ours = {"TMPDIR": str(self.temporary), "OMP_NUM_THREADS": "1", "PYTHONPATH": path}
+        environment = os.environ | ours | environment
         process = Process(command, self.folder / f"process-{len(self.processes)}", environment, self.folder)
         self.processes.append(process)
         return process

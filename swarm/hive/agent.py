@@ -114,6 +114,7 @@ class Agent:
         self._load, self._shelf.report_quota, self._relay.room = load, load.reports, load.listeners
         self._replicas.spares_the_full = load.least_pause > 0
         self._shelf.reserved.update(keys)
+        self._shelf.sweep(time.time())  # reports that came before now count as this run's
 
     async def publish(self, record: Record, urgent: bool) -> int:
         if record.kind == Kind.REPORT:
