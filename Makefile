@@ -3,12 +3,15 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test bench chaos lint install
+.PHONY: demo test test-all bench chaos lint install
 
 demo: $(VENV)/.installed
 	$(BIN)/swarmpulse demo
 
 test: $(VENV)/.installed-dev
+	$(BIN)/pytest -m "not slow"
+
+test-all: $(VENV)/.installed-dev
 	$(BIN)/pytest
 
 bench: $(VENV)/.installed-dev

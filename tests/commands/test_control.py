@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from support import LOOPBACK, wait_until
 from swarmpulse.swarm.identity import Identity
 
@@ -93,6 +95,7 @@ def test_stop_works_while_the_coordinator_is_down_and_its_restart_resumes(machin
     assert (machine.books().state, machine.books().reason) == ("stopped", "offline")
 
 
+@pytest.mark.slow
 def test_a_coordinator_can_keep_serving_an_ended_run(machine):
     coordinator = machine.coordinator("--max_steps", "5", "--keep_serving")
     assert machine.loop(coordinator.address).wait() == 0

@@ -6,13 +6,14 @@ import signal
 import sys
 
 import pytest
-from styles import STYLES, checkpoints
+from styles import checkpoints
 
 from support import LOOPBACK, ROOT, wait_until
 from swarmpulse.swarm.addresses import port_of
 from swarmpulse.swarm.ports import listening_addresses
 
 TASK = {"target_batch_size": 128, "timing": {"matchmaking_time": 1, "averaging_timeout": 5}}
+SLOW = pytest.mark.slow
 SCRIPT = ROOT / "tests/styles.py"
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
 
@@ -31,7 +32,7 @@ def results(machine, folder):
     return [json.loads(path.read_text()) for path in sorted(machine.folder.glob(f"{folder}-*.json"))]
 
 
-@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("style", ["plain", *(pytest.param(each, marks=SLOW) for each in ("trainer", "lightning"))])
 def test_a_peer_of_two_ranks_and_a_peer_of_one_end_with_equal_weights(machine, coordinate, style):
     coordinator = coordinate(task=TASK)
     options = {"style": style, "join": {"initial_peers": coordinator.addresses}, "averaging": True}
@@ -82,6 +83,7 @@ def test_ranks_stop_together_at_a_time_limit_without_a_swarm(machine):
     assert [(each["batches"], each["code"]) for each in results(machine, "pair")] == [(1, 124)] * 2
 
 
+@pytest.mark.slow
 def test_ranks_that_lightning_launches_itself_are_one_peer(machine, coordinate):
     coordinator = coordinate(max_steps=5)
     assert (
@@ -100,7 +102,8 @@ def test_a_failed_join_fails_every_rank(machine, coordinate):
         machine, "pair", ranks=2, style="plain", join={"initial_peers": coordinator.addresses, "join_timeout": 1}
     )
     assert job.wait() != 0
-    assert job.err.count("JoinError: Could not join.") == 2
+    # The two ranks' tracebacks can interleave, but each of these is written whole.
+    assert job.err.count("JoinError") >= 2 and job.err.count("Could not join. /ip4/127.0.0.1") == 2
 
 
 @pytest.mark.parametrize(
@@ -114,6 +117,7 @@ def test_the_examples(machine, coordinate, example, saved):
     assert (coordinator.status().step, len(list(machine.folder.glob(saved)))) == (12, 1)
 
 
+@pytest.mark.slow
 def test_lightning_tasks_under_srun_are_one_peer(machine, coordinate):
     coordinator = coordinate(max_steps=5)
     options = {"style": "lightning", "folder": "pair", "devices": 2, "join": {"initial_peers": coordinator.addresses}}

@@ -96,6 +96,7 @@ def test_a_peer_that_averages_one_step_behind_catches_up_and_nobody_waits_for_it
     wait_until(lambda: ahead.out.count("group of 2") >= rounds + 3)
 
 
+@pytest.mark.slow
 def test_a_client_that_is_far_ahead_keeps_its_work_when_a_fresh_peer_joins(coordinate, averaging):
     coordinator = coordinate(task=TASK | {"target_batch_size": 16})
     client = averaging(coordinator, client_mode=True)

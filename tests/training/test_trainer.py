@@ -3,6 +3,7 @@
 import json
 import signal
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -50,6 +51,7 @@ def test_the_example_run_resumes_and_a_second_peer_joins_through_the_first(machi
     assert (machine.survivors(), machine.litter()) == ([], [])
 
 
+@pytest.mark.slow
 def test_a_pretrained_hub_model_on_the_volunteers_own_files(machine):
     (machine.folder / "run.toml").write_text(
         'max_steps = 2\n[task]\nsequence_length = 16\ntarget_batch_size = 4\nmodel.name = "distilbert/distilgpt2"\n'

@@ -143,6 +143,7 @@ def test_a_resting_peer_stalls_nobody_and_catches_up(coordinate, averaging, mach
     assert laptop.result == other.result
 
 
+@pytest.mark.slow
 def test_a_peer_that_is_too_slow_is_told(coordinate, averaging):
     coordinator = coordinate(
         task={"target_batch_size": 8, "timing": {"matchmaking_time": 0.2, "averaging_timeout": 0.5}}
