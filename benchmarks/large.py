@@ -1,7 +1,6 @@
 """The runs that are too long for `make bench`. Each checks its result, and prints its figures.
 
 python benchmarks/large.py nodes [120]          real peers, each with its own node and daemon, under churn
-python benchmarks/large.py connections [600]    a stop, to more daemons than one daemon keeps connections
 python benchmarks/large.py identities [100000]  multiplexed identities
 """
 
@@ -63,13 +62,6 @@ def nodes(count: int = 120) -> None:
         check(all(peer.should_stop() for peer in peers), "a peer did not stop")
 
 
-def connections(count: int = 600) -> None:
-    import stopping
-
-    delays = stopping.measure(count, own_daemons=True)
-    print(f"{count} daemons: median {delays[count // 2]:.2f} s, slowest {delays[-1]:.2f} s")
-
-
 def identities(count: int = 100_000) -> None:
     import refresh
 
@@ -77,7 +69,7 @@ def identities(count: int = 100_000) -> None:
 
 
 if __name__ == "__main__":
-    runs = {run.__name__: run for run in (nodes, connections, identities)}
+    runs = {run.__name__: run for run in (nodes, identities)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", choices=runs)
     parser.add_argument("count", type=int, nargs="?")
