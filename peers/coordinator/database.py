@@ -121,20 +121,17 @@ class Database:
             return [Decision.model_validate_json(decision) for (decision,) in rows]
 
     def add_spec(self, spec: RunSpec) -> None:
-        with self.writing():
-            self._db.execute("INSERT OR IGNORE INTO specs VALUES (?, ?)", (spec.revision, spec.model_dump_json()))
+        self.write("INSERT OR IGNORE INTO specs VALUES (?, ?)", [(spec.revision, spec.model_dump_json())])
 
     def add_decisions(self, decisions: Iterable[Decision]) -> None:
         """Those that are there already are skipped."""
-        with self.writing():
-            self._db.executemany(
-                "INSERT OR IGNORE INTO decisions (signer, number, issued_at, decision) VALUES (?, ?, ?, ?)",
-                [(each.signer, each.number, each.issued_at, each.model_dump_json()) for each in decisions],
-            )
+        self.write(
+            "INSERT OR IGNORE INTO decisions (signer, number, issued_at, decision) VALUES (?, ?, ?, ?)",
+            [(each.signer, each.number, each.issued_at, each.model_dump_json()) for each in decisions],
+        )
 
     def add_invitation(self, grant: Grant, now: float) -> None:
-        with self.writing():
-            self._db.execute("INSERT INTO invitations VALUES (?, ?, ?)", (grant.id, now, grant.model_dump_json()))
+        self.write("INSERT INTO invitations VALUES (?, ?, ?)", [(grant.id, now, grant.model_dump_json())])
 
     def invitations(self) -> list[Grant]:
         with self._transaction():
@@ -145,8 +142,7 @@ class Database:
         return next((value for (value,) in self.query("SELECT value FROM latest WHERE name = ?", (name,))), None)
 
     def note(self, name: str, value: str | float) -> None:
-        with self.writing():
-            self._db.execute("REPLACE INTO latest VALUES (?, ?)", (name, value))
+        self.write("REPLACE INTO latest VALUES (?, ?)", [(name, value)])
 
     def later_expiry(self, wanted: float) -> float:
         """Replicas keep the later expiry, so each one that we sign follows the last, even if the clock steps back."""
@@ -161,7 +157,7 @@ class Database:
         dump = LAUNCH.serializer.to_json
         rows = ((each.peer_id, each.report.launch, dump(each, exclude_none=True)) for each in in_order)
         with self.writing():
-            self._db.executemany("REPLACE INTO launches (peer, launch, entry) VALUES (?, ?, ?)", rows)
+            self.write("REPLACE INTO launches (peer, launch, entry) VALUES (?, ?, ?)", rows)
             self.note("status", status.model_dump_json(exclude={"peers"}))
 
     def last_status(self) -> RunStatus | None:

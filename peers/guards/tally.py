@@ -41,8 +41,7 @@ class Tally:
     def wait_for_device(self) -> None:
         for batch in list(self._arriving):
             batch.wait()
-        with self._lock:
-            self._count_arrived()
+        self.catch_up()
 
     @contextlib.contextmanager
     def current(self) -> Iterator[TrainState]:
