@@ -1,9 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
+FLOORS := $(VENV)/floors
+NEWEST := $(VENV)/newest
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-all bench chaos lint install
+# Container images often set it, and each of the hundreds of processes that the tests start would then compile again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-all test-slow test-floors test-newest bench bench-training chaos lint install
 
 demo: $(VENV)/.installed
 	$(BIN)/swarmpulse demo
@@ -11,11 +16,29 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -m "not slow"
 
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -m slow
+
 test-all: $(VENV)/.installed-dev
 	$(BIN)/pytest
 
+test-floors: $(FLOORS)/.installed
+	$(FLOORS)/bin/pytest -m "floors and not slow" tests/integration/frameworks tests/unit/peers/frameworks \
+		tests/integration/dashboard/test_routes.py tests/integration/dashboard/test_sinks.py
+
+# With what a volunteer would get today, so without constraints.txt. The first release and hivemind's own command
+# do not start under PyTorch 2.16.
+test-newest: | $(BIN)/python
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable '.[dev]'
+	$(NEWEST)/bin/pytest -m "not slow" --ignore tests/promises/test_released_code.py -k "not plain_bootstrap_node"
+
 bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/run.py
+
+bench-training: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/sparse_costs.py
+	$(BIN)/python benchmarks/home_training.py
 
 chaos: $(VENV)/.installed-dev
 	$(BIN)/python tests/chaos/campaign.py
@@ -39,3 +62,10 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[dev]'
 	@touch $@ $(VENV)/.installed
+
+# The oldest release of each dependency that pyproject.toml allows.
+$(FLOORS)/.installed: pyproject.toml .ci/floors.py | $(BIN)/python
+	$(PYTHON) -m venv --clear $(FLOORS)
+	$(PYTHON) .ci/floors.py > $(FLOORS)/requirements.txt
+	$(FLOORS)/bin/python -m pip install --quiet --no-compile --requirement $(FLOORS)/requirements.txt --editable .
+	@touch $@

@@ -8,16 +8,16 @@ from contextlib import ExitStack, closing
 from measuring import LOOPBACK, RUN, check, cpu_cost, loopback_bytes
 from nacl.signing import VerifyKey
 
-from swarmpulse.peers.guards.batches import Batch
-from swarmpulse.peers.guards.tally import Tally
+from swarmpulse.peers.loop.batches import Batch
+from swarmpulse.peers.loop.tally import Tally
 from swarmpulse.peers.peer.reporter import Reporter
 from swarmpulse.schemas.report import Report
 from swarmpulse.schemas.spec import RunSpec
-from swarmpulse.swarm.entry import enter
-from swarmpulse.swarm.hive.node import Node
-from swarmpulse.swarm.hive.process import Network
-from swarmpulse.swarm.identity import Identity
-from swarmpulse.swarm.publisher import Publisher, seal_report
+from swarmpulse.swarm.dht.node import Node
+from swarmpulse.swarm.dht.process import Network
+from swarmpulse.swarm.network.connect import enter
+from swarmpulse.swarm.network.publisher import Publisher, sign_report
+from swarmpulse.swarm.protocol.identity import Identity
 
 REPLICAS, WRITERS = 8, 2
 
@@ -68,8 +68,8 @@ class Crowd(ExitStack):
 
     def floor(self) -> float:
         """The CPU time of verifying one report of each, and nothing else."""
-        sealed = [seal_report(each.identity, RUN, each.compose(periodic=False)) for each in self._members]
-        signed = [(VerifyKey(record.signer), record.raw) for record in sealed]
+        signed_record = [sign_report(each.identity, RUN, each.compose(periodic=False)) for each in self._members]
+        signed = [(VerifyKey(record.signer), record.raw) for record in signed_record]
         return cpu_cost(lambda: all(key.verify(raw) for key, raw in signed), [])
 
     def _node(self, seeds: list[str], host_maddrs: list[str]) -> Node:

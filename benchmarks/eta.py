@@ -9,12 +9,12 @@ from swarmpulse.schemas.decision import Decision
 from swarmpulse.schemas.report import RUN_PAUSED, Report
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import RunStatus
-from swarmpulse.swarm.core.eta import Fluctuation
+from swarmpulse.swarm.core.forecast import Forecast
 from swarmpulse.swarm.core.ledger import Ledger
 from swarmpulse.swarm.core.meter import Meter
 from swarmpulse.swarm.core.orders import Orders
 from swarmpulse.swarm.core.progress import fold, with_orders
-from swarmpulse.swarm.identity import peer_id_of
+from swarmpulse.swarm.protocol.identity import peer_id_of
 
 TRACES = ("steady", "capacity doubles", "half leave", "heavy churn", "a pause", "long averaging gaps")
 PEERS, STEPS, GLOBAL_BATCH, BATCH = 12, 150, 2400, 16
@@ -45,7 +45,7 @@ def change(trace: str, workers: list[Worker], second: int, rng: random.Random) -
 
 def simulate(trace: str, target: dict[str, int], seed: int) -> Iterator[RunStatus]:
     """A status every five seconds, until the last step."""
-    rng, ledger, fluctuation = random.Random(seed), Ledger(), Fluctuation()
+    rng, ledger, forecast = random.Random(seed), Ledger(), Forecast()
     spec = RunSpec(run_id="eta", instance="0" * 16, revision=1, started_at=0.0, **target)
     workers, status = [new_worker(rng) for _ in range(PEERS)], RunStatus(run_id="eta", updated_at=0.0)
     pause = {"signer": workers[0].id, "action": "pause", "cause": "organiser", "reason": "", "issued_at": 0.0}
@@ -72,7 +72,7 @@ def simulate(trace: str, target: dict[str, int], seed: int) -> Iterator[RunStatu
             averaging_until = second + (rng.randint(60, 120) if trace == "long averaging gaps" else rng.randint(2, 4))
         if second % 5 == 0:
             orders = while_paused if paused else Orders(spec)
-            yield (status := fluctuation.with_range(with_orders(fold(ledger, status, orders, now), orders, now)))
+            yield (status := with_orders(forecast.add_to(fold(ledger, status, orders, now), orders), orders, now))
 
 
 def report(meter: Meter, paused: bool, now: float) -> Report:

@@ -54,7 +54,7 @@ def nodes(count: int = 120) -> None:
         coordinator.stop()
 
         def all_know() -> bool:
-            waiting[:] = [peer for peer in waiting if peer._delegate.orders.stop is None]
+            waiting[:] = [peer for peer in waiting if peer._link.participant.orders.stop is None]
             return not waiting
 
         wait_until(all_know, 120, "not all peers got the stop")

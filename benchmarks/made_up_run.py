@@ -10,17 +10,17 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from swarmpulse.peers.coordinator.database import Database
-from swarmpulse.peers.coordinator.journal import Journal
+from swarmpulse.peers.coordinator.store.database import Database
+from swarmpulse.peers.coordinator.store.history_store import HistoryStore
 from swarmpulse.schemas.decision import Decision
 from swarmpulse.schemas.history import Event, Point
 from swarmpulse.schemas.report import Averaging, Evaluation, LocalMetrics, Report
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import RunStatus
-from swarmpulse.swarm.addresses import join_line
 from swarmpulse.swarm.core.ledger import Ledger
-from swarmpulse.swarm.folder import StateFolder
-from swarmpulse.swarm.identity import peer_id_of
+from swarmpulse.swarm.protocol.addresses import join_line
+from swarmpulse.swarm.protocol.identity import peer_id_of
+from swarmpulse.swarm.runtime.state_folder import StateFolder
 
 DAY = 86400
 DEVICES = {"NVIDIA RTX 4090": 9, "NVIDIA RTX 3080": 4, "NVIDIA RTX 3060": 2, "Tesla T4": 1.4, "mps": 0.8, "cpu": 0.2}
@@ -34,9 +34,9 @@ def make_run(folder: Path, peers: int, days: float, period: float = 5.0) -> None
     folder.mkdir(parents=True)
     StateFolder(folder).remember(join_line=join_line([f"/ip4/203.0.113.5/tcp/31337/p2p/{owner}"]))
     with closing(Database(folder)) as database:
-        journal, points = Journal(database), history(rng, start, now, peers, period)
+        history_store, points = HistoryStore(database), history(rng, start, now, peers, period)
         for first in range(0, len(points), 20_000):
-            journal.add_points(points[first : first + 20_000])
+            history_store.add_points(points[first : first + 20_000])
         last = points[-1]
         targets = {"max_steps": 10_000 * math.ceil(1.4 * last.step / 10_000), "time_limit": 1.8 * days * DAY}
         spec = RunSpec(run_id="simulated-run", instance="0" * 16, revision=1, started_at=start, **targets)
@@ -54,7 +54,7 @@ def make_run(folder: Path, peers: int, days: float, period: float = 5.0) -> None
         rejected = {"bad_signature": 212, "expired": 37, "non_finite": 4}
         database.save_turn(launches, RunStatus(run_id=spec.run_id, rejected=rejected, updated_at=now))
         deeds = [("joined", "joined"), ("left", "left"), ("joined", "came back"), ("lost", "stopped reporting")]
-        journal.add_events(
+        history_store.add_events(
             [
                 Event(time=now - 97 * age, kind=kind, text=f"{rng.choice(launches).report.name} {deed}")
                 for age, (kind, deed) in reversed(list(enumerate(deeds * 5)))

@@ -35,6 +35,12 @@ def megabytes(processes: list[psutil.Process]) -> float:
     return sum(each.memory_full_info().pss for each in processes) / 1e6
 
 
+def anonymous_bytes(process: psutil.Process) -> int:
+    """With shared memory, but without the libraries and other files that it has mapped."""
+    with open(f"/proc/{process.pid}/smaps_rollup") as rollup:
+        return sum(1024 * int(line.split()[1]) for line in rollup if line.startswith(("Pss_Anon", "Pss_Shmem")))
+
+
 def loopback_bytes() -> int:
     """Of the whole machine, headers included."""
     return int(Path("/sys/class/net/lo/statistics/tx_bytes").read_text())

@@ -19,11 +19,13 @@ IDLE_TURNS = 4  # every fourth also looks for stock records
 
 @contextmanager
 def quiet_coordinator() -> Iterator[swarmpulse.Coordinator]:
-    """It takes a turn only when asked. The period is long, since one machine must send the whole swarm's reports."""
+    """It takes a turn only when asked. The period is long, since one machine must send the whole swarm's reports.
+
+    The garbage collector is as Python sets it, which is what `coordinate()` leaves it.
+    """
     options = {"host_maddrs": LOOPBACK, "dashboard": "off", "report_period": 300, "max_samples": 10**15}
     with tempfile.TemporaryDirectory() as folder, swarmpulse.coordinate(RUN, state_dir=folder, **options) as running:
-        running._turns.close(timeout=60)
-        spare_the_collector()
+        running._refresh._turns.close(timeout=60)
         yield running
 
 
@@ -39,26 +41,39 @@ def clocked(owner: object, method: str, times: dict[str, float]) -> None:
     setattr(owner, method, timed)
 
 
-def measure(sizes: list[int], rounds: int) -> dict[int, dict[str, Any]]:
-    """Times are the least of the rounds: on a shared machine, noise only adds. With none, the first read is timed."""
+def measure(sizes: list[int], rounds: int, *, as_command: bool = True) -> dict[int, dict[str, Any]]:
+    """Times are the least of the rounds: on a shared machine, noise only adds. With none, the first read is timed.
+
+    `as_command` tunes this process's garbage collector for good, as `swarmpulse coordinator` does.
+    """
     results, times = {}, dict[str, float]()
-    with quiet_coordinator() as coordinator, elsewhere(Crowd, coordinator.addresses, coordinator._spec()) as crowd:
-        helpers, census = family(coordinator._node.dht.pid), coordinator._census
-        parts = (coordinator, "_turn"), (census, "take"), (census._reader, "read"), (coordinator._database, "save_turn")
+    with (
+        quiet_coordinator() as coordinator,
+        elsewhere(Crowd, coordinator.addresses, coordinator._context.spec) as crowd,
+    ):
+        if as_command:
+            spare_the_collector()
+        helpers, aggregator = family(coordinator._context.node.dht.pid), coordinator._refresh._aggregator
+        parts = (
+            (coordinator._refresh, "_turn"),
+            (aggregator, "take"),
+            (aggregator._reader, "read"),
+            (coordinator._context.database, "save_turn"),
+        )
         for owner, method in parts:
             clocked(owner, method, times)
         crowd("grow_to", 0)
-        coordinator._turn()
+        coordinator._refresh._turn()
         idle_memory = megabytes([psutil.Process(), *helpers])
         for size in sizes:
             crowd("grow_to", size)
             turns, floors, memory = [], [], []
             for _ in range(1 + rounds):  # in the first, most of them are new
                 samples = crowd("report")
-                turns.append({"all": cpu_cost(coordinator._turn, helpers), **times})
+                turns.append({"all": cpu_cost(coordinator._refresh._turn, helpers), **times})
                 for _ in range(size // 20_000):  # so much news takes several turns to fetch
                     if not coordinator.status().complete:
-                        turns[-1]["all"] += cpu_cost(coordinator._turn, helpers)
+                        turns[-1]["all"] += cpu_cost(coordinator._refresh._turn, helpers)
                 floors.append(crowd("floor"))
                 status = coordinator.status()
                 check(status.complete and len(status.peers) == size, f"{len(status.peers)} of {size} peers were read")
@@ -76,7 +91,8 @@ def measure(sizes: list[int], rounds: int) -> dict[int, dict[str, Any]]:
                     "decide and publish": best["_turn"] - best["take"] - best["save_turn"],
                 },
                 "idle": min(
-                    mean(cpu_cost(coordinator._turn, helpers) for _ in range(IDLE_TURNS)) for _ in range(rounds or 1)
+                    mean(cpu_cost(coordinator._refresh._turn, helpers) for _ in range(IDLE_TURNS))
+                    for _ in range(rounds or 1)
                 ),
                 "megabytes": memory,
                 "bytes": crowd("bytes_per_report", 200),

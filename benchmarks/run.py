@@ -18,10 +18,10 @@ from rich.table import Table
 TARGETS = {
     "refresh_vs_stock": (">=", 12),
     "refresh_vs_floor": ("<=", 1.5),
+    "library_refresh_vs_floor": ("<=", 1.5),
     "idle_refresh_vs_floor": ("<=", 0.15),
     "growth_10x": ("<=", 11),
     "publish_bytes_vs_stock": (">=", 700),
-    "report_vs_stock": (">=", 30),
     "training_slowdown": ("<=", 1.01),
     "stop_p99_seconds_1000": ("<=", 1),
     "coordinator_mb_10000": ("<=", 150),
@@ -31,6 +31,7 @@ TARGETS = {
 
 def measure(tiny: bool) -> dict[str, Any]:
     # Not at the top: each process that a benchmark spawns imports this file.
+    import calls
     import eta
     import refresh
     import startup
@@ -40,10 +41,12 @@ def measure(tiny: bool) -> dict[str, Any]:
 
     sizes, rounds = ([3, 30], 1) if tiny else ([10, 100, 1000, 10_000], 3)
     steps = {
+        "refresh_in_library": lambda: refresh.measure(sizes[-1:], rounds, as_command=False)[sizes[-1]],
         "refresh": lambda: refresh.measure(sizes, rounds),
         "stock": lambda: stock.measure(sizes[:-1], rounds),
-        "training": lambda: training.measure(*((1, 20) if tiny else (7, 600))),
+        "training": lambda: training.measure(*((1, 0.2) if tiny else (3, 8))),
         "stop": lambda: stopping.measure(sizes[-2]),
+        "calls": lambda: calls.measure(20 if tiny else 600),
         "eta": lambda: eta.measure(1 if tiny else 5, eta.TRACES[:1] if tiny else eta.TRACES),
         **({} if tiny else {"startup": startup.measure}),
     }
@@ -57,10 +60,10 @@ def measure(tiny: bool) -> dict[str, Any]:
     return {
         "refresh_vs_stock": theirs["read"] / middle["refresh"],
         "refresh_vs_floor": large["refresh"] / large["floor"],
+        "library_refresh_vs_floor": details["refresh_in_library"]["refresh"] / details["refresh_in_library"]["floor"],
         "idle_refresh_vs_floor": large["idle"] / large["floor"],
         "growth_10x": large["refresh"] / middle["refresh"],
         "publish_bytes_vs_stock": theirs["bytes"] / middle["bytes"],
-        "report_vs_stock": details["training"]["stock"] / details["training"]["ours"],
         "training_slowdown": details["training"]["slowdown"],
         "stop_p99_seconds_1000": delays[len(delays) * 99 // 100],
         "coordinator_mb_10000": max(large["megabytes"]),

@@ -7,8 +7,7 @@ import time
 from functools import partial
 from statistics import median
 
-import psutil
-from measuring import LOOPBACK, RUN, family, wait_until
+from measuring import LOOPBACK, RUN, anonymous_bytes, family, wait_until
 from training import timed
 
 import swarmpulse
@@ -34,23 +33,30 @@ def command_time(*arguments: str) -> float:
     return median(timed(run) for _ in range(5))
 
 
+def start_once(script: str, running: swarmpulse.Coordinator, folder: str) -> tuple[float, float, float]:
+    """The seconds until it is up, those until any work of its is counted, and its megabytes."""
+    began = time.perf_counter()
+    samples = running.status().samples_total + (script == PEER)
+    command = [sys.executable, "-c", script, *running.addresses, f"{folder}/peer"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, text=True, **pipes) as process:
+        next(line for line in process.stdout if line == "up\n")
+        up = time.perf_counter() - began
+        wait_until(lambda: running.status().samples_total >= samples, 60, "the first report was not counted")
+        return up, time.perf_counter() - began, sum(map(anonymous_bytes, family(process.pid))) / 1e6
+
+
 def measure() -> dict[str, float]:
-    results, options = {}, {"host_maddrs": LOOPBACK, "dashboard": "off", "refresh_period": 0.1}
+    """Medians of five, at the default periods."""
+    results = {}
+    options = {"host_maddrs": LOOPBACK, "dashboard": "off"}
     with tempfile.TemporaryDirectory() as folder, swarmpulse.coordinate(RUN, state_dir=folder, **options) as running:
         for name, script in ("peer", PEER), ("bare_dht", BARE):
-            began, command = time.perf_counter(), [sys.executable, "-c", script, *running.addresses, f"{folder}/peer"]
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-            with subprocess.Popen(command, text=True, **pipes) as process:
-                next(line for line in process.stdout if line == "up\n")
-                wait_until(lambda: running.status().samples_total, 60, "the first report was not counted")
-                results[f"{name}_seconds"] = time.perf_counter() - began
-                # Libraries that are mapped from files are shared with this process, so only the rest is counted.
-                results[f"{name}_megabytes"] = sum(map(anonymous_bytes, family(process.pid))) / 1e6
+            up, counted, memory = map(
+                median, zip(*(start_once(script, running, folder) for _ in range(5)), strict=True)
+            )
+            results |= {f"{name}_seconds": up, f"{name}_megabytes": memory}
+            results.setdefault("counted_seconds", counted)
         results["help_seconds"] = command_time("--help")
         results["status_seconds"] = command_time("status", "--state_dir", folder)
     return results
-
-
-def anonymous_bytes(process: psutil.Process) -> int:
-    with open(f"/proc/{process.pid}/smaps_rollup") as rollup:
-        return sum(1024 * int(line.split()[1]) for line in rollup if line.startswith("Pss_Anon"))

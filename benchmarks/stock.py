@@ -13,8 +13,8 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from measuring import LOOPBACK, RUN, check, cpu_cost, family, loopback_bytes
 
 import swarmpulse
-from swarmpulse.swarm.hive import hivemind
-from swarmpulse.swarm.hive.stock import Entry, StockSigner
+from swarmpulse.swarm.dht import hivemind
+from swarmpulse.swarm.dht.stock import StockEntry, StockSigner
 
 NODES, REPLICAS, KEY = 8, 5, f"{RUN}_metrics"
 METRICS = swarmpulse.LocalMetrics(step=1, samples_per_second=29.5, samples_accumulated=64, loss=5.9, mini_steps=2)
@@ -33,7 +33,7 @@ def signers(count: int) -> Iterator[StockSigner]:
         yield StockSigner(key)
 
 
-async def _plant(entries: list[Entry], dht: Any, node: Any) -> bool:
+async def _plant(entries: list[StockEntry], dht: Any, node: Any) -> bool:
     """Straight to the replicas: with `store`, filling the key would itself take quadratic time."""
     key = hivemind.dht.DHTID.from_bytes(entries[0].key)
     replicas = (await node.find_nearest_nodes([key], k_nearest=REPLICAS, exclude_self=True))[key].values()
@@ -60,7 +60,7 @@ def measure(sizes: list[int], rounds: int) -> dict[int, dict[str, float]]:
         for size in sizes:
             while planted < size - 1:  # the trainer is one more
                 batch = [
-                    each.seal(RUN, METRICS, time.time() + 3600)
+                    each.sign(RUN, METRICS, time.time() + 3600)
                     for each in itertools.islice(keys, min(8, size - 1 - planted))
                 ]
                 check(trainer.run_coroutine(partial(_plant, batch)), "a stock record was refused")

@@ -1,18 +1,19 @@
 """What joining costs a training loop."""
 
+import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from statistics import mean, median
+from statistics import median
 
-import stock
 import torch
-from measuring import LOOPBACK, RUN, check, elsewhere
+from measuring import LOOPBACK, RUN, check, elsewhere, family
 
 import swarmpulse
 
 STEP_TIME = 0.010
+TURN = 10  # steps
 
 
 @contextmanager
@@ -50,6 +51,7 @@ def timed(action: Callable[[], object]) -> float:
 class Trainee(ExitStack):
     def __init__(self, micro_batches: int, addresses: list[str] | None) -> None:
         super().__init__()
+        self.pid = os.getpid()
         self._step, self._steps = make_step(micro_batches), 0
         folder = self.enter_context(tempfile.TemporaryDirectory())
         self._peer = addresses and self.enter_context(
@@ -66,50 +68,31 @@ class Trainee(ExitStack):
         return time.perf_counter() - began
 
 
-def slowdown(micro_batches: int, addresses: list[str], turns: int) -> float:
-    """A joined loop and a lone one take short turns, so that the machine's own swings reach both alike."""
+def slowdown(micro_batches: int, addresses: list[str], seconds: float) -> float:
+    """A joined loop and a lone one take short turns, so that the machine's own swings reach both alike.
+
+    Outside its turn, the peer's processes are stopped: all of its background work falls into its own time.
+    """
     with elsewhere(Trainee, micro_batches, addresses) as joined, elsewhere(Trainee, micro_batches, None) as alone:
-        times = [(joined("train", 3), alone("train", 3)) for _ in range(10 + turns)][10:]
-    return sum(each for each, _ in times) / sum(each for _, each in times)
+        processes, times = family(joined("__getattribute__", "pid")), []
+        for _ in range(1 + round(seconds / TURN / STEP_TIME / 2)):
+            own_time = joined("train", TURN)
+            for process in processes:
+                process.suspend()
+            times.append((own_time, alone("train", TURN)))
+            for process in processes:
+                process.resume()
+    return sum(each for each, _ in times[1:]) / sum(each for _, each in times[1:])
 
 
-# Both are timed right after a step, which leaves the processor's caches cold, and both are given a float.
-
-
-def our_call_time(peer: swarmpulse.Peer, step: Callable[[], torch.Tensor], steps: int) -> float:
-    times = []
-    for number in range(steps, 2 * steps):
-        loss, began = step().item(), time.perf_counter()
-        peer.report(step=number, loss=loss, samples=32, tokens=16384)
-        peer.should_stop()
-        times.append(time.perf_counter() - began)
-    return mean(times)
-
-
-def stock_call_time(step: Callable[[], torch.Tensor], steps: int) -> float:
-    times = []
-    with ExitStack() as stack:
-        seeds = stock.start(stack, [], client_mode=False).get_visible_maddrs()
-        dht, (_, subkey) = stock.start(stack, seeds, client_mode=True), swarmpulse.make_validators(RUN)
-        for number in range(steps):
-            loss, began = step().item(), time.perf_counter()
-            metrics = swarmpulse.LocalMetrics(
-                step=number, samples_per_second=1.0, samples_accumulated=32, loss=loss, mini_steps=1
-            )
-            stored = dht.store(stock.KEY, metrics.dict(), time.time() + 600, subkey=subkey, return_future=True)
-            times.append(time.perf_counter() - began)
-            check(stored.result(), "a stock publish failed")  # or they would pile up, and block
-    return mean(times)
-
-
-def measure(pairs: int, steps: int) -> dict[str, float]:
+def steps_of_ten_milliseconds() -> int:
+    """How many micro-batches make one."""
     probe = make_step(10)
-    micro_batches = round(10 * STEP_TIME / median(timed(probe) for _ in range(50)))
-    step = make_step(micro_batches)
-    with tempfile.TemporaryDirectory() as folder, elsewhere(coordinator) as remote:
-        addresses = remote("__getattribute__", "addresses")
-        ratios = [slowdown(micro_batches, addresses, steps // 3) for _ in range(pairs)]
-        with swarmpulse.join(addresses, host_maddrs=LOOPBACK, state_dir=folder) as peer:
-            ours = our_call_time(peer, step, steps)
-    theirs = stock_call_time(step, steps)
-    return {"ours": ours, "stock": theirs, "slowdown": median(ratios), "least": min(ratios), "most": max(ratios)}
+    return round(10 * STEP_TIME / median(timed(probe) for _ in range(50)))
+
+
+def measure(pairs: int, seconds: float) -> dict[str, float]:
+    micro_batches = steps_of_ten_milliseconds()
+    with elsewhere(coordinator) as remote:
+        ratios = [slowdown(micro_batches, remote("__getattribute__", "addresses"), seconds) for _ in range(pairs)]
+    return {"slowdown": median(ratios), "least": min(ratios), "most": max(ratios)}

@@ -1,6 +1,6 @@
-"""Lightning in a swarm. Start a coordinator, then run this on each machine:
+"""Lightning in a swarm. Start its coordinator, then a peer on each machine:
 
-swarmpulse coordinator --config examples/run.toml
+python examples/lightning_module.py --coordinate
 python examples/lightning_module.py --initial_peers ADDR
 """
 
@@ -13,7 +13,10 @@ import torch
 import swarmpulse
 
 parser = argparse.ArgumentParser()
-parser.add_argument("--initial_peers", nargs="+", required=True)
+role = parser.add_mutually_exclusive_group(required=True)
+role.add_argument("--coordinate", action="store_true")
+role.add_argument("--initial_peers", nargs="+")
+parser.add_argument("--max_steps", type=int, default=200, help="with --coordinate")
 parser.add_argument("--host_maddrs", nargs="+")
 parser.add_argument("--checkpoint", type=Path, default=Path("swarmpulse.ckpt"))
 args = parser.parse_args()
@@ -32,8 +35,15 @@ class Distance(lightning.LightningModule):
 
     def configure_optimizers(self):
         # Return your own optimizer to report and obey without averaging.
-        return peer.optimizer(self, lambda params: torch.optim.Adam(params, lr=0.02))
+        return peer.optimizer(self)
 
+
+if args.coordinate:
+    task = {"target_batch_size": 256, "optimizer": {"learning_rate": 0.02}}
+    options = {"max_steps": args.max_steps, "host_maddrs": args.host_maddrs, "report_period": 2, "refresh_period": 1}
+    with swarmpulse.coordinate("lightning-module", model=Distance(), task=task, **options) as coordinator:
+        coordinator.wait()
+    raise SystemExit(coordinator.exit_code)
 
 with swarmpulse.join(args.initial_peers, host_maddrs=args.host_maddrs) as peer:
     swarmpulse.set_random_seed(peer.seed)

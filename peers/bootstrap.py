@@ -1,5 +1,6 @@
-"""An always-on entry point and relay. It stores records and passes decisions on, and trains nothing."""
+"""An always-on entry point and relay. It stores records, and passes decisions, steps and snapshots on."""
 
+import shutil
 import threading
 from contextlib import ExitStack, closing
 
@@ -7,16 +8,22 @@ from loguru import logger
 from pydantic import Field
 
 from swarmpulse.schemas.calls import Offer
-from swarmpulse.swarm.discovery import discover
-from swarmpulse.swarm.entry import announce, enter, reenter, start_fixed_node
-from swarmpulse.swarm.errors import ConfigError, JoinError
-from swarmpulse.swarm.folder import StateFolder
-from swarmpulse.swarm.follower import Follower
-from swarmpulse.swarm.options import NodeOptions, OwnerId
-from swarmpulse.swarm.upkeep import Upkeep
+from swarmpulse.swarm.network.connect import announce, enter, reenter, start_fixed_node
+from swarmpulse.swarm.network.discovery import discover
+from swarmpulse.swarm.network.options import NodeOptions, OwnerId
+from swarmpulse.swarm.network.subscriber import Subscriber
+from swarmpulse.swarm.network.supervisor import Supervisor
+from swarmpulse.swarm.protocol.blobs import BlobStore
+from swarmpulse.swarm.protocol.credentials import Credentials
+from swarmpulse.swarm.runtime.errors import ConfigError, JoinError
+from swarmpulse.swarm.runtime.state_folder import StateFolder
+
+_MIRROR_CAPACITY = 4 * 2**30
 
 
 class BootstrapOptions(NodeOptions):
+    """The flags of `swarmpulse bootstrap`."""
+
     coordinator: OwnerId | None = Field(None, description="with --run_id: offer only this coordinator's run")
 
 
@@ -28,14 +35,14 @@ def serve(options: BootstrapOptions) -> None:
         )
     with ExitStack() as stack:
         folder = stack.enter_context(closing(StateFolder.claim(options.state_dir, "bootstrap")))
-        folder.identity(options.identity_path)
-        invitation = folder.invitation(options.invitation, options.initial_peers)
+        Credentials(folder).identity(options.identity_path)
+        invitation = Credentials(folder).invitation(options.invitation, options.initial_peers)
         node, seeds = start_fixed_node(folder, options, invitation)
         stack.callback(node.close)
         if options.initial_peers and not folder.memory.neighbours:
             enter(node, seeds, options.join_timeout)
         folder.remember(initial_peers=seeds)
-        folder.keep_invitation(invitation, seeds)
+        Credentials(folder).keep_invitation(invitation, seeds)
         reenter(node, folder, seeds)
         run: Offer | None = None
         try:
@@ -44,10 +51,13 @@ def serve(options: BootstrapOptions) -> None:
             if options.run_id or options.coordinator:
                 raise
         if run is not None and run.owner is not None:
-            stack.enter_context(closing(Follower(node, run))).start()
+            stack.enter_context(closing(Subscriber(node, run))).start()
             logger.info("Serving run {} of coordinator {}.", run.run_id, run.owner)
         else:
             logger.info("Serving whichever run is started with this node as an initial peer.")
+        mirror = BlobStore(folder.path / "mirror")
+        stack.callback(mirror.keep_only, set())
+        node.serve_blobs(mirror.folder, min(_MIRROR_CAPACITY, shutil.disk_usage(folder.path).free // 2))
         announce(node, use_ipfs=options.use_ipfs)
-        stack.callback(Upkeep(node, folder).close)
+        stack.callback(Supervisor(node, folder).close)
         threading.Event().wait()

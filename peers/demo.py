@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from pydantic import Field
@@ -14,23 +14,25 @@ from swarmpulse.peers.coordinator.coordinator import Coordinator
 from swarmpulse.peers.coordinator.options import Target
 from swarmpulse.peers.observer.display import watching
 from swarmpulse.schemas.status import RunStatus
-from swarmpulse.schemas.stored import CheckpointInfo
-from swarmpulse.swarm.errors import ConfigError, SwarmpulseError
-from swarmpulse.swarm.files import load_stored
-from swarmpulse.swarm.options import Options, UserPath
+from swarmpulse.schemas.stored import CHECKPOINT_INFO_FILE, CheckpointInfo
+from swarmpulse.swarm.runtime.errors import ConfigError, SwarmpulseError
+from swarmpulse.swarm.runtime.files import load_stored
+from swarmpulse.swarm.runtime.options import Options, UserPath
 
 _LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 _EARLY = {"alpha": ["--batch_size", "32"], "beta": ["--batch_size", "16"]}
 _LATE = {"gamma": ["--batch_size", "16", "--client_mode"]}
 _TASK = {
+    "sync": {"method": "sparse"},
     "sequence_length": 32,
-    "target_batch_size": 256,
+    "target_batch_size": 512,
     "optimizer": {"learning_rate": 0.003},
-    "timing": {"matchmaking_time": 1, "averaging_timeout": 5, "average_state_every": 6},
 }
 
 
 class DemoOptions(Options):
+    """The flags of `swarmpulse demo`."""
+
     state_dir: UserPath | None = Field(None, description="keep the checkpoints and logs in this new folder")
     max_steps: Target = Field(24, description="how many global steps to train (default: 24)")
 
@@ -59,8 +61,12 @@ def run_demo(options: DemoOptions) -> int:
             while not coordinator.wait(0.25):
                 show(status := coordinator.status())
                 _check_on(peers, root)
-                if status.step is not None and len(peers) == len(_EARLY):
+                if status.step and len(peers) == len(_EARLY):
+                    with suppress(ConfigError):  # a very short run has ended already
+                        coordinator.pause("so that gamma does not miss the whole run")
                     peers |= {name: _launch(name, flags, coordinator, root, stack) for name, flags in _LATE.items()}
+                if status.state == "paused" and sum(peer.state == "paused" for peer in status.peers) == len(peers):
+                    coordinator.resume("all are here")
             show(coordinator.status())
         for process in peers.values():
             process.wait(60)
@@ -115,13 +121,15 @@ def _summarise(status: RunStatus, root: Path, *, kept: bool) -> int:
     }
     for peer in status.peers:
         info = saved.get(peer.label)
-        share = peer.samples_total / max(1, status.samples_total)
+        share = peer.credit / max(1, status.credit)
         weights = f"saved step {info.step}, weights {info.fingerprint}" if info else "saved nothing"
-        print(f"  {peer.label:<6} {peer.samples_total:>7,} samples ({share:>3.0%}), {weights}")
+        print(f"  {peer.label:<6} {peer.credit:>7,} samples ({share:>3.0%}), {weights}")
     for name in (_EARLY | _LATE).keys() - saved.keys():
         print(f"  {name} arrived after the end. Give it time with a larger --max_steps.")
-    equal = len({(info.step, info.fingerprint) for info in saved.values()}) == 1
-    print(f"The weights of all {len(saved)} peers are equal." if equal else "The peers' weights DIFFER.")
+    final = load_stored(root / "coordinator/checkpoints/final" / CHECKPOINT_INFO_FILE, CheckpointInfo)
+    equal = {(info.step, info.fingerprint) for info in saved.values()} == {(final.step, final.fingerprint)}
+    print(f"The weights of all {len(saved)} peers are equal." if equal else "The weights DIFFER.")
+    print(f"The coordinator has kept step {final.step}, weights {final.fingerprint}.")
     if kept:
         print(f"The checkpoints and logs are in {root}")
         print(f"To see the dashboard again: swarmpulse dashboard --state_dir {root / 'coordinator'}")

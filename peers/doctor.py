@@ -6,25 +6,30 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import swarmpulse
-from swarmpulse.peers.guards import sensors
-from swarmpulse.peers.guards.hardware import describe
-from swarmpulse.peers.peer.arrival import IDENTITY_IN_USE
+from swarmpulse.peers.data.files import check_data_flag, find_files
+from swarmpulse.peers.loop import sensors
+from swarmpulse.peers.loop.hardware import describe
+from swarmpulse.peers.peer.connect import IDENTITY_IN_USE
 from swarmpulse.peers.training.options import TrainerOptions
 from swarmpulse.schemas.calls import Offer
+from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.text import printable
-from swarmpulse.swarm.addresses import peer_id_in
 from swarmpulse.swarm.core.account import CLOCK_TOLERANCE
-from swarmpulse.swarm.discovery import discover
-from swarmpulse.swarm.entry import start_visitor_node
-from swarmpulse.swarm.errors import SwarmpulseError
-from swarmpulse.swarm.folder import StateFolder
-from swarmpulse.swarm.follower import Follower
-from swarmpulse.swarm.identity import Identity
-from swarmpulse.swarm.ports import listening_addresses
-from swarmpulse.swarm.scouting import check_reachability, identity_is_live
+from swarmpulse.swarm.network.connect import start_visitor_node
+from swarmpulse.swarm.network.discovery import discover
+from swarmpulse.swarm.network.ports import listening_addresses
+from swarmpulse.swarm.network.preflight import check_reachability, identity_is_live
+from swarmpulse.swarm.network.subscriber import Subscriber
+from swarmpulse.swarm.protocol.addresses import peer_id_in
+from swarmpulse.swarm.protocol.credentials import Credentials
+from swarmpulse.swarm.protocol.identity import Identity
+from swarmpulse.swarm.runtime.errors import SwarmpulseError
+from swarmpulse.swarm.runtime.state_folder import StateFolder
+from swarmpulse.swarm.runtime.traffic import Traffic
+from swarmpulse.swarm.runtime.waiting import wait_until
 
 if TYPE_CHECKING:
-    from swarmpulse.swarm.hive.node import Node
+    from swarmpulse.swarm.dht.node import Node
 
 _SEED_PATIENCE = 12.0
 
@@ -50,24 +55,24 @@ def examine(flags: Mapping[str, Any]) -> Iterator[Finding]:
         return
     yield Finding("ok", "arguments", "every address and flag is well formed")
     try:
-        kept = StateFolder.would_use(options.state_dir, "peer").invitation(options.invitation, options.initial_peers)
+        credentials = Credentials(StateFolder.would_use(options.state_dir, "peer"))
+        kept = credentials.invitation(options.invitation, options.initial_peers)
         options = options.model_copy(update={"invitation": kept})
     except SwarmpulseError as error:
         yield Finding.failure("state folder", error)
     try:
-        with closing(start_visitor_node(options.invitation, use_ipfs=options.use_ipfs)) as scout:
-            yield from _network(scout, options)
+        with closing(start_visitor_node(options.invitation, use_ipfs=options.use_ipfs)) as visitor:
+            yield from _network(visitor, options)
     except SwarmpulseError as error:
         yield Finding.failure("daemon", error)
     yield from _hardware(options.device)
 
 
-def _network(scout: "Node", options: TrainerOptions) -> Iterator[Finding]:
-    scout.add_seeds(options.initial_peers)
-    give_up = time.monotonic() + min(options.join_timeout, _SEED_PATIENCE)
-    while time.monotonic() < give_up and not all(each.connected or each.problem for each in scout.seeds().values()):
-        time.sleep(0.05)
-    states = scout.seeds()
+def _network(visitor: "Node", options: TrainerOptions) -> Iterator[Finding]:
+    visitor.add_seeds(options.initial_peers)
+    patience = min(options.join_timeout, _SEED_PATIENCE)
+    wait_until(lambda: all(each.connected or each.problem for each in visitor.seeds().values()), patience)
+    states = visitor.seeds()
     seeds = [address for address, state in states.items() if state.connected]
     for address, state in states.items():
         problem = printable(state.problem or "it did not answer in time. Check its firewall")
@@ -75,17 +80,17 @@ def _network(scout: "Node", options: TrainerOptions) -> Iterator[Finding]:
             yield Finding("ok", "seed", f"{address} answers")
         else:
             yield Finding("warn" if seeds else "FAIL", "seed", f"{address}: {problem}", 0 if seeds else 3)
-    yield _clock(scout, list(states))
-    yield _reachability(scout, seeds, options)
-    run, found = _run(scout, seeds, options)
+    yield _clock(visitor, list(states))
+    yield _reachability(visitor, seeds, options)
+    run, found = _run(visitor, seeds, options)
     yield from found
-    yield _identity(scout, run, options)
+    yield _identity(visitor, run, options)
 
 
-def _clock(scout: "Node", addresses: list[str]) -> Finding:
+def _clock(visitor: "Node", addresses: list[str]) -> Finding:
     for address in addresses:
         asked_at = time.time()
-        if (hello := scout.hello(peer_id_in(address))) is not None and hello.time is not None:
+        if (hello := visitor.hello(peer_id_in(address))) is not None and hello.time is not None:
             offset = (asked_at + time.time()) / 2 - hello.time
             if abs(offset) <= CLOCK_TOLERANCE:
                 return Finding("ok", "clock", f"within {abs(offset):.1f} s of the initial peer's")
@@ -93,14 +98,14 @@ def _clock(scout: "Node", addresses: list[str]) -> Finding:
     return Finding("?", "clock", "no swarmpulse node told its time. The seeds' verdicts say if hivemind objects")
 
 
-def _reachability(scout: "Node", seeds: list[str], options: TrainerOptions) -> Finding:
+def _reachability(visitor: "Node", seeds: list[str], options: TrainerOptions) -> Finding:
     if options.client_mode:
         return Finding("ok", "reachability", "not needed in client mode")
     try:
         listening = listening_addresses(options.host_maddrs, [])
     except SwarmpulseError as error:
         return Finding.failure("reachability", error)
-    reachable, seen_at = check_reachability(scout, seeds, listening, options.announce_maddrs)
+    reachable, seen_at = check_reachability(visitor, seeds, listening, options.announce_maddrs)
     if reachable is None:
         return Finding("?", "reachability", "no initial peer could dial back. Behind NAT, add --client_mode")
     if reachable:
@@ -109,10 +114,10 @@ def _reachability(scout: "Node", seeds: list[str], options: TrainerOptions) -> F
     return Finding("warn", "reachability", f"others cannot dial {seen_at}. {outcome}, or add --use_auto_relay")
 
 
-def _run(scout: "Node", seeds: list[str], options: TrainerOptions) -> tuple[Offer | None, list[Finding]]:
+def _run(visitor: "Node", seeds: list[str], options: TrainerOptions) -> tuple[Offer | None, list[Finding]]:
     if not seeds:
         return None, [Finding("?", topic, "no initial peer answers") for topic in ("run", "version")]
-    hellos = (scout.hello(peer_id_in(seed)) for seed in seeds)
+    hellos = (visitor.hello(peer_id_in(seed)) for seed in seeds)
     others = {hello.version for hello in hellos if hello and hello.version} - {swarmpulse.__version__}
     version = Finding("ok", "version", f"swarmpulse {swarmpulse.__version__}")
     if others:
@@ -121,32 +126,71 @@ def _run(scout: "Node", seeds: list[str], options: TrainerOptions) -> tuple[Offe
         )
     try:
         owners = StateFolder.would_use(options.state_dir, "peer").memory.owners
-        run = discover(scout, seeds, options, remembered=owners)
+        run = discover(visitor, seeds, options, remembered=owners)
     except SwarmpulseError as error:
         return None, [Finding.failure("run", error), version]
-    with closing(Follower(scout, run)) as follower:
-        follower.start()
-        state, reason = follower.orders.run_state(time.time())
-    if follower.orders.spec is None:
+    with closing(Subscriber(visitor, run)) as subscriber:
+        subscriber.start()
+        state, reason = subscriber.orders.run_state(time.time())
+    if subscriber.orders.spec is None:
         return run, [
             Finding("FAIL", "run", f"{run.run_id} has no spec that we can read. Is its coordinator up?", 3),
             version,
         ]
     if state in ("stopped", "timed_out"):
         return run, [Finding("warn", "run", f"{run.run_id} has ended ({reason}). Ask for a new join line"), version]
-    return run, [Finding("ok", "run", f"{run.run_id} is {state}, under coordinator {run.owner}"), version]
+    return run, [
+        Finding("ok", "run", f"{run.run_id} is {state}, under coordinator {run.owner}"),
+        version,
+        *_task(subscriber.orders.spec, options),
+    ]
 
 
-def _identity(scout: "Node", run: Offer | None, options: TrainerOptions) -> Finding:
+def _task(spec: RunSpec, options: TrainerOptions) -> Iterator[Finding]:
+    """It fetches the model's config and tokenizer, and no weights."""
+    if spec.own_model:
+        yield Finding("warn", "task", "the run trains the organiser's own model, so it takes their script")
+        return
+    import torch
+
+    from swarmpulse.peers.training.blueprint import Blueprint
+    from swarmpulse.peers.training.device import choose_device, choose_precision
+    from swarmpulse.peers.training.needs import require_room, volunteer_needs
+    from swarmpulse.swarm.sync.allreduce.resources import require_bandwidth, require_resources
+
+    task = spec.pinned_task
+    try:
+        device = choose_device(options.device)
+    except SwarmpulseError:  # which has a finding of its own
+        return
+    try:
+        check_data_flag(task.data, find_files(options.data))
+        dtype = getattr(torch, choose_precision(device, options.precision, frozen_base=bool(task.model.lora)))
+        blueprint = Blueprint(task, spec.corpus)
+        needs = volunteer_needs(blueprint, device, dtype)
+        folder = StateFolder.would_use(options.state_dir, "peer").path
+        warning = require_room(needs, device, folder, options.max_gpu_memory)
+        if not task.is_sparse:
+            require_resources(blueprint.trained_tensor_sizes)
+            caps = Traffic(options.max_upload, options.max_download)
+            require_bandwidth(blueprint.trainable_parameters, task.timing.averaging_timeout, caps)
+    except SwarmpulseError as error:
+        yield Finding.failure("task", error)
+        return
+    verdict = warning or "This machine has room for that"
+    yield Finding("warn" if warning else "ok", "task", f"it takes about {needs.describe(device)}. {verdict}")
+
+
+def _identity(visitor: "Node", run: Offer | None, options: TrainerOptions) -> Finding:
     try:
         folder = StateFolder.would_use(options.state_dir, "peer")
-        path = folder.signing_key_path(options.identity_path)
+        path = Credentials(folder).signing_key_path(options.identity_path)
         if not path.exists():
             return Finding("ok", "identity", f"a new one will be made in {path}")
         identity = Identity.load(path)
     except SwarmpulseError as error:
         return Finding.failure("identity", error)
-    if folder.in_use() or (run and (identity.id == run.owner or identity_is_live(scout, identity, run.run_id))):
+    if folder.in_use() or (run and (identity.id == run.owner or identity_is_live(visitor, identity, run.run_id))):
         return Finding("FAIL", "identity", IDENTITY_IN_USE.format(identity.id), 3)
     return Finding("ok", "identity", f"{identity.id}, in {path}")
 

@@ -1,10 +1,10 @@
-"""How a node shows that it was invited."""
+"""How a node shows that it was invited, and whose it is."""
 
 from typing import Annotated
 
 from pydantic import Field
 
-from swarmpulse.schemas.base import Label, Message, Timestamp
+from swarmpulse.schemas.base import Label, Message, SignerId, Timestamp
 
 _Signature = Annotated[bytes, Field(min_length=64, max_length=64)]
 
@@ -28,3 +28,10 @@ class Pass(Message):
 
     grant: Grant
     binding: _Signature
+
+
+class VolunteerProof(Message):
+    """The signature, over one peer ID, of a key that all of a person's machines hold."""
+
+    id: SignerId
+    signature: _Signature

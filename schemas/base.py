@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from swarmpulse.schemas.text import printable
 
+MAX_SENTENCE = 300
 MAX_COUNT = 10**18  # fits SQLite's integers
 MAX_MAGNITUDE = 1e30  # sums and weighted means of such numbers cannot overflow
 
@@ -16,18 +17,25 @@ STRICT = ConfigDict(strict=True, extra="ignore", allow_inf_nan=False, ser_json_b
 class Message(BaseModel):
     """Unknown fields are ignored, so that a newer writer may add some."""
 
-    model_config = STRICT | {"frozen": True}
+    model_config = STRICT | {"frozen": True, "validate_by_name": True, "serialize_by_alias": True}
+
+
+def on_the_wire(name: str) -> object:
+    """For a field that released nodes know by another name."""
+    return Field(validation_alias=name, serialization_alias=name)
 
 
 Count = Annotated[int, Field(ge=0, le=MAX_COUNT)]
 Positive = Annotated[int, Field(ge=1, le=MAX_COUNT)]
 Number = Annotated[float, Field(ge=-MAX_MAGNITUDE, le=MAX_MAGNITUDE)]
 Rate = Annotated[float, Field(ge=0, le=MAX_MAGNITUDE)]
+Share = Annotated[float, Field(ge=0, le=1)]
 Timestamp = Annotated[float, Field(ge=0, le=1e11)]
 Period = Annotated[float, Field(ge=0.05, le=300)]
 Token = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 RunId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
 PeerId = Annotated[str, Field(pattern=r"^[1-9A-HJ-NP-Za-km-z]{46,52}$")]
 SignerId = Annotated[str, Field(pattern=r"^12D3KooW[1-9A-HJ-NP-Za-km-z]{44}$")]
 Label = Annotated[str, Field(max_length=64), AfterValidator(printable)]
-Sentence = Annotated[str, Field(max_length=300), AfterValidator(printable)]
+Sentence = Annotated[str, Field(max_length=MAX_SENTENCE), AfterValidator(printable)]

@@ -1,12 +1,12 @@
 """The calls that swarmpulse nodes answer beside the DHT's own. Their version is part of their names."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
 from swarmpulse.schemas.admission import Pass
-from swarmpulse.schemas.base import Count, Label, Message, PeerId, RunId, Timestamp, Token
+from swarmpulse.schemas.base import Count, Digest, Label, Message, PeerId, RunId, Timestamp, Token, on_the_wire
 
 HELLO = "swarmpulse/1/hello"
 WATCH = "swarmpulse/1/watch"
@@ -15,12 +15,19 @@ STANDING = "swarmpulse/1/standing"
 CHANGES = "swarmpulse/1/changes"
 LEDGER = "swarmpulse/1/ledger"
 LAYOUT = "swarmpulse/1/layout"
+BLOB = "swarmpulse/2/blob"
+ROUND = "swarmpulse/2/round"
+UPLOAD = "swarmpulse/2/upload"
+DEAL = "swarmpulse/2/deal"
+STEER = "swarmpulse/2/steer"
 MAX_OFFERS = 16
 
 Refusal = Literal["uninvited", "foreign", "expired", "revoked", "observer"]
 
 
 class Request(Message):
+    """The base of all calls. In an invite-only run, each carries the caller's pass."""
+
     admission: Pass | None = None
 
 
@@ -31,13 +38,29 @@ class Offer(Message):
     owner: PeerId | None = None
 
 
+# Offered several runs, a peer of version 1 refuses to join and prints their names. That is our only way to tell it why.
+_UPGRADE_NOTICE = [Offer(run_id="none.this-run-uses-sparse-rounds"), Offer(run_id="none.upgrade-swarmpulse-to-join")]
+
+
 class Hello(Message):
+    """What a node says about itself and the runs that it knows."""
+
     offers: Annotated[list[Offer], Field(max_length=MAX_OFFERS)] = []
+    sparse_offers: Annotated[list[Offer], Field(max_length=MAX_OFFERS)] = []
+    """They stand apart, so that a peer of version 1 does not see them."""
     address: Annotated[str, Field(max_length=512)] | None = None
     version: Label | None = None
     time: Timestamp | None = None
     refusal: Refusal | None = None
     """Why a node of an invite-only run does not admit the caller."""
+
+    @classmethod
+    def offering(cls, ordinary: list[Offer], sparse: list[Offer], **fields: Any) -> Self:
+        return cls(offers=ordinary or (_UPGRADE_NOTICE if sparse else []), sparse_offers=sparse, **fields)
+
+    @property
+    def runs(self) -> list[Offer]:
+        return [*(each for each in self.offers if each not in _UPGRADE_NOTICE), *self.sparse_offers]
 
 
 class DialBack(Request):
@@ -48,6 +71,8 @@ class DialBack(Request):
 
 
 class Dialled(Message):
+    """The answer to a `DialBack`: the address that was tried."""
+
     host: Annotated[str, Field(pattern=r"^[0-9a-fA-F.:]{2,45}$")] | None = None
 
 
@@ -68,6 +93,8 @@ class Watch(Request):
 
 
 class News(Message):
+    """The answer to a `Watch`."""
+
     records: Annotated[list[tuple[bytes, bytes]], Field(max_length=32)] = []
     """Pairs of key and signed record."""
     ask_instead: Annotated[list[PeerId], Field(max_length=8)] | None = None
@@ -77,7 +104,7 @@ class News(Message):
 class Since(Request):
     """Asks for the reports that came under each key after its mark."""
 
-    shelf: Token | None = None
+    store_id: Annotated[Token | None, on_the_wire("shelf")] = None
     """Drawn at each start of that node. With another one, the marks mean nothing."""
     marks: Annotated[list[tuple[bytes, Count]], Field(max_length=32)]
     have: bytes = b""
@@ -85,6 +112,8 @@ class Since(Request):
 
 
 class Shard(Message):
+    """The new reports under one key."""
+
     key: bytes
     mark: Count
     records: list[bytes]
@@ -97,8 +126,15 @@ class Shard(Message):
 class Changes(Message):
     """It is large, so it travels as MessagePack."""
 
-    shelf: Token
+    store_id: Annotated[Token, on_the_wire("shelf")]
     shards: Annotated[list[Shard], Field(max_length=32)]
+
+
+class BlobRequest(Request):
+    """Asks for the bytes with this SHA-256. A mirror that lacks them gets them from the coordinator `origin`."""
+
+    digest: Digest
+    origin: PeerId
 
 
 class Layout(Message):
@@ -109,6 +145,10 @@ class Layout(Message):
     """The namespace of the handler that serves them."""
     of_task: bool = False
     """Whether the model is the one that the spec's task describes."""
+    initial: Token | None = None
+    """The fingerprint of the weights with which it began, if that was at step 0."""
+    instance: Token | None = None
+    """Of the run that it is in."""
 
     @property
     def parameters(self) -> int:

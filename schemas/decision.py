@@ -1,16 +1,19 @@
 """What a run's coordinators tell its peers to do."""
 
+import hashlib
 from typing import Annotated, Literal
 
 from pydantic import Field, OnErrorOmit
 
-from swarmpulse.schemas.base import Count, Message, PeerId, Positive, Sentence, Timestamp, Token
+from swarmpulse.schemas.base import Count, Message, PeerId, Positive, Sentence, Timestamp, Token, on_the_wire
 
 Action = Literal["stop", "stop_at", "pause", "resume", "checkpoint", "extend"]
 Cause = Literal["target", "organiser", "timeout", "stalled", "diverged"]
 
 
 class Decision(Message):
+    """One order of a coordinator to all peers."""
+
     instance: Token
     revision: Positive
     """The revision of the spec under which it was taken."""
@@ -26,6 +29,11 @@ class Decision(Message):
     """For `stop_at`, the last step. For `stop`, the step that peers who average weights still reach, if any."""
 
     @property
+    def mark(self) -> str:
+        """Names it in a peer's report. Its number would not: coordinators that act apart use the same ones."""
+        return hashlib.sha256(f"{self.signer} {self.number} {self.issued_at!r}".encode()).hexdigest()[:16]
+
+    @property
     def deed(self) -> str:
         return f"stop at step {self.at_step}" if self.action == "stop_at" else self.action
 
@@ -33,4 +41,4 @@ class Decision(Message):
 class Decisions(Message):
     """All that stand, so that whoever missed some needs only the newest record. An unknown one hides no other."""
 
-    standing: Annotated[list[OnErrorOmit[Decision]], Field(max_length=16)]
+    in_force: Annotated[list[OnErrorOmit[Decision]], Field(max_length=16), on_the_wire("standing")]

@@ -4,7 +4,9 @@ from typing import Literal, NamedTuple
 
 from swarmpulse.schemas.base import Message
 
-EventKind = Literal["decision", "revision", "coordinator", "joined", "left", "lost", "flagged", "stalled", "model"]
+EventKind = Literal[
+    "decision", "revision", "coordinator", "joined", "left", "lost", "failed", "flagged", "stalled", "model", "alert"
+]
 
 
 class Point(NamedTuple):
@@ -21,7 +23,45 @@ class Point(NamedTuple):
     tokens_total: int | None
 
 
+class MetricPoint(NamedTuple):
+    """A custom metric has taken a new value. With None, nobody reports it any more."""
+
+    time: float
+    step: int | None
+    name: str
+    value: float | None
+
+
+class PeerPoint(NamedTuple):
+    """One peer's figures at one moment."""
+
+    time: float
+    step: int | None
+    loss: float | None
+    samples_per_second: float | None
+    samples: int
+    computing_share: float | None
+    gpu_temperature: float | None
+
+
+class Outage(NamedTuple):
+    """Nothing was recorded between these times."""
+
+    start: float
+    end: float
+
+
+class Return(NamedTuple):
+    """A rollback, at the moment that it showed in the figures."""
+
+    time: float
+    step: int
+    revision: int
+
+
 class Event(Message):
+    """Something that happened in a run, as its timeline shows it."""
+
     time: float
     kind: EventKind
     text: str

@@ -5,11 +5,12 @@ from typing import Annotated
 
 from pydantic import Field, OnErrorOmit, TypeAdapter, with_config
 
-from swarmpulse.schemas.base import STRICT, Count, Message, PeerId, Rate, Timestamp, Token
+from swarmpulse.schemas.base import STRICT, Count, Message, Number, PeerId, Rate, Timestamp, Token, on_the_wire
 from swarmpulse.schemas.calls import Request
 from swarmpulse.schemas.decision import Decision
 from swarmpulse.schemas.report import Report
 
+LOSSES_KEPT = 6
 PAGE_SIZE = 500  # so many of the largest reports fit in one reply
 
 
@@ -31,6 +32,10 @@ class Launch:
     seen_rates: tuple[Rate, Rate] = (0.0, 0.0)
     """The steepest rise of its counters."""
     went_back: bool = False
+    rested: bool = False
+    """It has rested or slept by itself and not trained since, so its step and loss are those of an earlier time."""
+    losses: Annotated[tuple[Number, ...], Field(max_length=LOSSES_KEPT)] = ()
+    """Those of its last few reports that brought new work."""
 
 
 LAUNCH: TypeAdapter[Launch] = TypeAdapter(Launch)
@@ -39,13 +44,15 @@ LAUNCH: TypeAdapter[Launch] = TypeAdapter(Launch)
 class Bookmark(Request):
     """Asks a coordinator for the rows that follow these."""
 
-    books: Token | None = None
+    epoch: Annotated[Token | None, on_the_wire("books")] = None
     """Drawn at each start of that coordinator. With another one, the numbers mean nothing."""
     launches: Count = 0
     decisions: Count = 0
 
 
 class Page(Message):
+    """A part of one coordinator's ledger and decisions, for another to merge."""
+
     bookmark: Bookmark
     launches: Annotated[list[OnErrorOmit[Launch]], Field(max_length=PAGE_SIZE)] = []
     decisions: Annotated[list[OnErrorOmit[Decision]], Field(max_length=PAGE_SIZE)] = []

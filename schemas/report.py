@@ -5,8 +5,21 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from swarmpulse.schemas.admission import Pass
-from swarmpulse.schemas.base import Count, Label, Message, Number, PeerId, Period, Rate, Timestamp, Token
+from swarmpulse.schemas.admission import Pass, VolunteerProof
+from swarmpulse.schemas.base import (
+    Count,
+    Digest,
+    Label,
+    Message,
+    Number,
+    PeerId,
+    Period,
+    Rate,
+    Sentence,
+    Share,
+    Timestamp,
+    Token,
+)
 from swarmpulse.schemas.decision import Cause
 
 PeerState = Literal["syncing", "training", "paused", "stopping", "left"]
@@ -15,8 +28,11 @@ PeerState = Literal["syncing", "training", "paused", "stopping", "left"]
 Ending = Cause | Literal["finished", "already_ended", "interrupted", "terminated", "disconnected", "shut_out", "failed"]
 RUN_PAUSED = "the run is paused"
 
+Activity = Literal["computing", "waiting", "transferring", "resting"]
+Connection = Literal["direct", "relayed", "client"]
 
-MAX_USER_METRICS = 8
+MAX_USER_METRICS = 32
+FIRST_METRICS = 8  # a coordinator of version 1 refuses a report with more of them in one field
 MetricName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_./-]{1,32}$")]
 UserMetrics = Annotated[dict[MetricName, Number], Field(max_length=MAX_USER_METRICS)]
 
@@ -51,6 +67,8 @@ class LocalMetrics(Message):
 
 
 class Evaluation(Message):
+    """The mean loss of a peer's last evaluation."""
+
     step: Count
     loss: Number
     samples: Count = 0
@@ -62,6 +80,22 @@ class Sketch(Message):
     step: Count
     norm: Rate
     values: tuple[Number, Number, Number, Number]
+
+
+class CopyOffer(Message):
+    """A peer that is leaving serves the `ModelCopy` with this digest, also if it is a client."""
+
+    node: PeerId
+    digest: Digest
+    step: Count
+
+
+class Rewind(Message):
+    """The peer found no weights of the run's step."""
+
+    run_step: Count
+    from_step: Count | None = None
+    """Where it trains from instead. None if it does not train."""
 
 
 class Averaging(Message):
@@ -76,6 +110,24 @@ class Averaging(Message):
     sketches: Annotated[list[Sketch], Field(max_length=4)] = []
     final: Token | None = None
     """The exact fingerprint of the weights with which it ended."""
+    offer: CopyOffer | None = None
+    rewind: Rewind | None = None
+    apart: bool = False
+    """It does not average under the plain run ID."""
+
+
+class Usage(Message):
+    """Where the training thread's time has lately gone, and what the peer holds now."""
+
+    activity: Activity | None = None
+    computing: Share | None = None
+    waiting: Share | None = None
+    transferring: Share | None = None
+    """Waiting while its own bytes travel. Those that travel while it computes cost it no time."""
+    resting: Share | None = None
+    memory_bytes: Count | None = None
+    gpu_memory_bytes: Count | None = None
+    gpu_temperature: Annotated[float, Field(ge=-100, le=1000)] | None = None
 
 
 class Report(Message):
@@ -88,6 +140,8 @@ class Report(Message):
     period: Period
     state: PeerState
     pause_reason: Label | None = None
+    rested: bool = False
+    """It has paused for a reason of its own, and not trained since."""
     instance: Token | None = None
     """The `RunSpec.instance` that the peer follows, if it has a spec."""
     name: Label | None = None
@@ -101,10 +155,26 @@ class Report(Message):
     tokens_total: Count | None = None
     steps_per_second: Rate | None = None
     tokens_per_second: Rate | None = None
+    busy_share: Share | None = None
+    bytes_sent: Count | None = None
+    bytes_received: Count | None = None
     evaluation: Evaluation | None = None
-    user_metrics: UserMetrics | None = None
+    user_metrics: Annotated[dict[MetricName, Number], Field(max_length=FIRST_METRICS)] | None = None
+    more_metrics: Annotated[dict[MetricName, Number], Field(max_length=MAX_USER_METRICS - FIRST_METRICS)] | None = None
+    usage: Usage | None = None
+    version: Label | None = None
+    connection: Connection | None = None
+    volunteer: VolunteerProof | None = None
     obeyed: Count = 0
     """The number of the last decision that the peer obeyed."""
+    follows: Token | None = None
+    """The `mark` of the decision that it is following. Numbers repeat when coordinators act apart."""
     saved: Count = 0
     """The number of the last request for a checkpoint that it has met."""
     ending: Ending | None = None
+    failure: Sentence | None = None
+    """What went wrong, if that is why it ended."""
+
+    @property
+    def all_metrics(self) -> dict[str, float] | None:
+        return (self.user_metrics or {}) | self.more_metrics if self.more_metrics else self.user_metrics

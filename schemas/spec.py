@@ -18,16 +18,29 @@ from swarmpulse.schemas.base import (
     Timestamp,
     Token,
 )
+from swarmpulse.schemas.chain import Corpus, Start
 from swarmpulse.schemas.task import Task
 
 DEFAULT_REPORT_PERIOD = 10.0
 DEFAULT_SPEED_RATIO = 200.0
 _REPORTS_PER_SECOND = 256  # 16 for each shard
 _LONGEST_PERIOD = 300.0
-MAX_STANDBYS, MAX_BANS, MAX_REVOKED = 4, 400, 500  # with the largest task, these fill one record
+MAX_STANDBYS = 4
+MAX_OPERATORS = 4
+MAX_BANS = 400
+MAX_REVOKED = 500  # with the largest task, these fill one record
+
+
+class Rollback(Message):
+    """An order to return a sparse run to an earlier step. It has been carried out once a step names its `revision`."""
+
+    revision: Positive
+    to_step: Count
 
 
 class RunSpec(Message):
+    """A run's targets, limits, lists and task. Each change is a new revision."""
+
     run_id: RunId
     instance: Token
     """Drawn when the run is created. It keeps apart runs that reuse a run id."""
@@ -44,6 +57,9 @@ class RunSpec(Message):
     max_samples: Positive | None = None
     max_tokens: Positive | None = None
     target_loss: Number | None = None
+    target_eval_loss: Number | None = None
+    patience: Positive | None = None
+    """The run ends after so many evaluations in a row that are no better than the best."""
     time_limit: Rate | None = None
     pre_terminate_time: Rate = 0.0
     stall_timeout: Rate | None = None
@@ -55,10 +71,31 @@ class RunSpec(Message):
     checkpoint_every: Positive | None = None
     invite_only: bool = False
     standbys: Annotated[list[SignerId], Field(max_length=MAX_STANDBYS)] = []
+    operators: Annotated[list[SignerId], Field(max_length=MAX_OPERATORS)] = []
+    """Keys with which the run may be steered from other machines."""
     banned: Annotated[list[PeerId], Field(max_length=MAX_BANS)] = []
     revoked: Annotated[list[Token], Field(max_length=MAX_REVOKED)] = []
     """The IDs of invitations."""
     task: Task = Task()
+    own_model: bool = False
+    """The owner has given its sparse run a model of its own, in place of the task's."""
+    start: Start | None = None
+    apart: bool = False
+    """Another run with this ID is in the swarm, so peers average under a `namespace` of their own."""
+    rollback: Rollback | None = None
+
+    @property
+    def pinned_task(self) -> Task:
+        return self.start.pin(self.task) if self.start else self.task
+
+    @property
+    def corpus(self) -> Corpus | None:
+        return self.start.corpus if self.start else None
+
+    @property
+    def namespace(self) -> str | None:
+        """What hivemind's optimizer takes for its `run_id`, if that is not the run's."""
+        return f"{self.run_id.replace('.', '_')}_{self.instance}" if self.apart else None
 
     @property
     def deadline(self) -> float | None:

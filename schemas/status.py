@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import with_config
 
 from swarmpulse.schemas.base import STRICT, Label, Message, PeerId, RunId, Sentence, Token
-from swarmpulse.schemas.report import Ending, MetricName, PeerState
+from swarmpulse.schemas.report import Activity, Connection, CopyOffer, Ending, MetricName, PeerState
 
 RunState = Literal["running", "paused", "stopped", "timed_out"]
 
@@ -33,30 +33,100 @@ class PeerStatus:
     obeyed: int = 0
     saved: int = 0
     flags: list[Label] = field(default_factory=list)
+    # New fields go last, because these are also the columns of an export.
+    samples_accepted: int | None = None
+    busy_share: float | None = None
+    bytes_sent: int | None = None
+    bytes_received: int | None = None
+    rested: bool = False
+    """Its step and loss are from before a rest or a sleep of its own."""
+    follows: Token | None = None
+    user_metrics: dict[MetricName, float] | None = None
+    activity: Activity | None = None
+    computing_share: float | None = None
+    waiting_share: float | None = None
+    transferring_share: float | None = None
+    resting_share: float | None = None
+    memory_bytes: int | None = None
+    gpu_memory_bytes: int | None = None
+    gpu_temperature: float | None = None
+    version: Label | None = None
+    connection: Connection | None = None
+    failure: Sentence | None = None
+    volunteer: PeerId | None = None
+    """Peers with the same one have proved that they are one person's."""
 
     @property
     def label(self) -> str:
         return self.name or f"...{self.id[-8:]}"
 
+    @property
+    def credit(self) -> int:
+        """The samples that went into the model, or where that is not known, those that it has reported."""
+        return self.samples_total if self.samples_accepted is None else self.samples_accepted
+
+
+class HeldOut(Message):
+    """The coordinator's own evaluations: the last, and the best."""
+
+    step: int
+    loss: float
+    best_step: int
+    best_loss: float
+    since_best: int = 0
+
+    def followed_by(self, step: int, loss: float) -> "HeldOut":
+        if loss < self.best_loss:
+            return HeldOut(step=step, loss=loss, best_step=step, best_loss=loss)
+        return self.model_copy(update={"step": step, "loss": loss, "since_best": self.since_best + 1})
+
+
+class OpenRound(Message):
+    """What the open step of a sparse run lacks."""
+
+    missing: int = 0
+    """The samples that nobody has computed yet."""
+    awaited: list[PeerId] = []
+    """The first few peers whose updates have been called for and have not come."""
+    awaited_count: int = 0
+
 
 class RunStatus(Message):
+    """A run's figures at one moment, and each peer's."""
+
     run_id: RunId
     state: RunState = "running"
     reason: Sentence | None = None
     step: int | None = None
+    model_step: int | None = None
+    """The step of the shared weights. Peers that only report have no say in it."""
     loss: float | None = None
     eval_loss: float | None = None
     eval_perplexity: float | None = None
+    held_out: HeldOut | None = None
+    passes: float | None = None
+    """Over the data that the coordinator deals, counting what has gone into steps."""
     user_metrics: dict[MetricName, float] = {}
     steps_per_second: float | None = None
     samples_per_second: float | None = None
     tokens_per_second: float | None = None
     samples_total: int = 0
     tokens_total: int | None = None
+    samples_accepted: int | None = None
+    """Those in a sparse run's steps."""
+    tokens_accepted: int | None = None
+    """Estimated from those, and from how many tokens each peer reports for a sample."""
     totals_estimated: bool = False
     progress: float | None = None
     eta_seconds: float | None = None
     eta_range: tuple[float, float] | None = None
+    expected_rates: dict[Label, float] = {}
+    """The rate behind the ETA, under the name of the present one."""
+    open_round: OpenRound | None = None
+    bottleneck: str | None = None
+    """One sentence: what the step waits for, and what limits the run."""
+    alerts: list[Sentence] = []
+    """Those that have begun and not ended."""
     deadline: float | None = None
     stop_at_step: int | None = None
     active_peers: int = 0
@@ -66,8 +136,19 @@ class RunStatus(Message):
     complete: bool = True
     rejected: dict[Label, int] = {}
     coordinator_alive: bool = True
+    duplicate_coordinator: bool = False
+    """Another one runs with the same key."""
     updated_at: float
     peers: list[PeerStatus] = []
+
+    @property
+    def credit(self) -> int:
+        """The samples that count towards `max_samples`, and that shares are of."""
+        return self.samples_total if self.samples_accepted is None else self.samples_accepted
+
+    @property
+    def token_credit(self) -> int | None:
+        return self.tokens_total if self.samples_accepted is None else self.tokens_accepted
 
 
 class Standing(Message):
@@ -76,6 +157,8 @@ class Standing(Message):
     peer_id: PeerId
     sent_at: float
     samples_total: int | None = None
+    samples_accepted: int | None = None
+    """In a sparse run, `share` and `rank` follow from it."""
     share: float | None = None
     rank: int | None = None
     contributors: int
@@ -87,10 +170,24 @@ class Standing(Message):
     flags: list[Label] = []
     wants_weights: bool = False
     """The coordinator has yet to download the run's final weights."""
+    model_step: int | None = None
+    holders: int = 0
+    """How many other peers of an all-reduce run train, and can send their weights."""
+    other_trainers: int = 0
+    """The same, with those that cannot."""
+    seen_stopping: bool | None = None
+    """Whether the coordinator knows that this peer is about to leave. One of version 1 does not say."""
+    offer_settled: bool = False
+    """It has taken this peer's copy of the model, or will not."""
+    kept_copy: CopyOffer | None = None
+    machines: int = 1
+    """With several, `share` and `rank` are those of their shared row."""
 
 
 class Summary(Message):
     """The coordinator's signed status for observers. Its size is bounded: it lists the largest contributors only."""
 
     instance: Token
+    launch: Token | None = None
+    """Drawn at each start of the coordinator."""
     status: RunStatus

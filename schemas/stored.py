@@ -2,9 +2,16 @@
 
 from typing import Literal
 
-from swarmpulse.schemas.base import Count, Message, PeerId, Rate, RunId
+from swarmpulse.schemas.base import Count, Digest, Message, PeerId, Rate, RunId
+from swarmpulse.schemas.chain import Spans
 
 CHECKPOINT_INFO_FILE = "swarmpulse.json"
+CHAIN_STATE_FILE = "chain.json"
+WEIGHTS_FILE = "model.safetensors"
+OPTIMIZER_FILE = "optimizer.safetensors"
+ADAPTER_FOLDER = "adapter"
+ADAPTER_FILE = "adapter_model.safetensors"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
 
 
 class Stored(Message):
@@ -24,20 +31,45 @@ class Memory(Stored):
     neighbours: list[str] = []
     owners: dict[RunId, PeerId] = {}
     standby: bool = False
+    birthmark: str | None = None
+    edition: Count = 0
+    """The last of the database's that was published. With `birthmark`, it shows that a backup has been restored."""
 
 
 class CheckpointInfo(Stored):
+    """What lies beside the weights in a checkpoint."""
+
     run_id: RunId
     step: Count
     fingerprint: str
     source: PeerId | None = None
     """The peer from which a coordinator downloaded it."""
+    names: list[str] | None = None
+    """The averaged parameters, in that peer's order."""
+
+
+class ChainState(Stored):
+    """What a sparse run needs, beside a checkpoint's weights, to go back to it."""
+
+    rollback: Count
+    credit: dict[PeerId, Count]
+    returned: Spans
 
 
 class SavedTrainState(Message):
+    """A `TrainState` as it goes into a user's checkpoint."""
+
     format: Literal[1] = 1
     step: Count
     elapsed_time: Rate
     n_seen_tokens: Count
     timed_steps: Count
     eval_loss: float | None = None
+
+
+class ChainHead(Stored):
+    """Where a coordinator's chain of steps stands. All else is found from these blobs."""
+
+    head: Digest
+    snapshots: list[Digest]
+    """Oldest first."""

@@ -1,8 +1,9 @@
 """What `swarmpulse peer` trains. It comes from a stranger, so it names things on the hub and never a path or code."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, JsonValue, model_validator
+from pydantic import AfterValidator, Field, JsonValue, ValidationInfo, field_validator, model_validator
 
 from swarmpulse.schemas.base import Count, Message, Positive
 
@@ -20,6 +21,7 @@ TINY_GPT: dict[str, JsonValue] = {
 _PART = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,95}"
 HubName = Annotated[str, Field(pattern=rf"^{_PART}(/{_PART})?$")]
 Word = Annotated[str, Field(pattern=rf"^{_PART}$")]
+Revision = Annotated[str, Field(pattern=rf"^{_PART}(/{_PART}){{0,3}}$")]
 Seconds = Annotated[float, Field(gt=0, le=86400)]
 
 _LOADER_KEYS = ("auto_map", "custom_pipelines", "quantization_config", "transformers_weights", "trust_remote_code")
@@ -27,6 +29,8 @@ _LOADER_KEYS = ("auto_map", "custom_pipelines", "quantization_config", "transfor
 
 def steers_loading(key: str) -> bool:
     """Whether transformers takes this key of a model's config as a cue to fetch code or to open a file."""
+    if key == "__float__":  # its spelling of infinity
+        return False
     return key.startswith("_") or key in _LOADER_KEYS or key.endswith(("_implementation", "_path", "_file"))
 
 
@@ -39,15 +43,36 @@ def _refuse_loader_keys(config: Any) -> Any:
     return config
 
 
+class LoraChoice(Message):
+    """Low-rank adapters beside a frozen model. Only they are trained, and only they travel."""
+
+    rank: Annotated[int, Field(ge=1, le=1024)] = 8
+    alpha: Annotated[int, Field(ge=1, le=10**6)] | None = None
+    """The default is twice the rank."""
+    target_modules: Annotated[list[Word], Field(min_length=1, max_length=64)] | None = None
+    """The default is every linear layer but the output."""
+
+    @property
+    def scale(self) -> int:
+        return self.alpha or 2 * self.rank
+
+
 class ModelChoice(Message):
+    """A task's model: one from the hub, or a bare architecture."""
+
     name: HubName | None = None
-    revision: Word | None = None
+    revision: Revision | None = None
     pretrained: bool = True
     """With a `name`: start from its weights, not only from its architecture."""
     config: Annotated[dict[str, JsonValue], AfterValidator(_refuse_loader_keys)] = {}
     """A transformers config with its `model_type` or, beside a `name`, values that override that model's."""
     tokenizer: HubName | None = None
     """`bytes` or a hub name. The default is the named model's own, or else `bytes`."""
+    lora: LoraChoice | None = None
+
+    @property
+    def has_hub_weights(self) -> bool:
+        return self.name is not None and self.pretrained
 
     @model_validator(mode="after")
     def _is_named_or_described(self) -> Self:
@@ -57,7 +82,9 @@ class ModelChoice(Message):
 
 
 class DataChoice(Message):
-    source: Literal["builtin", "dataset", "files"] = "builtin"
+    """Where a task's text comes from. The organiser's `files` are a setting of the coordinator, and never come here."""
+
+    source: Literal["builtin", "dataset", "files", "organiser"] = "builtin"
     name: HubName | None = None
     subset: Word | None = None
     split: Word = "train"
@@ -71,6 +98,14 @@ class DataChoice(Message):
         if self.source != "dataset" and self.name is not None:
             raise ValueError('`name` needs source = "dataset"; volunteers name their own files with --data')
         return self
+
+
+class EvaluationChoice(Message):
+    """The coordinator measures the shared weights on documents that nobody trains on."""
+
+    every: Positive = 10
+    samples: Annotated[int, Field(ge=1, le=10_000)] = 256
+    """At most, and from a tenth of the documents at most."""
 
 
 class OptimizerChoice(Message):
@@ -99,13 +134,47 @@ class Timing(Message):
         return self
 
 
+class SyncChoice(Message):
+    """How the peers keep one set of weights."""
+
+    method: Literal["allreduce", "sparse"] = "allreduce"
+
+
 class Task(Message):
+    """The model, data and optimizer of a run, and how its peers share the weights."""
+
+    sync: SyncChoice = SyncChoice()
     model: ModelChoice = ModelChoice(config=TINY_GPT)
     data: DataChoice = DataChoice()
     optimizer: OptimizerChoice = OptimizerChoice()
+    evaluation: EvaluationChoice | None = None
     timing: Timing = Timing()
     sequence_length: Annotated[int, Field(ge=2, le=2**20)] = 128
     target_batch_size: Positive = 4096
     """Sequences per global step, over all peers."""
-    compression: Literal["none", "float16", "uniform8bit"] = "none"
+    compression: Literal["none", "float16", "uniform8bit", "sparse"] = Field(default="none", validate_default=True)
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.sync.method == "sparse"
+
+    @property
+    def tunables(self) -> dict[str, float]:
+        """What may change while a sparse run trains."""
+        return {"learning_rate": self.optimizer.learning_rate, "target_batch_size": self.target_batch_size}
+
+    def tuned(self, tunables: Mapping[str, float]) -> Self:
+        new = self.tunables | dict(tunables)
+        optimizer = self.optimizer.model_copy(update={"learning_rate": new["learning_rate"]})
+        return self.model_copy(update={"optimizer": optimizer, "target_batch_size": new["target_batch_size"]})
+
+    @field_validator("compression")
+    @classmethod
+    def _follows_the_method(cls, compression: str, info: ValidationInfo) -> str:
+        """A peer of version 1 ignores `sync` and would all-reduce. It refuses a task with an unknown compression."""
+        if info.data.get("sync") == SyncChoice(method="sparse"):
+            return "sparse"
+        if compression == "sparse":
+            raise ValueError('sparse rounds are chosen with sync = { method = "sparse" }')
+        return compression

@@ -1,6 +1,8 @@
 import gc
 import json
+import os
 import shutil
+import signal
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -11,7 +13,13 @@ from loguru import logger
 import swarmpulse
 from support import FAST, LOOPBACK, ROOT, Loop, Machine
 
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or datasets tells a server of each load
 gc.set_threshold(100_000)  # as in site/sitecustomize.py
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs with Ctrl-C ignored
+
+
+def pytest_collection_finish():
+    gc.freeze()  # a search through all that is imported would hold up every thread, and peers would count as lost
 
 
 @pytest.fixture(autouse=True)
@@ -74,9 +82,9 @@ def train(stack, join):
 @pytest.fixture
 def start_node(stack):
     """One of our nodes, with no role."""
-    from swarmpulse.swarm.entry import enter
-    from swarmpulse.swarm.hive.node import Node
-    from swarmpulse.swarm.hive.process import Network
+    from swarmpulse.swarm.dht.node import Node
+    from swarmpulse.swarm.dht.process import Network
+    from swarmpulse.swarm.network.connect import enter
 
     def start_node(seeds=(), client_mode=False, invitation=None):
         network = Network(host_maddrs=[] if client_mode else [LOOPBACK])
@@ -91,7 +99,7 @@ def start_node(stack):
 @pytest.fixture
 def start_plain_node(stack):
     """A node of hivemind's own, which validates nothing."""
-    from swarmpulse.swarm.hive import hivemind
+    from swarmpulse.swarm.dht import hivemind
 
     def start_plain_node(seeds=(), **options):
         dht = hivemind.DHT(list(seeds), host_maddrs=[LOOPBACK], nat_port_map=False, start=True, **options)
@@ -108,6 +116,45 @@ def averaging(machine):
 
     def averaging(coordinator, **options):
         options["initial_peers"] = coordinator.addresses
-        return machine.python(ROOT / "tests/averaging_loop.py", json.dumps(options))
+        return machine.python(ROOT / "tests/support/averaging_loop.py", json.dumps(options))
 
     return averaging
+
+
+@pytest.fixture
+def sparse_run(coordinate):
+    """A coordinator of `support.sparse.Net`."""
+    from support.sparse import TASK, Net
+
+    return lambda *run_id, **options: coordinate(*run_id, **{"task": TASK, "model": Net()} | options)
+
+
+@pytest.fixture
+def trainee(stack, join):
+    """Joins as a client, and trains a `support.sparse.Net` in the background."""
+    from support.sparse import Trainee
+
+    def trainee(through, model=None, batch_size=8, batch_time=0.01, **options):
+        peer = join(through, **{"client_mode": True} | options)
+        return stack.enter_context(closing(Trainee(peer, model, batch_size, batch_time)))
+
+    return trainee
+
+
+@pytest.fixture
+def volunteer(stack, join):
+    """Joins as a client, and trains the run's task in the background."""
+    from support.tasks import Volunteer
+
+    def volunteer(through, batch_size=None, **options):
+        peer = join(through, client_mode=True, **options)
+        return stack.enter_context(closing(Volunteer(peer, batch_size=batch_size)))
+
+    return volunteer
+
+
+@pytest.fixture
+def stand_by(coordinate):
+    return lambda *addresses: coordinate(
+        None, standby=True, initial_peers=addresses or None, report_period=None, refresh_period=None
+    )

@@ -2,21 +2,23 @@
 
 import argparse
 import difflib
+import re
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, get_origin
 
-from swarmpulse.schemas.text import printable
-from swarmpulse.swarm.errors import ConfigError
+from swarmpulse.schemas.text import printable, visible
+from swarmpulse.swarm.runtime.errors import ConfigError
 
 if TYPE_CHECKING:
-    from swarmpulse.swarm.options import Options
+    from swarmpulse.swarm.runtime.options import Options
 
 _ALIASES = {"run_id": ["--experiment_prefix"]}
 _METAVARS = {"peers": "ADDR", "maddrs": "ADDR", "dir": "DIR", "path": "FILE", "config": "FILE", "data": "FILE"}
 _METAVARS |= dict.fromkeys(("time", "limit", "timeout", "period", "expires"), "TIME") | {"coordinator": "ID"}
-_METAVARS |= {"dashboard": "HOST:PORT", "webhook": "URL"}
-_METAVARS |= dict.fromkeys(("steps", "samples", "tokens", "size", "step", "every"), "N")
+_METAVARS |= {"dashboard": "HOST:PORT", "webhook": "URL", "from": "PATH", "repo": "OWNER/NAME", "remove": "NAME"}
+_METAVARS |= {"alert": "RULE", "key": "FILE", "upload": "MBITS", "download": "MBITS", "memory": "SIZE", "threads": "N"}
+_METAVARS |= dict.fromkeys(("steps", "samples", "tokens", "size", "step", "every", "patience"), "N")
 
 
 class Parser(argparse.ArgumentParser):
@@ -47,7 +49,7 @@ class Parser(argparse.ArgumentParser):
                 self.add_argument(*flags, metavar=metavar, help=field.description)
 
     def refuse(self, extra: str) -> NoReturn:
-        from swarmpulse.swarm.admission import PREFIX
+        from swarmpulse.swarm.protocol.admission import PREFIX
 
         close = difflib.get_close_matches(extra.split("=")[0], self.flags, n=1) if extra.startswith("-") else []
         extra = "an invitation" if extra.startswith(PREFIX) else extra.split(f"={PREFIX}")[0]  # a secret
@@ -58,10 +60,16 @@ def with_underscores(arguments: Sequence[str] | None) -> list[str]:
     """--initial-peers is --initial_peers."""
     result = []
     for argument in sys.argv[1:] if arguments is None else arguments:
+        argument = visible(argument) if _is_ours(argument) else argument
         name, equals, value = argument.partition("=")
         is_flag = name.startswith("--") and " " not in name
         result.append("--" + name[2:].replace("-", "_") + equals + value if is_flag else argument)
     return result
+
+
+def _is_ours(argument: str) -> bool:
+    """A flag or a command, perhaps as it was copied from a coloured log. A value may hold what it likes."""
+    return re.fullmatch(r"--[\w-]+|peer|doctor|status", visible(argument)) is not None
 
 
 def as_flag(setting: str) -> str:

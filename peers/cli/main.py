@@ -10,11 +10,13 @@ from typing import Any
 
 import swarmpulse
 from swarmpulse.peers.cli.flags import Parser, with_underscores
-from swarmpulse.swarm.errors import SwarmpulseError
+from swarmpulse.swarm.runtime.errors import SwarmpulseError
 
 # Each command's function in this package, its options under `swarmpulse.peers`, and its summary.
 _COMMANDS = {
     "demo": ("roles:demo", "demo:DemoOptions", "run a coordinator and three training peers on this machine"),
+    "init": ("preparing:init", "cli.preparing:InitOptions", "write a config for a model and your data"),
+    "plan": ("preparing:plan", "cli.preparing:PlanOptions", "check a config, and say what its run will take"),
     "coordinator": (
         "roles:coordinator",
         "coordinator.options:CoordinatorOptions",
@@ -24,23 +26,37 @@ _COMMANDS = {
     "doctor": ("roles:doctor", "training.options:TrainerOptions", "say why a join fails; it takes the flags of peer"),
     "bootstrap": ("roles:bootstrap", "bootstrap:BootstrapOptions", "be an always-on entry point and relay"),
     "status": ("reading:status", "cli.reading:StatusOptions", "show a run, from --state_dir or from --initial_peers"),
-    "dashboard": ("reading:dashboard", "cli.reading:DashboardOptions", "serve the dashboard of a state folder"),
-    "export": ("reading:export_table", "cli.reading:ExportOptions", "print a run's history, leaderboard or events"),
+    "dashboard": (
+        "reading:dashboard",
+        "cli.reading:DashboardOptions",
+        "serve the dashboard of one state folder or several",
+    ),
+    "export": (
+        "reading:export_table",
+        "cli.reading:ExportOptions",
+        "print a run's history, metrics, peers, events or steps",
+    ),
     "stop": ("orders:stop", "cli.orders:StopOptions", "end a run, also while its coordinator is down"),
-    "pause": ("orders:pause", "cli.orders:DecisionOptions", "make all peers wait"),
-    "resume": ("orders:resume", "cli.orders:DecisionOptions", "let paused peers go on"),
-    "checkpoint": ("orders:checkpoint", "cli.orders:DecisionOptions", "make all peers save now"),
+    "pause": ("orders:pause", "cli.orders:PauseOptions", "make all peers wait, or only your own"),
+    "resume": ("orders:resume", "cli.orders:ResumeOptions", "let paused peers go on"),
+    "checkpoint": ("orders:checkpoint", "cli.orders:CheckpointOptions", "make all peers save now"),
     "extend": ("orders:extend", "cli.orders:ExtensionOptions", "give a run more time or a higher target, or reopen it"),
-    "ban": ("orders:ban", "cli.orders:ListOptions", "take a peer out of all figures"),
+    "tune": ("orders:tune", "cli.orders:TuningOptions", "change a sparse run's learning rate or batch size"),
+    "rollback": ("orders:rollback", "cli.orders:RollbackOptions", "return a sparse run to an earlier step"),
+    "ban": ("orders:ban", "cli.orders:BanOptions", "take a peer out of all figures"),
     "invite": ("orders:invite", "cli.orders:InvitationOptions", "print a join line with a new invitation"),
-    "invitations": ("orders:invitations", "coordinator.books:BooksOptions", "list the invitations"),
-    "revoke": ("orders:revoke", "cli.orders:ListOptions", "shut out the holders of an invitation"),
-    "standby": ("orders:standby", "cli.orders:ListOptions", "authorise a standby coordinator"),
+    "invitations": ("orders:invitations", "coordinator.store.run_store:RunStoreOptions", "list the invitations"),
+    "revoke": ("orders:revoke", "cli.orders:RevokeOptions", "shut out the holders of an invitation"),
+    "standby": ("orders:standby", "cli.orders:StandbyOptions", "authorise a standby coordinator"),
+    "operator": ("orders:operator", "cli.orders:AuthoriseOptions", "authorise a key to steer from another machine"),
+    "publish": ("results:publish", "cli.results:PublishOptions", "write or upload a run's model, with a model card"),
+    "runs": ("results:runs", "cli.results:RunsOptions", "list this machine's runs and peers, or remove one"),
 }
 _SUBJECTS = {
     "ban": ("ID_OR_NAME", "the peer, as `status` shows it"),
     "revoke": ("NAME_OR_ID", "the invitation, as `invitations` lists it"),
     "standby": ("ID", "the ID that `coordinator --standby` logs"),
+    "operator": ("ID", "the ID that a command with --initial_peers shows on that machine"),
 }
 
 
@@ -52,8 +68,8 @@ def build_parser(chosen: str | None) -> Parser:
         command = choices.add_parser(name, help=summary, description=summary.capitalize() + ".")
         if name != chosen:
             continue
-        if name == "status":
-            command.add_argument("--json", dest="as_json", action="store_true", help="print one JSON object")
+        if name in ("status", "plan", "runs"):
+            command.add_argument("--json", dest="as_json", action="store_true", help="print it as JSON")
         if name in _SUBJECTS:
             command.add_argument("subject", metavar=_SUBJECTS[name][0], help=_SUBJECTS[name][1])
         command.add_options(resolve_name(f"swarmpulse.peers.{options}"))
@@ -69,7 +85,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser = build_parser(chosen := next((word for word in words if word in _COMMANDS), None))
         parsed, extras = parser.parse_known_args(words)
         flags: dict[str, Any] = vars(parsed)
-        command, run = flags.pop("parser", parser), flags.pop("run", None)
+        command = flags.pop("parser", parser)
+        run = flags.pop("run", None)
         if extras:
             command.refuse(extras[0])
         if run is None:
@@ -88,7 +105,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _prepare_process(*, saves_first: bool) -> None:
-    from swarmpulse.swarm.logs import setup_command_logging
+    from swarmpulse.swarm.runtime.logs import setup_command_logging
 
     setup_command_logging()
     if not saves_first:

@@ -1,7 +1,8 @@
 """The organiser's commands. Each takes the flags that were given, and returns the exit code."""
 
+import sys
 import time
-from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -13,104 +14,171 @@ from rich.table import Table
 from rich.text import Text
 
 from swarmpulse.peers.cli.flags import as_flag
-from swarmpulse.peers.coordinator.books import Books, BooksOptions
-from swarmpulse.peers.coordinator.options import ExtendOptions, InviteOptions, StepOption
-from swarmpulse.peers.coordinator.steering import delivering, steer
-from swarmpulse.swarm.addresses import join_line
+from swarmpulse.peers.coordinator import order_flags
+from swarmpulse.peers.coordinator.command_delivery import decide_and_track, delivering, see_rollback_through
+from swarmpulse.peers.coordinator.options import InviteOptions
+from swarmpulse.peers.coordinator.remote_orders import decision_in_words, revision_in_words
+from swarmpulse.peers.coordinator.store.run_store import RunStore, RunStoreOptions, default_runs
+from swarmpulse.peers.observer.options import OperatorOptions
+from swarmpulse.peers.peer.pause_switch import flip, running_peers
+from swarmpulse.schemas.base import MAX_SENTENCE
+from swarmpulse.schemas.steering import Command
 from swarmpulse.swarm.core.durations import format_duration
-from swarmpulse.swarm.errors import ConfigError
-from swarmpulse.swarm.options import Seconds
+from swarmpulse.swarm.protocol.addresses import join_line
+from swarmpulse.swarm.runtime.errors import ConfigError
 
 _SPARE_ADDRESSES = 3
 
 
-class DecisionOptions(BooksOptions):
-    reason: str | None = Field(None, description="what peers are told, and what is kept on record")
-    ack_timeout: Seconds = Field(30.0, description="how long to wait for peers to acknowledge (default: 30s)")
-
-    def wording(self) -> dict[str, Any]:
-        return {"reason": self.reason} if self.reason else {}
-
-
-class StopOptions(StepOption, DecisionOptions):
-    now: bool = Field(False, description="do not wait for peers that average weights to reach an agreed step")
-
-
-class ExtensionOptions(ExtendOptions, DecisionOptions):
+class StopOptions(order_flags.Stop, OperatorOptions):
     pass
 
 
-class ListOptions(BooksOptions):
-    subject: str
-    undo: bool = Field(False, description="take it back")
-    reason: str | None = Field(None, description="what is kept on record")
+class PauseOptions(order_flags.Pause, OperatorOptions):
+    mine: bool = Field(False, description="only this machine's own peers, or the one in --state_dir")
 
 
-class InvitationOptions(InviteOptions, BooksOptions):
+class ResumeOptions(order_flags.Resume, OperatorOptions):
+    mine: bool = Field(False, description="only this machine's own peers, or the one in --state_dir")
+
+
+class CheckpointOptions(order_flags.Checkpoint, OperatorOptions):
+    pass
+
+
+class ExtensionOptions(order_flags.Extend, OperatorOptions):
+    pass
+
+
+class TuningOptions(order_flags.Tune, OperatorOptions):
+    pass
+
+
+class RollbackOptions(order_flags.RollBack, OperatorOptions):
+    pass
+
+
+class BanOptions(order_flags.Ban, OperatorOptions):
+    pass
+
+
+class RevokeOptions(order_flags.Revoke, OperatorOptions):
+    pass
+
+
+class StandbyOptions(order_flags.Standby, RunStoreOptions):
+    pass
+
+
+class AuthoriseOptions(order_flags.Operator, RunStoreOptions):
+    pass
+
+
+class InvitationOptions(InviteOptions, RunStoreOptions):
     observer: bool = Field(False, description="it lets its holder watch the run, but not take part")
 
 
-def stop(flags: dict[str, Any]) -> int:
-    options = StopOptions.parse(flags, as_flag)
-    return _decide(options, partial(Books.stop, now=options.now, at_step=options.at_step))
+def _steer(command: Command, flags: dict[str, Any]) -> int:
+    """Here or, with --initial_peers, through the owner's coordinator."""
+    own_flags = {name: value for name, value in flags.items() if name not in OperatorOptions.model_fields}
+    order = order_flags.FOR_OPERATORS[command].parse(own_flags, as_flag)
+    place = OperatorOptions.parse({name: flags[name] for name in flags.keys() - own_flags.keys()}, as_flag)
+    if place.initial_peers:
+        from swarmpulse.peers.observer.operator import steer
 
-
-def extend(flags: dict[str, Any]) -> int:
-    options = ExtensionOptions.parse(flags, as_flag)
-    targets = options.model_dump(include=set(ExtendOptions.model_fields), exclude_none=True)
-    targets |= {name: f"{targets[name]}s" for name in ("more_time", "time_limit") if name in targets}
-    _decide(options, partial(Books.extend, **targets))
-    with options.open() as books:
-        if not books.folder.in_use():
-            logger.info(
-                "No coordinator is up. Start it again with: swarmpulse coordinator --state_dir {}", books.folder.path
-            )
+        for name, value in own_flags.items():
+            if len(str(value)) > MAX_SENTENCE:
+                raise ConfigError(f"{name} has {len(value):,} characters. Shorten it to {MAX_SENTENCE}.")
+        outcome = steer(place, command, own_flags)
+        if outcome.exit_code:
+            print(f"swarmpulse: {outcome.text}", file=sys.stderr)
+        else:
+            print(outcome.text)
+        return outcome.exit_code
+    if stray := sorted(flags.keys() & {"coordinator", "identity_path", "invitation", "join_timeout", "use_ipfs"}):
+        raise ConfigError(f"--{stray[0]} is for a run on another machine, so it needs --initial_peers.")
+    with closing(RunStore(place.state_dir, place.run_id)) as store:
+        if isinstance(order, order_flags.DecisionFlags):
+            _decide(store, order)
+        elif isinstance(order, order_flags.RollBack):
+            _roll_back(store, order)
+        else:
+            _revise(store, order)
     return 0
 
 
-def _plain_decision(order: Callable[..., None], flags: dict[str, Any]) -> int:
-    return _decide(DecisionOptions.parse(flags, as_flag), order)
-
-
-def _decide(options: DecisionOptions, order: Callable[..., None]) -> int:
-    with options.open() as books, steer(books, partial(order, books, **options.wording()), options.ack_timeout) as call:
-        decision = call.decision
-        print(f"Decision {decision.number}: {decision.deed} ({decision.reason}). {call}.", flush=True)
+def _pause_or_resume(command: Command, flags: dict[str, Any]) -> int:
+    """A volunteer need not say --mine where the command cannot mean a run."""
+    mine = flags.pop("mine", False)
+    state_dir = RunStoreOptions.parse({"state_dir": flags.get("state_dir")}, as_flag).state_dir
+    peers = running_peers(state_dir)
+    may_mean_a_run = flags.keys() & {"initial_peers", "run_id", "coordinator"} or (not state_dir and default_runs())
+    if not mine and (may_mean_a_run or not peers):
+        return _steer(command, flags)
+    if not peers:
+        raise ConfigError("No peer of yours is running here. If it has a --state_dir, give the same one.")
+    paused = command == "pause"
+    news = "pauses after its present batch, until `swarmpulse resume --mine`" if paused else "goes on"
+    no_news = "is paused already" if paused else "was not paused by you"
+    for folder in peers:
+        print(f"The peer in {folder} {news if flip(folder, paused=paused) else no_news}.")
     return 0
 
 
-def _change_list(order: Callable[..., object], flags: dict[str, Any]) -> int:
-    options = ListOptions.parse(flags, as_flag)
-    with options.open() as books:
-        before = books.database.orders().spec
-        order(books, options.subject, options.reason, undo=options.undo)  # first: it needs no news, and may be a typo
-        spec = books.database.orders().spec
-        assert before is not None and spec is not None
-        with delivering(books, lambda: None, ack_timeout=0):
-            print("That is so already." if spec == before else f"Revision {spec.revision}: {spec.change}.", flush=True)
+def _decide(store: RunStore, order: order_flags.DecisionFlags) -> None:
+    with decide_and_track(store, partial(order.give, store.commands), order.ack_timeout) as acks:
+        print(decision_in_words(acks), flush=True)
+    if isinstance(order, order_flags.Extend) and not store.folder.in_use():
+        logger.info(
+            "No coordinator is up. Start it again with: swarmpulse coordinator --state_dir {}", store.folder.path
+        )
+
+
+def _roll_back(store: RunStore, flags: order_flags.RollBack) -> None:
+    order = flags.give(store.commands)
+    see_rollback_through(store, order)
+    has_ended = store.database.orders().stop is not None
+    advice = "The run has ended, and `swarmpulse extend` reopens it." if has_ended else "Peers follow."
+    print(f"Revision {order.revision}: rolled back to step {order.to_step:,}. {advice}", flush=True)
+
+
+def _revise(store: RunStore, order: order_flags.RevisionFlags) -> None:
+    with store.database.writing():  # before any stand-in starts: it needs no news, and may be a typo
+        before = store.database.spec()
+        order.give(store.commands)
+        after = store.database.spec()
+    with delivering(store, lambda: None, ack_timeout=0):
+        print(revision_in_words(before, after), flush=True)
+
+
+def _name_key(kind: type[StandbyOptions | AuthoriseOptions], flags: dict[str, Any]) -> int:
+    options = kind.parse(flags, as_flag)
+    with options.open() as store:
+        _revise(store, options)
     return 0
 
 
 def invite(flags: dict[str, Any]) -> int:
     options = InvitationOptions.parse(flags, as_flag)
-    with options.open() as books:
-        memory = books.folder.memory
+    with options.open() as store:
+        memory = store.folder.memory
         if memory.join_line is None:
             raise ConfigError("The coordinator has no address yet. Start it once, then invite.")
-        addresses, extras = memory.join_line.split()[3:4], memory.join_line.split()[4:]
-        if not books.folder.in_use():  # the line should work now too
+        addresses = memory.join_line.split()[3:4]
+        extras = memory.join_line.split()[4:]
+        if not store.folder.in_use():  # the line should work now too
             addresses += list(dict.fromkeys([*memory.initial_peers, *memory.neighbours]))[:_SPARE_ADDRESSES]
-        secret = books.invite(options.name, expires=options.expires, observer=options.observer)
+        secret = store.commands.invite(options.name, expires=options.expires, observer=options.observer)
     line = join_line(list(dict.fromkeys(addresses)), *extras, "--invitation", secret)
     print(line.replace("swarmpulse peer", "swarmpulse status", 1) if options.observer else line)
     return 0
 
 
 def invitations(flags: dict[str, Any]) -> int:
-    with BooksOptions.parse(flags, as_flag).open() as books:
-        spec, grants = books.database.orders().spec, books.database.invitations()
-        ledger = books.database.ledger()
-    assert spec is not None
+    with RunStoreOptions.parse(flags, as_flag).open() as store:
+        spec = store.database.spec()
+        grants = store.database.invitations()
+        ledger = store.database.ledger()
     used = [each.grant.id for account in ledger if (each := account.latest.report.admission)]
     table = Table("name", "id", "role", "state", "peers", box=box.SIMPLE_HEAD, pad_edge=False)
     for grant in grants:
@@ -128,5 +196,14 @@ def invitations(flags: dict[str, Any]) -> int:
     return 0
 
 
-pause, resume, checkpoint = (partial(_plain_decision, each) for each in (Books.pause, Books.resume, Books.checkpoint))
-ban, revoke, standby = (partial(_change_list, each) for each in (Books.ban, Books.revoke, Books.add_standby))
+stop = partial(_steer, "stop")
+pause = partial(_pause_or_resume, "pause")
+resume = partial(_pause_or_resume, "resume")
+checkpoint = partial(_steer, "checkpoint")
+extend = partial(_steer, "extend")
+tune = partial(_steer, "tune")
+rollback = partial(_steer, "rollback")
+ban = partial(_steer, "ban")
+revoke = partial(_steer, "revoke")
+standby = partial(_name_key, StandbyOptions)
+operator = partial(_name_key, AuthoriseOptions)

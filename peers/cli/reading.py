@@ -5,19 +5,23 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
+from itertools import zip_longest
 from typing import Any
 
 from pydantic import Field
 
 from swarmpulse.peers.cli.flags import as_flag
-from swarmpulse.peers.coordinator.books import Books, BooksOptions
-from swarmpulse.peers.coordinator.export import Format, Table, export
+from swarmpulse.peers.coordinator.store.export import Format, Table, export
+from swarmpulse.peers.coordinator.store.run_store import RunStore, RunStoreOptions
 from swarmpulse.peers.dashboard.listening import OFF, Endpoint, endpoint_of, listen, url_of
 from swarmpulse.peers.observer.options import ObserverOptions
+from swarmpulse.schemas.base import RunId
 from swarmpulse.schemas.status import RunStatus
-from swarmpulse.swarm.errors import ConfigError
+from swarmpulse.swarm.runtime.errors import ConfigError
+from swarmpulse.swarm.runtime.options import Options, UserPath
 
 _TABLE_ROWS = 50
+_MOST_RUNS = 8
 _WATCH_PERIOD = 1.0
 
 
@@ -30,12 +34,14 @@ class StatusOptions(ObserverOptions):
         return "state_dir" in given
 
 
-class ExportOptions(BooksOptions):
+class ExportOptions(RunStoreOptions):
     format: Format = Field("csv", description="csv (the default) or jsonl")
-    table: Table = Field("history", description="history (the default), peers or events")
+    table: Table = Field("history", description="history (the default), metrics, peers, events or steps")
 
 
-class DashboardOptions(BooksOptions):
+class DashboardOptions(Options):
+    state_dir: list[UserPath] = Field([], max_length=_MOST_RUNS, description="state folders; their curves are overlaid")
+    run_id: list[RunId] = Field([], max_length=_MOST_RUNS, description="runs whose state is in the default place")
     dashboard: Endpoint | None = Field(None, description="where to serve it (default: 127.0.0.1:8765)")
 
 
@@ -43,8 +49,8 @@ def export_table(flags: dict[str, Any]) -> int:
     options = ExportOptions.parse(flags, as_flag)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    with options.open() as books:
-        export(books, options.table, options.format, sys.stdout)
+    with options.open() as store:
+        export(store, options.table, options.format, sys.stdout)
     return 0
 
 
@@ -54,9 +60,12 @@ def dashboard(flags: dict[str, Any]) -> int:
     options = DashboardOptions.parse(flags, as_flag)
     if options.dashboard == OFF:
         raise ConfigError("--dashboard off leaves this command nothing to do. Give HOST:PORT.")
-    with options.open() as books, listen(options.dashboard) as listener:
+    with ExitStack() as stack:
+        wanted = list(zip_longest(options.state_dir, options.run_id)) or [(None, None)]
+        stores = [stack.enter_context(closing(RunStore(folder, run_id))) for folder, run_id in wanted]
+        listener = stack.enter_context(listen(options.dashboard))
         print(f"The dashboard is at {url_of(endpoint_of(listener))}", flush=True)
-        serve(books, listener)
+        serve(stores, listener)
     return 0
 
 
@@ -71,7 +80,7 @@ def status(flags: dict[str, Any]) -> int:
 
             look = stack.enter_context(observe(options)).status
         else:
-            look = stack.enter_context(closing(Books(options.state_dir, options.run_id))).status
+            look = stack.enter_context(closing(RunStore(options.state_dir, options.run_id))).status
         show: Callable[[RunStatus], None] = _print_json if options.as_json else _print_table
         if options.watch and not options.as_json:
             from swarmpulse.peers.observer.display import watching

@@ -11,11 +11,9 @@ from swarmpulse.peers.coordinator.coordinator import Coordinator
 from swarmpulse.peers.coordinator.options import load_options
 from swarmpulse.peers.demo import DemoOptions, run_demo
 from swarmpulse.peers.doctor import examine
-from swarmpulse.peers.guards.signals import exit_on_second_interrupt, interruptible
 from swarmpulse.peers.observer.display import watching
-from swarmpulse.peers.peer.peer import Peer
 from swarmpulse.peers.training.options import TrainerOptions
-from swarmpulse.swarm.errors import ConfigError
+from swarmpulse.peers.volunteer.volunteering import volunteer
 
 _WATCH_PERIOD = 1.0
 
@@ -46,25 +44,7 @@ def spare_the_collector() -> None:
 
 
 def peer(flags: dict[str, Any]) -> int:
-    options = TrainerOptions.parse(flags, as_flag)
-    for path in options.data:
-        if not path.is_file():
-            raise ConfigError(f"--data: {path} is not a file. Check the path; for a folder, write {path}/*.txt.")
-    from swarmpulse.peers.training.device import choose_device
-
-    device = choose_device(options.device)
-    if device.type == "cpu":
-        options = options.model_copy(update={"max_gpu_temp": None})
-    gpus = [device.index or 0] if device.type == "cuda" else []
-    with Peer(options, need_spec=True, gpus=gpus) as joined:
-        if joined.reason is None and joined.spec is not None:
-            with interruptible():  # there is nothing to save yet, and a download can take long
-                from swarmpulse.peers.training.trainer import Trainer
-
-                trainer = Trainer(joined, joined.spec, options, device)
-            exit_on_second_interrupt()
-            trainer.run()
-    return joined.exit_code
+    return volunteer(TrainerOptions.parse(flags, as_flag))
 
 
 def doctor(flags: dict[str, Any]) -> int:

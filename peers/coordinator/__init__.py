@@ -1,1 +1,1 @@
-"""The owner of a run: it aggregates reports, keeps the books, and decides."""
+"""The owner of a run: it aggregates reports, stores them, and decides."""

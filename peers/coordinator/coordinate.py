@@ -1,10 +1,13 @@
 from collections.abc import Mapping, Sequence
 from os import PathLike
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from swarmpulse.peers.coordinator.coordinator import Coordinator
 from swarmpulse.peers.coordinator.options import load_options
-from swarmpulse.swarm.options import Duration
+from swarmpulse.swarm.runtime.options import Duration
+
+if TYPE_CHECKING:
+    import torch
 
 
 def coordinate(
@@ -13,10 +16,17 @@ def coordinate(
     state_dir: str | PathLike[str] | None = None,
     config: str | PathLike[str] | None = None,
     task: Mapping[str, Any] | None = None,
+    model: "torch.nn.Module | None" = None,
     max_steps: int | None = None,
     max_samples: int | None = None,
     max_tokens: int | None = None,
     target_loss: float | None = None,
+    target_eval_loss: float | None = None,
+    patience: int | None = None,
+    init_from: str | PathLike[str] | None = None,
+    eval_device: str | None = None,
+    check_share: float | None = None,
+    repo: str | None = None,
     time_limit: Duration | None = None,
     pre_terminate_time: Duration | None = None,
     stall_timeout: Duration | None = None,
@@ -29,6 +39,7 @@ def coordinate(
     tensorboard_dir: str | PathLike[str] | None = None,
     wandb_project: str | None = None,
     webhook: str | None = None,
+    alert: str | Sequence[str] | None = None,
     invite_only: bool | None = None,
     standby: bool | None = None,
     invitation: str | PathLike[str] | None = None,
@@ -43,6 +54,7 @@ def coordinate(
 ) -> Coordinator:
     """Start or resume a run. The keywords are the flags of `swarmpulse coordinator`; `task` is the config's [task].
 
+    With a `model`, the run trains that in sparse rounds, from its present weights. The module itself is not changed.
     Raises `ConfigError` for a bad argument and `JoinError` if a new run's `initial_peers` cannot be reached.
     """
     return Coordinator(load_options(locals()))

@@ -1,29 +1,25 @@
-"""A coordinator's settings, from its flags and its config file, and the run spec that follows from them."""
+"""A coordinator's settings, from its flags and its config file."""
 
 import os
 import re
-import secrets
 import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, StringConstraints
+from pydantic import BeforeValidator, Field, PlainValidator, StringConstraints, field_validator, model_validator
 
 from swarmpulse.peers.dashboard.listening import Endpoint
 from swarmpulse.peers.sinks.options import SinkOptions
 from swarmpulse.schemas.base import MAX_COUNT, Number
 from swarmpulse.schemas.spec import RunSpec
-from swarmpulse.schemas.task import Task
+from swarmpulse.schemas.task import HubName, Task
 from swarmpulse.schemas.text import printable
-from swarmpulse.swarm.core.durations import format_duration
-from swarmpulse.swarm.core.time_limit import default_pre_terminate_time
-from swarmpulse.swarm.errors import ConfigError
-from swarmpulse.swarm.files import read_text
-from swarmpulse.swarm.options import Minutes, NodeOptions, Options, Seconds, UserPath
-from swarmpulse.swarm.records import encode
-
-_MAX_TASK_SIZE = 30_000  # the rest of a spec's record is for its lists
+from swarmpulse.swarm.core.alerts import Rule
+from swarmpulse.swarm.network.options import NodeOptions
+from swarmpulse.swarm.runtime.errors import ConfigError
+from swarmpulse.swarm.runtime.files import read_text
+from swarmpulse.swarm.runtime.options import Minutes, Options, Seconds, UserPath
 
 
 def _scientific(value: object) -> object:
@@ -39,13 +35,19 @@ def _scientific(value: object) -> object:
 Target = Annotated[int, Field(ge=1, le=MAX_COUNT), BeforeValidator(_scientific)]
 Period = Annotated[Seconds, Field(ge=0.05, le=300)]
 
+MAX_ALERTS = 32
+
 
 class CoordinatorOptions(SinkOptions, NodeOptions):
+    """The flags of `swarmpulse coordinator`, which are also the keys of its config file."""
+
     config: UserPath | None = Field(None, description="a TOML file with these settings and the [task]")
     max_steps: Target | None = Field(None, description="stop at this global step")
     max_samples: Target | None = Field(None, description="stop at this many samples, over all peers")
     max_tokens: Target | None = Field(None, description="stop at this many tokens, over all peers")
     target_loss: Number | None = Field(None, description="stop when the smoothed loss is this low")
+    target_eval_loss: Number | None = Field(None, description="stop when the held-out loss is this low")
+    patience: Target | None = Field(None, description="stop after N evaluations in a row that are not the best")
     time_limit: Annotated[Minutes, Field(gt=0)] | None = Field(
         None, description="end the run this long after its first start, like 4h (a bare number is minutes)"
     )
@@ -68,14 +70,71 @@ class CoordinatorOptions(SinkOptions, NodeOptions):
     standby: bool = Field(False, description="stand by for the run at --initial_peers, to carry on if its owner fails")
     dashboard: Endpoint | None = Field(None, description="where to serve it, or off (default: 127.0.0.1:8765)")
     keep_serving: bool = Field(False, description="stay up after the run has ended")
+    init_from: UserPath | None = Field(None, description="start a new run from the weights of this checkpoint")
+    eval_device: str = Field("cpu", description="where to evaluate and to check, such as cuda (default: cpu)")
+    check_share: Annotated[float, Field(ge=0, le=1)] = Field(
+        0.2, description="the share of one core's time for recomputing updates, or 0 for none (default: 0.2)"
+    )
+    repo: HubName | None = Field(None, description="publish each kept checkpoint to this OWNER/NAME on the hub")
+    alert: list[Annotated[Rule, PlainValidator(Rule.parse)]] = Field(
+        [], max_length=MAX_ALERTS, description='tell the timeline and the webhook, like "active_peers < 3 for 10m"'
+    )
     task: Task | None = None
+    data_files: list[UserPath] = Field([])
+    """They are given as `task.data.files`."""
+    model: Any = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_paths_out_of_the_task(cls, given: dict[str, Any]) -> dict[str, Any]:
+        match given:
+            case {"task": {"data": {"files": files, **data}} as task}:
+                if data.get("source") != "organiser":
+                    raise ValueError('task.data.files needs source = "organiser". Volunteers name theirs with --data')
+                paths = [files] if isinstance(files, str | os.PathLike) else files
+                if not isinstance(paths, list | tuple) or not all(
+                    isinstance(each, str | os.PathLike) for each in paths
+                ):
+                    raise ValueError('task.data.files takes a list of paths, such as ["chats/*.jsonl"]')
+                base = Path(os.path.expanduser(given.get("config", "config"))).parent
+                in_place = [base / os.path.expanduser(each) for each in paths]
+                return given | {"task": {**task, "data": data}, "data_files": in_place}
+        return given
+
+    @field_validator("alert", mode="before")
+    @classmethod
+    def _takes_one_rule_too(cls, rules: object) -> object:
+        return [rules] if isinstance(rules, str) else rules
+
+    @field_validator("model")
+    @classmethod
+    def _is_a_module(cls, model: object) -> object:
+        if not hasattr(model, "named_parameters"):
+            raise ValueError("this takes a torch.nn.Module. To name a model on the hub, use task.model")
+        return model
 
     def spec_settings(self) -> dict[str, Any]:
         names = sorted(RunSpec.model_fields.keys() & type(self).model_fields.keys() - {"run_id"})
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
+    def given_settings(self) -> dict[str, Any]:
+        """What is remembered of a start, so that the next can tell what is new."""
+        settings = {name: value for name, value in self.spec_settings().items() if name != "task"}
+        return settings | (self.task.tunables if self.task else {})
+
+
+class TuneOptions(Options):
+    """What `swarmpulse tune` can change."""
+
+    learning_rate: Annotated[float, Field(gt=0, le=10)] | None = Field(
+        None, description="the new learning rate, which the schedule then scales"
+    )
+    target_batch_size: Target | None = Field(None, description="the new number of samples in a step")
+
 
 class ExtendOptions(Options):
+    """The limits that `swarmpulse extend` can raise."""
+
     more_time: Annotated[Minutes, Field(gt=0)] | None = Field(
         None, description="add this to the time that is left, like 2h"
     )
@@ -84,9 +143,12 @@ class ExtendOptions(Options):
     max_samples: Target | None = Field(None, description="the new number of samples")
     max_tokens: Target | None = Field(None, description="the new number of tokens")
     target_loss: Number | None = Field(None, description="the new, lower loss")
+    target_eval_loss: Number | None = Field(None, description="the new, lower held-out loss")
 
 
 class InviteOptions(Options):
+    """Whom an invitation is for, and for how long."""
+
     name: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=64)] = Field(
         description="whom it is for; others see this name"
     )
@@ -96,7 +158,17 @@ class InviteOptions(Options):
 
 
 class StepOption(Options):
+    """The step of a planned stop."""
+
     at_step: Target | None = Field(None, description="let the run go on until this step")
+
+
+class ReturnOption(Options):
+    """The step of a rollback."""
+
+    to_step: Annotated[int, Field(ge=0, le=MAX_COUNT), BeforeValidator(_scientific)] = Field(
+        description="the step to return to: a recent one, or that of a kept checkpoint"
+    )
 
 
 def load_options(given: Mapping[str, Any], name_of: Callable[[str], str] = str) -> CoordinatorOptions:
@@ -114,59 +186,9 @@ def load_options(given: Mapping[str, Any], name_of: Callable[[str], str] = str) 
         raise ConfigError(
             printable(f"{path} is not valid TOML: {error}.{line} Text and durations need quotes.")
         ) from None
-    for key in ("state_dir", "identity_path", "tensorboard_dir"):
+    for key in ("state_dir", "identity_path", "tensorboard_dir", "init_from"):
         if isinstance(from_file.get(key), str):
             from_file[key] = path.parent / os.path.expanduser(from_file[key])
     return CoordinatorOptions.parse(
         from_file | given, lambda key: name_of(key) if key.split(".")[0] in given else f"{path}: {key}"
     )
-
-
-def next_spec(
-    options: CoordinatorOptions, run_id: str, old: RunSpec | None, given_before: Mapping[str, Any], now: float
-) -> RunSpec:
-    """A new run's spec, or the stored one with whatever was given anew. It lacks only its contact and revision.
-
-    What was `given_before` is not new: a service that restarts with its old flags must not undo an extension.
-    """
-    given = {key: value for key, value in options.spec_settings().items() if given_before.get(key) != value}
-    if old is not None and given.get("invite_only", old.invite_only) != old.invite_only:
-        raise ConfigError("--invite_only is fixed when a run is created. Start a new run with another --run_id.")
-    if options.time_limit and not (old and old.time_limit):
-        given.setdefault("pre_terminate_time", default_pre_terminate_time(options.time_limit))
-    spec = old or RunSpec(run_id=run_id, instance=secrets.token_hex(8), revision=1, started_at=now)
-    if old is None and options.stall_timeout:  # a short timeout needs frequent reports to be judged by
-        given.setdefault("report_period", max(0.05, min(spec.report_period, options.stall_timeout / 4)))
-        given.setdefault("refresh_period", min(spec.refresh_period, given["report_period"]))
-    spec = _with_schedule_length(spec.model_copy(update=given), old)
-    _check(spec)
-    return spec
-
-
-def _with_schedule_length(spec: RunSpec, old: RunSpec | None) -> RunSpec:
-    """It is fixed when the run is created: peers that hold different schedules would drift apart."""
-    optimizer = spec.task.optimizer
-    if optimizer.schedule == "constant" or optimizer.total_steps is not None:
-        return spec
-    total_steps = (old.task.optimizer.total_steps if old else None) or spec.max_steps
-    if total_steps is None:
-        raise ConfigError(f"A {optimizer.schedule} schedule needs task.optimizer.total_steps or --max_steps.")
-    task = spec.task.model_copy(update={"optimizer": optimizer.model_copy(update={"total_steps": total_steps})})
-    return spec.model_copy(update={"task": task})
-
-
-def _check(spec: RunSpec) -> None:
-    if spec.time_limit is None and spec.pre_terminate_time:
-        raise ConfigError("--pre_terminate_time is a part of the time limit. Give --time_limit too.")
-    if spec.time_limit is not None and spec.pre_terminate_time >= spec.time_limit:
-        raise ConfigError(
-            f"--pre_terminate_time ({format_duration(spec.pre_terminate_time)}) leaves nothing of --time_limit "
-            f"({format_duration(spec.time_limit)}). Shorten it; a bare number is minutes."
-        )
-    if spec.stall_timeout is not None and spec.stall_timeout < 2 * spec.report_period:
-        raise ConfigError(
-            f"--stall_timeout ({spec.stall_timeout:g}s) would pass between two healthy reports. "
-            f"Make it at least twice --report_period ({spec.report_period:g}s)."
-        )
-    if len(encode(spec.task)) > _MAX_TASK_SIZE:
-        raise ConfigError("The task is larger than the limit of 30 kB. Put the model's config on the hub, and name it.")

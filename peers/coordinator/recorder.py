@@ -5,40 +5,93 @@ import time
 
 from loguru import logger
 
-from swarmpulse.peers.coordinator.database import Database
-from swarmpulse.peers.coordinator.journal import Journal
-from swarmpulse.peers.sinks.outlet import Outlet, Reading
-from swarmpulse.schemas.history import Event, EventKind
-from swarmpulse.schemas.status import RunStatus
+from swarmpulse.peers.coordinator.series_recorder import SeriesRecorder
+from swarmpulse.peers.coordinator.store.database import Database
+from swarmpulse.peers.coordinator.store.history_store import HistoryStore
+from swarmpulse.peers.sinks.outlet import Outlet, SinkUpdate
+from swarmpulse.schemas.history import Event, EventKind, Point
+from swarmpulse.schemas.status import HeldOut, RunStatus
+from swarmpulse.swarm.core.alerts import Alerts, Change, Rule
 from swarmpulse.swarm.core.durations import format_duration
-from swarmpulse.swarm.core.history import events_between, point_of
+from swarmpulse.swarm.core.history import changes_between, events_of, point_of
 from swarmpulse.swarm.core.orders import Orders
 
 STALL_NOTICE = 15 * 60.0
 
 
 class Recorder:
-    def __init__(self, database: Database, outlets: list[Outlet]) -> None:
-        self._database, self._journal, self._outlets = database, Journal(database), outlets
-        self._recorded_at, self._stalled = -math.inf, False
+    """Writes each refresh into the run's history, and offers it to the sinks."""
+
+    def __init__(self, database: Database, outlets: list[Outlet], rules: list[Rule] | None) -> None:
+        """Without `rules`, as for a command that stands in for a moment, the alerts stay as they are."""
+        self.models_kept = 0
+        self._database = database
+        self._history_store = HistoryStore(database)
+        self._series = SeriesRecorder(database)
+        self._alerts = None if rules is None else Alerts(rules, database.alerts())
+        self._untold: list[Change] = []
+        self._outlets = outlets
+        self._recorded_at = -math.inf
+        self._stalled = False
 
     def note(self, kind: EventKind, text: str) -> None:
-        self._journal.add_events([Event(time=time.time(), kind=kind, text=text)])
+        self._history_store.add_events([Event(time=time.time(), kind=kind, text=text)])
+
+    def note_kept(self, step: int) -> None:
+        self.models_kept += 1
+        self.note("model", f"kept the model of step {step:,}")
+
+    def note_evaluation(self, held_out: HeldOut, closed_at: float) -> None:
+        """It goes into the history at its own step and time, however long it took."""
+        with self._database.writing():
+            self._database.note("held_out", held_out.model_dump_json())
+            around = self._history_store.point_before(closed_at) or Point(0, 0, None, None, None, None, 0, 0, None)
+            self._history_store.add_points(
+                [around._replace(time=closed_at, step=held_out.step, eval_loss=held_out.loss)]
+            )
+
+    def with_alerts(self, status: RunStatus) -> RunStatus:
+        """The next `record` tells of those that have begun or ended."""
+        if self._alerts is None:
+            return status
+        self._untold += self._alerts.review(status)
+        return status.model_copy(update={"alerts": list(self._alerts.firing)})
 
     def record(self, before: RunStatus, status: RunStatus, orders: Orders, idle: float) -> None:
         """`idle` is how long the run has made no progress."""
         assert orders.spec is not None
-        self._journal.add_events(events_between(before, status))
-        point, alert = point_of(status), self._news_of_end(orders) or self._news_of_stall(idle)
-        # Turns come faster during a roll call, and go on after the end.
+        changes = changes_between(before, status)
+        self._history_store.add_events(events_of(changes, status.updated_at))
+        self._series.record_changes(changes, status.updated_at)
+        point = point_of(status)
+        news = [*self._news_of_alerts(), *filter(None, [self._news_of_end(orders) or self._news_of_stall(idle)])]
+        # Turns come faster while acknowledgements are due, and go on after the end.
         due = not 0 <= point.time - self._recorded_at < 0.9 * orders.spec.refresh_period
         if orders.stop is not None and not status.active_peers:
-            due = point[1:] != point_of(before)[1:]
-        if due or alert:
-            self._journal.add_points([point])
+            due = (point[1:], status.user_metrics) != (point_of(before)[1:], before.user_metrics)
+        if due or news:
+            self._history_store.add_points([point._replace(eval_loss=None) if status.held_out else point])
             self._recorded_at = point.time
+            self._series.record(status)
+            updates = [SinkUpdate(status, each) for each in news] or [
+                SinkUpdate(status.model_copy(update={"peers": []}))
+            ]
             for outlet in self._outlets:
-                outlet.offer(Reading(status if alert else status.model_copy(update={"peers": []}), alert))
+                for update in updates:
+                    outlet.offer(update)
+        self._untold = []
+
+    def _news_of_alerts(self) -> list[str]:
+        if self._alerts is None or not self._untold:
+            return []
+        self._database.note_alerts(self._alerts.firing)
+        news = []
+        for name, began, detail in self._untold:
+            text = f"{name} {'began' if began else 'ended'}: {detail}"
+            logger.log("WARNING" if began else "INFO", "The alert {}.", text)
+            self.note("alert", text)
+            news.append(f"{'has an alert' if began else 'is past the alert'}: {name} ({detail})")
+        return news
 
     def _news_of_end(self, orders: Orders) -> str | None:
         """Once for each term, also across restarts."""
@@ -50,7 +103,8 @@ class Recorder:
         return f"has {verb}: {stop.reason.removeprefix(f'{verb}: ')}"
 
     def _news_of_stall(self, idle: float) -> str | None:
-        was_stalled, self._stalled = self._stalled, idle >= STALL_NOTICE
+        was_stalled = self._stalled
+        self._stalled = idle >= STALL_NOTICE
         if was_stalled or not self._stalled:
             return None
         text = f"has made no progress for {format_duration(idle)}"

@@ -1,24 +1,34 @@
 """What `DashboardHost` starts. Its arguments are the state folder, a listening socket and the coordinator's PID."""
 
 import os
+import select
 import socket
 import sys
 import threading
 import time
 from pathlib import Path
 
-from swarmpulse.peers.coordinator.books import Books
+from swarmpulse.peers.coordinator.store.run_store import RunStore
 from swarmpulse.peers.dashboard.app import serve
+from swarmpulse.peers.dashboard.farewell import LINGERING, Farewell
+
+_PERIOD = 0.2
 
 
-def _outlast(parent: int) -> None:
+def _outlast(parent: int, farewell: Farewell) -> None:
+    """A coordinator that closes sends a byte. One that was killed has no last figures to show."""
     while os.getppid() == parent:
-        time.sleep(0.2)
+        if select.select([sys.stdin], [], [], _PERIOD)[0]:
+            if os.read(0, 1) and farewell.has_visitors:
+                farewell.is_due = True
+                time.sleep(LINGERING)
+            break
     os._exit(0)
 
 
 if __name__ == "__main__":
     state_dir, descriptor, coordinator = sys.argv[1:]
     os.nice(10)
-    threading.Thread(target=_outlast, args=[int(coordinator)], daemon=True).start()
-    serve(Books(Path(state_dir), None), socket.socket(fileno=int(descriptor)))
+    farewell = Farewell()
+    threading.Thread(target=_outlast, args=[int(coordinator), farewell], daemon=True).start()
+    serve([RunStore(Path(state_dir), None)], socket.socket(fileno=int(descriptor)), farewell)

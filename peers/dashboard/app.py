@@ -1,12 +1,12 @@
 """The routes. All of them only read, and the page names them by relative paths, so it works under any sub-path."""
 
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import uvicorn
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.gzip import GZipMiddleware
@@ -15,14 +15,16 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from swarmpulse.peers.coordinator.books import Books
-from swarmpulse.peers.dashboard.feed import EventQuery, Feed, HistoryQuery, PeerQuery
+from swarmpulse.peers.coordinator.store.run_store import RunStore
+from swarmpulse.peers.dashboard.connections import MAX_CONNECTIONS, ImpatientProtocol
+from swarmpulse.peers.dashboard.farewell import Farewell
+from swarmpulse.peers.dashboard.feed import Feed, NotFound
 from swarmpulse.peers.dashboard.metrics import exposition
-from swarmpulse.swarm.errors import SwarmpulseError
+from swarmpulse.peers.dashboard.queries import EventQuery, HistoryQuery, OnePeerQuery, PeerQuery, RunQuery
+from swarmpulse.swarm.runtime.errors import SwarmpulseError
 
-Query = TypeVar("Query", bound=BaseModel)
+Query = TypeVar("Query", bound=RunQuery)
 
-_MAX_CONNECTIONS = 500
 _HEADERS = [
     ("Content-Security-Policy", "default-src 'self'; base-uri 'none'; form-action 'none'"),
     ("X-Content-Type-Options", "nosniff"),
@@ -30,54 +32,85 @@ _HEADERS = [
 ]
 
 
-def serve(books: Books, listener: socket.socket) -> None:
+def serve(stores: Sequence[RunStore], listener: socket.socket, farewell: Farewell | None = None) -> None:
     """Runs until it is interrupted."""
     config = uvicorn.Config(
-        _app(Feed(books)),
+        _app(list(map(Feed, stores)), farewell),
+        http=ImpatientProtocol,
         log_level="error",
         access_log=False,
         headers=_HEADERS,
         server_header=False,
         lifespan="off",
         ws="none",
-        limit_concurrency=_MAX_CONNECTIONS,
+        limit_concurrency=MAX_CONNECTIONS + 1,
         timeout_graceful_shutdown=1,
     )
     uvicorn.Server(config).run([listener])
 
 
-def _app(feed: Feed) -> Starlette:
-    async def health(request: Request) -> Response:
-        status = feed.current()
-        stale = feed.is_stale(status)
-        body = {"ok": not stale, **status.model_dump(include={"state", "complete", "updated_at"})}
-        return JSONResponse(body, 503 if stale else 200)
+def _app(feeds: Sequence[Feed], farewell: Farewell | None) -> Starlette:
+    def route(path: str, model: type[Query], answer: Callable[[Feed, Query], Any]) -> Route:
+        async def endpoint(request: Request) -> Response:
+            query = model.model_validate(dict(request.query_params))
+            if query.run >= len(feeds):
+                raise NotFound(f"run: there are {len(feeds)}, counted from 0.")
+            if farewell is not None and model is PeerQuery:
+                farewell.note_visit()
+            result = answer(feeds[query.run], query)
+            return result if isinstance(result, Response) else JSONResponse(result)
 
-    async def metrics(request: Request) -> Response:
-        return Response(exposition(feed.current()), media_type="text/plain; version=0.0.4")
+        return Route(path, endpoint)
 
-    async def unreadable(request: Request, error: Exception) -> Response:
-        return JSONResponse({"error": "The run's state folder cannot be read."}, 503)  # ours would show its path
+    async def runs(request: Request) -> Response:
+        return JSONResponse({"runs": _named(feeds), "closes": farewell is not None})
+
+    async def closing(request: Request) -> Response:
+        return JSONResponse({"dashboard": await farewell.wait() if farewell else "open"})
 
     routes = [
-        Route("/api/status", _answering(PeerQuery, feed.status)),
-        Route("/api/history", _answering(HistoryQuery, feed.history)),
-        Route("/api/events", _answering(EventQuery, feed.events)),
-        Route("/healthz", health),
-        Route("/metrics", metrics),
+        route("/api/status", PeerQuery, Feed.status),
+        route("/api/peer", OnePeerQuery, Feed.peer),
+        route("/api/history", HistoryQuery, Feed.history),
+        route("/api/events", EventQuery, Feed.events),
+        route("/healthz", RunQuery, _health),
+        route("/metrics", RunQuery, _metrics),
+        Route("/api/runs", runs),
+        Route("/api/closing", closing),
         Mount("/", StaticFiles(directory=Path(__file__).parent / "static", html=True)),
     ]
     compression = Middleware(GZipMiddleware, compresslevel=3)
-    return Starlette(routes=routes, middleware=[compression], exception_handlers={SwarmpulseError: unreadable})
+    refusals = dict.fromkeys([SwarmpulseError, NotFound, ValidationError], _refusal)
+    return Starlette(routes=routes, middleware=[compression], exception_handlers=refusals)
 
 
-def _answering(model: type[Query], answer: Callable[[Query], Any]) -> Callable[[Request], Awaitable[Response]]:
-    async def route(request: Request) -> Response:
-        try:
-            query = model.model_validate(dict(request.query_params))
-        except ValidationError as error:
-            first = error.errors()[0]
-            return JSONResponse({"error": f"{first['loc'][0]}: {first['msg']}"}, 400)
-        return JSONResponse(answer(query))
+def _named(feeds: Sequence[Feed]) -> list[dict[str, Any]]:
+    """Runs that share an ID are told apart by their folders."""
+    ids = [feed.spec().run_id for feed in feeds]
+    return [
+        {
+            "name": f"{run_id} ({feed.folder_name})" if ids.count(run_id) > 1 else run_id,
+            "started_at": feed.spec().started_at,
+        }
+        for run_id, feed in zip(ids, feeds, strict=True)
+    ]
 
-    return route
+
+def _health(feed: Feed, query: RunQuery) -> Response:
+    status = feed.current()
+    stale = feed.is_stale(status)
+    body = {"ok": not stale, **status.model_dump(include={"state", "complete", "updated_at"})}
+    return JSONResponse(body, 503 if stale else 200)
+
+
+def _metrics(feed: Feed, query: RunQuery) -> Response:
+    return Response(exposition(feed.current()), media_type="text/plain; version=0.0.4")
+
+
+async def _refusal(request: Request, error: Exception) -> Response:
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        return JSONResponse({"error": f"{first['loc'][0]}: {first['msg']}"}, 400)
+    if isinstance(error, NotFound):
+        return JSONResponse({"error": str(error)}, 404)
+    return JSONResponse({"error": "The run's state folder cannot be read."}, 503)  # our own would show its path

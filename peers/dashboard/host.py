@@ -4,21 +4,27 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from loguru import logger
 
+from swarmpulse.peers.dashboard.farewell import LINGERING
 from swarmpulse.peers.dashboard.listening import endpoint_of, listen, url_of
-from swarmpulse.swarm.worker import Worker
+from swarmpulse.swarm.runtime.worker import Worker
 
 _CHECK_PERIOD = 5.0
 _MAX_RESTARTS = 20
 
 
 class DashboardHost:
+    """Runs the dashboard's server in a process of its own."""
+
     def __init__(self, endpoint: str | None, state_dir: Path) -> None:
         with listen(endpoint) as listener:
-            self._endpoint, self._state_dir, self._restarts = endpoint_of(listener), state_dir, 0
+            self._endpoint = endpoint_of(listener)
+            self._state_dir = state_dir
+            self._restarts = 0
             self._process = self._spawn(listener)
         self.url = url_of(self._endpoint)
         self._worker = Worker("dashboard", self._revive)
@@ -26,6 +32,8 @@ class DashboardHost:
 
     def close(self) -> None:
         self._worker.close(timeout=_CHECK_PERIOD)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.communicate(b"\n", timeout=LINGERING + 1)
         self._process.kill()  # it only reads
         self._process.wait()
 
@@ -33,7 +41,7 @@ class DashboardHost:
         arguments = [str(self._state_dir), str(listener.fileno()), str(os.getpid())]
         return subprocess.Popen(
             [sys.executable, "-P", "-m", "swarmpulse.peers.dashboard", *arguments],
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             pass_fds=[listener.fileno()],
             process_group=0,  # the terminal's Ctrl-C is for the coordinator

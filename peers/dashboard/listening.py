@@ -7,9 +7,10 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
-from swarmpulse.swarm.errors import ConfigError
+from swarmpulse.swarm.runtime.errors import ConfigError
 
-DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8765
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_PORT = 8765
 OFF = "off"
 
 

@@ -1,20 +1,24 @@
-"""A status in Prometheus' format. No label's value comes from a peer, so the number of series is bounded."""
+"""A status in Prometheus' format. No label names a peer, and the number of series is bounded."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from statistics import fmean
 from typing import get_args
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from swarmpulse.schemas.report import PeerState
+from swarmpulse.schemas.report import Activity, PeerState
 from swarmpulse.schemas.status import RunState, RunStatus
+from swarmpulse.swarm.core.progress import GONE
 
 _GAUGES = {
     "step": ("step", "The step that more than half of the training peers have reached."),
     "loss": ("loss", "The sample-weighted mean loss."),
     "eval_loss": ("eval_loss", "The mean evaluation loss."),
+    "samples_accepted": ("samples_accepted", "Samples in a sparse run's steps."),
+    "passes": ("data_passes", "Passes over the data that the coordinator deals."),
     "samples_per_second": ("samples_per_second", "Throughput over all peers."),
     "tokens_per_second": ("tokens_per_second", "Throughput over all peers."),
     "progress": ("progress_ratio", "How far the run has come, from 0 to 1."),
@@ -31,6 +35,15 @@ _COUNTERS = {"samples_total": "Samples trained on.", "tokens_total": "Tokens tra
 
 def exposition(status: RunStatus) -> bytes:
     return generate_latest(_Figures(status))
+
+
+def _time_shares(status: RunStatus) -> dict[str, float]:
+    shares = [
+        (peer.computing_share, peer.waiting_share or 0, peer.transferring_share or 0, peer.resting_share or 0)
+        for peer in status.peers
+        if peer.computing_share is not None and peer.state not in GONE
+    ]
+    return dict(zip(get_args(Activity), map(fmean, zip(*shares, strict=True)), strict=False))
 
 
 class _Figures(Collector):
@@ -51,6 +64,9 @@ class _Figures(Collector):
         yield self._family(GaugeMetricFamily, "state", "1 for the run's state.", "state", run_states)
         yield self._family(GaugeMetricFamily, "peers", "Peers by state.", "state", peers)
         yield self._family(GaugeMetricFamily, "flagged_peers", "Peers by flag.", "flag", status.flagged)
+        yield self._family(GaugeMetricFamily, "user_metric", "The peers' own, as medians.", "name", status.user_metrics)
+        yield self._family(GaugeMetricFamily, "alert", "1 while it lasts.", "rule", dict.fromkeys(status.alerts, 1))
+        yield self._family(GaugeMetricFamily, "time_ratio", "Of the peers' time.", "activity", _time_shares(status))
         yield self._family(CounterMetricFamily, "rejected_records", "Bad records by reason.", "reason", status.rejected)
 
     def _family(

@@ -1,1 +1,1 @@
-"""Callbacks for transformers and Lightning. They only translate: the rules are in `guards` and `peer`."""
+"""Callbacks for transformers and Lightning. They count batches, save, and stop the framework for a controller."""

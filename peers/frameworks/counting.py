@@ -11,33 +11,40 @@ class StepCounts:
 
     def __init__(self, count_samples: Callable[[Any], int] | None = None) -> None:
         self._count_samples = count_samples or _samples_in
-        self.samples = 0
+        self.samples: Any = 0
         self.tokens: Any = None
         self._loss: Any = None
-        self._weight = 0
+        self._weight: Any = None
 
-    def add_batch(self, batch: object) -> int:
-        samples, tokens = self._count_samples(batch) or 0, _tokens_in(batch)
-        self.samples += samples
+    def add_batch(self, batch: object) -> Any:
+        """Returns its samples, or 1 if it has none that we know of."""
+        samples = self._count_samples(batch)
+        is_known = isinstance(samples, torch.Tensor) or bool(samples)
+        tokens = _tokens_in(batch)
+        self.samples = self.samples + (samples if is_known else 0)
         if tokens is not None:
             self.tokens = tokens if self.tokens is None else self.tokens + tokens
-        return samples
+        return samples if is_known else 1
 
-    def add_loss(self, loss: Any, weight: int = 0) -> None:
+    def add_loss(self, loss: Any, weight: Any = None) -> None:
         """Losses with a `weight` are averaged. Those without are parts of one loss, and are summed."""
-        part = (loss.detach().float().mean() if isinstance(loss, torch.Tensor) else loss) * (weight or 1)
+        part = loss.detach().float().mean() if isinstance(loss, torch.Tensor) else loss
+        if weight is not None:
+            part = part * weight
+            self._weight = weight if self._weight is None else self._weight + weight
         self._loss = part if self._loss is None else self._loss + part
-        self._weight += weight
 
     @property
     def loss(self) -> Any:
-        return None if self._loss is None else self._loss / (self._weight or 1)
+        return self._loss if self._weight is None else self._loss / self._weight
 
 
-def _samples_in(batch: Any) -> int | None:
+def _samples_in(batch: Any) -> Any:
     """The length of `input_ids`, or else of the first array or list of texts."""
     if hasattr(batch, "shape"):
         return int(batch.shape[0]) if len(batch.shape) else None
+    if isinstance(batch, Mapping) and (packed := _sequences_packed_in(batch)) is not None:
+        return packed
     if isinstance(batch, Mapping):
         parts = [batch["input_ids"]] if "input_ids" in batch else list(batch.values())
     elif isinstance(batch, list | tuple):
@@ -50,6 +57,24 @@ def _samples_in(batch: Any) -> int | None:
     else:
         parts = list(vars(batch).values()) if hasattr(batch, "__dataclass_fields__") else []
     return next((count for count in map(_samples_in, parts) if count is not None), None)
+
+
+def _sequences_packed_in(batch: Mapping[str, Any]) -> Any:
+    """A padding-free batch has its sequences end to end. Any of three keys may say where each begins."""
+    ids = batch.get("input_ids")
+    if not isinstance(ids, torch.Tensor) or ids.dim() != 2:
+        return None
+    if isinstance(bounds := batch.get("cu_seq_lens_q"), torch.Tensor):
+        return bounds.numel() - 1
+    if isinstance(positions := batch.get("position_ids"), torch.Tensor) and positions.shape == ids.shape:
+        restarts = positions[:, 1:] <= positions[:, :-1]
+        restarts &= (~restarts).flip(1).cumsum(1).flip(1) > 0  # padding at the end never rises again
+        if isinstance(mask := batch.get("attention_mask"), torch.Tensor) and mask.shape == ids.shape:
+            restarts &= (mask[:, 1:] != 0) & (mask[:, :-1] != 0)
+        return len(ids) + restarts.count_nonzero()
+    if isinstance(numbers := batch.get("seq_idx"), torch.Tensor) and numbers.shape == ids.shape:
+        return len(ids) + (numbers[:, 1:] > numbers[:, :-1]).count_nonzero()
+    return None
 
 
 def _tokens_in(batch: object) -> Any:

@@ -9,26 +9,27 @@ import torch
 
 from swarmpulse.peers.frameworks.lightning_hooks import LightningHooks
 from swarmpulse.peers.frameworks.trainer_hooks import TrainerHooks
-from swarmpulse.peers.guards.comfort import CHECK_PERIOD, Comfort, ComfortOptions
-from swarmpulse.peers.guards.guard import Guard
-from swarmpulse.peers.guards.limits import LimitOptions
-from swarmpulse.swarm.errors import ConfigError
-from swarmpulse.swarm.options import Duration
+from swarmpulse.peers.loop.controller import LoopController
+from swarmpulse.peers.loop.limits import LimitOptions
+from swarmpulse.peers.loop.throttle import CHECK_PERIOD, Throttle, ThrottleOptions
+from swarmpulse.swarm.runtime.errors import ConfigError
+from swarmpulse.swarm.runtime.options import Duration
 
 
 class _GuardCallback(TrainerHooks, LightningHooks):
     """When it has ended a framework's training, it exits the process with its code, unless `exit` is false."""
 
     def __init__(self, exit: bool, checkpoint_path: str | os.PathLike[str] | None = None) -> None:
-        self._exit, self._checkpoint_path = exit, checkpoint_path
-        self._current: Guard | None = None
+        self._exit = exit
+        self._checkpoint_path = checkpoint_path
+        self._current: LoopController | None = None
 
-    def _new_guard(self) -> Guard:
+    def _new_controller(self) -> LoopController:
         raise NotImplementedError
 
-    def _active(self) -> Guard:
-        self._guard = self._current = self._current or self._new_guard()
-        return self._guard
+    def _active(self) -> LoopController:
+        self._controller = self._current = self._current or self._new_controller()
+        return self._controller
 
     @property
     def should_save(self) -> bool:
@@ -44,13 +45,13 @@ class _GuardCallback(TrainerHooks, LightningHooks):
 
     def __enter__(self) -> Self:
         if self._current is not None:  # Trainer has no hook for an exception
-            self._current._close(in_step=False)
+            self._current.close(in_step=False)
         self._current = None
         self._active()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._active().__exit__(kind, error, traceback)
+        self._active().close_after(error)
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         if len(args) == 3:  # both frameworks have this hook: Lightning passes two arguments, and ends in `teardown`
@@ -94,10 +95,10 @@ class TimeoutTerminateCallback(_GuardCallback):
         """For a plain loop: ask once per step, on every rank."""
         return self._active().should_stop()
 
-    def _new_guard(self) -> Guard:
-        guard = Guard(self._limits.own_limit(), stop_on_nan=False)
-        guard._halt_on_signals()
-        return guard
+    def _new_controller(self) -> LoopController:
+        controller = LoopController(self._limits.own_limit(), stop_on_nan=False)
+        controller.stop_on_signals()
+        return controller
 
 
 class TerminateOnNaNCallback(_GuardCallback):
@@ -108,13 +109,14 @@ class TerminateOnNaNCallback(_GuardCallback):
 
     def should_stop(self, output: Any = None, *, scaler: Any = None) -> bool:
         """For a plain loop: pass each step's loss, a mapping that holds it as "loss", or nothing, on every rank."""
-        guard, loss = self._active(), output.get("loss") if isinstance(output, Mapping) else output
+        controller = self._active()
+        loss = output.get("loss") if isinstance(output, Mapping) else output
         loss = loss.detach().float().mean() if isinstance(loss, torch.Tensor) else loss
-        guard.report(step=guard.train_state.step + 1, loss=loss, scaler=scaler)
-        return guard.should_stop()
+        controller.report(step=controller.tally.state.step + 1, loss=loss, scaler=scaler)
+        return controller.should_stop()
 
-    def _new_guard(self) -> Guard:
-        return Guard()
+    def _new_controller(self) -> LoopController:
+        return LoopController()
 
 
 class TemperatureSlowdownCallback(_GuardCallback):
@@ -135,14 +137,15 @@ class TemperatureSlowdownCallback(_GuardCallback):
         if not sleep_time > 0:
             raise ConfigError(f"sleep_time is {sleep_time}. Give the seconds between two readings, such as 5.")
         given = {"max_gpu_temp": threshold, "resume_gpu_temp": resume_threshold, "train_on_battery": True}
-        self._options = ComfortOptions.parse(
+        self._options = ThrottleOptions.parse(
             given, lambda name: name.replace("max_", "").replace("gpu_temp", "threshold")
         )
-        self._devices, self._period = [devices] if isinstance(devices, int) else devices, sleep_time
+        self._devices = [devices] if isinstance(devices, int) else devices
+        self._period = sleep_time
 
     def wait(self) -> None:
         """For a plain loop: call it once per step, on every rank."""
         self._active().should_stop()
 
-    def _new_guard(self) -> Guard:
-        return Guard(comfort=Comfort(self._options, self._devices, self._period), stop_on_nan=False)
+    def _new_controller(self) -> LoopController:
+        return LoopController(throttle=Throttle(self._options, self._devices, self._period), stop_on_nan=False)

@@ -1,12 +1,12 @@
-"""What the two frameworks' callbacks share: the guard that they drive, and the events that they translate into."""
+"""What the two frameworks' callbacks share: the controller that they drive, and the events that they translate into."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from swarmpulse.peers.frameworks.counting import StepCounts
-from swarmpulse.peers.guards.guard import Guard
-from swarmpulse.peers.guards.hardware import describe, log_hardware
-from swarmpulse.swarm.errors import ConfigError
+from swarmpulse.peers.loop.controller import LoopController
+from swarmpulse.peers.loop.hardware import describe, log_hardware
+from swarmpulse.swarm.runtime.errors import ConfigError
 
 if TYPE_CHECKING:
     import torch
@@ -15,20 +15,24 @@ if TYPE_CHECKING:
 
 
 class Hooks:
-    _guard: Guard
-    _counts: StepCounts
+    """The base of all callbacks: it counts a step's batches, and reports them to a loop's controller."""
+
+    _controller: LoopController
     _count_samples: Callable[[Any], int] | None = None
 
     def _began(self, device: "torch.device", precision: str) -> None:
-        self._counts = StepCounts(self._count_samples)
+        self.counts = StepCounts(self._count_samples)
 
     def _about_to_step(self) -> None:
         pass
 
     def _stepped(self, local_step: int, scaler: object) -> None:
-        counts, self._counts = self._counts, StepCounts(self._count_samples)
+        counts = self.counts
+        self.counts = StepCounts(self._count_samples)
         step = self._step_to_report(local_step)
-        self._guard.report(step=step, loss=counts.loss, samples=counts.samples, tokens=counts.tokens, scaler=scaler)
+        self._controller.report(
+            step=step, loss=counts.loss, samples=counts.samples, tokens=counts.tokens, scaler=scaler
+        )
 
     def _step_to_report(self, local_step: int) -> int:
         return local_step
@@ -41,6 +45,8 @@ class Hooks:
 
 
 class PeerHooks(Hooks):
+    """The base of the callbacks that report to a peer, and use the swarm's step if it shares weights."""
+
     def __init__(
         self, peer: "Peer", eval_loss: str, metrics: Iterable[str], count_samples: Callable[[Any], int] | None
     ) -> None:
@@ -48,9 +54,11 @@ class PeerHooks(Hooks):
             raise ConfigError(
                 f"{type(self).__name__} needs the peer that swarmpulse.join() returned, not {peer!r:.80}."
             )
-        self._guard = self._peer = peer
+        self._peer = peer
+        self._controller = peer.controller
         self._count_samples = count_samples
-        self._eval_loss, self._metrics = eval_loss, [metrics] if isinstance(metrics, str) else list(metrics)
+        self._eval_loss = eval_loss
+        self._metrics = [metrics] if isinstance(metrics, str) else list(metrics)
         peer.report_metrics(dict.fromkeys(self._metrics, 0.0))  # a bad name fails now, not after the first epoch
         peer.report_metrics(dict.fromkeys(self._metrics, float("nan")))
 
@@ -60,12 +68,12 @@ class PeerHooks(Hooks):
         log_hardware(device, precision)
 
     def _about_to_step(self) -> None:
-        if self._peer._optimizer is not None:
-            self._peer._optimizer.seen_batch_size = self._counts.samples or None
+        if (model := self._peer.shared_model) is not None:
+            model.driver.seen_batch_size = int(self.counts.samples) or None
 
     def _step_to_report(self, local_step: int) -> int:
-        optimizer = self._peer._optimizer
-        return local_step if optimizer is None else int(optimizer.local_epoch)
+        model = self._peer.shared_model
+        return local_step if model is None else model.optimizer.local_epoch
 
     def _evaluated(self, metrics: Mapping[str, Any]) -> None:
         if self._eval_loss in metrics:

@@ -10,7 +10,7 @@ from loguru import logger
 
 from swarmpulse.peers.frameworks.hooks import Hooks, PeerHooks
 from swarmpulse.peers.frameworks.lightning_base import AnyLightningCallback
-from swarmpulse.peers.guards.signals import sigterm_taken_over
+from swarmpulse.peers.loop.signals import sigterm_taken_over
 
 if TYPE_CHECKING:
     from swarmpulse.peers.peer.peer import Peer
@@ -19,13 +19,16 @@ CHECKPOINT_NAME = "swarmpulse.ckpt"
 
 
 class LightningHooks(Hooks, AnyLightningCallback):
+    """Drives a controller from Lightning's callback events, and has Lightning save and stop when it says so."""
+
     _checkpoint_path: str | os.PathLike[str] | None = None
     _undo: ExitStack | None = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._began(pl_module.device, str(trainer.precision))
-        self._guard._find_ranks()
-        self._last_step, self._backward_loss = trainer.global_step, None
+        self._controller.find_ranks()
+        self._last_step = trainer.global_step
+        self._backward_loss = None
         self._undo = ExitStack()
         self._undo.enter_context(sigterm_taken_over())
         # Lightning has no way to veto a save, and a save of ruined weights deletes the last good one.
@@ -34,11 +37,12 @@ class LightningHooks(Hooks, AnyLightningCallback):
                 if save := getattr(callback, name, None):
                     setattr(callback, name, partial(self._save_if_sound, save))
                     self._undo.callback(vars(callback).pop, name, None)
-        if self._guard.reason is not None:
+        if self._controller.reason is not None:
             self._stop_fit(trainer)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        self._batch_samples, self._backward_loss = self._counts.add_batch(batch), None
+        self._batch_samples = self.counts.add_batch(batch)
+        self._backward_loss = None
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
         if _scaler(trainer) is None:  # for a `training_step` that returns nothing. With a scaler, this one is scaled
@@ -52,18 +56,18 @@ class LightningHooks(Hooks, AnyLightningCallback):
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if (loss := self._backward_loss if loss is None else loss) is not None:
             undivided = loss * trainer.accumulate_grad_batches if automatic else loss
-            self._counts.add_loss(undivided, weight=self._batch_samples or 1)
+            self.counts.add_loss(undivided, weight=self._batch_samples)
         if automatic and trainer.global_step == self._last_step:
             return  # a stop in the middle of an accumulation would not resume
         self._last_step = trainer.global_step
         self._stepped(trainer.global_step, _scaler(trainer))
         last_step = _is_last_step(trainer)
-        verdict = self._guard._poll(last_step=last_step)
+        verdict = self._controller.poll(last_step=last_step)
         if verdict == "pause" and not last_step:
             self._save(trainer)
-            stop = self._guard._sit_out_pause(self._guard.should_checkpoint)  # that save meets a request
+            stop = self._controller.should_stop(self._controller.should_checkpoint)  # that save meets a request
             verdict = "stop" if stop else "go"
-        if verdict == "stop" or self._guard.should_checkpoint():
+        if verdict == "stop" or self._controller.should_checkpoint():
             self._save(trainer)
         if verdict == "stop":
             self._stop_fit(trainer)
@@ -82,19 +86,20 @@ class LightningHooks(Hooks, AnyLightningCallback):
             self._ended()
 
     def _restore(self) -> bool:
-        undo, self._undo = self._undo, None
+        undo = self._undo
+        self._undo = None
         if undo is not None:
             undo.close()
         return undo is not None
 
     def _save(self, trainer: Any) -> None:
-        if self._guard.check_weights(trainer.lightning_module.parameters()):
+        if self._controller.check_weights(trainer.lightning_module.parameters()):
             path = self._checkpoint_path or os.path.join(trainer.default_root_dir, CHECKPOINT_NAME)
             trainer.save_checkpoint(path)
             logger.info("Saved {}", path)
 
     def _save_if_sound(self, save: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
-        if self._guard.check_weights(trainer.lightning_module.parameters()):
+        if self._controller.check_weights(trainer.lightning_module.parameters()):
             save(trainer, *args, **kwargs)
 
     def _stop_fit(self, trainer: Any) -> None:

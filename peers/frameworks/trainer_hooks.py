@@ -36,14 +36,16 @@ class _Tap:
 
     def __call__(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         for hooks in self.listeners:
-            hooks._counts.add_batch(inputs)
+            hooks.counts.add_batch(inputs)
         loss = self.training_step(model, inputs, *args, **kwargs)
         for hooks in self.listeners:
-            hooks._counts.add_loss(loss)
+            hooks.counts.add_loss(loss)
         return loss
 
 
 class TrainerHooks(Hooks, TrainerCallback):
+    """Drives a controller from Trainer's callback events, and has Trainer save and stop when it says so."""
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._trainer = trainer = calling_trainer()
         self._pausing = self._stopping = False
@@ -59,25 +61,30 @@ class TrainerHooks(Hooks, TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._stepped(state.global_step, self._trainer.accelerator.scaler)
         self._protect_checkpoints(control)
-        verdict = self._guard._poll(last_step=control.should_training_stop)
-        if verdict == "go" and self._guard.should_checkpoint():
+        verdict = self._controller.poll(last_step=control.should_training_stop)
+        if verdict == "go" and self._controller.should_checkpoint():
             control.should_save = True
             self._protect_checkpoints(control)
         elif verdict == "stop":
             self._stop(control)
         elif verdict == "pause" and not control.should_training_stop:
-            self._pausing, control.should_save, control.should_evaluate = True, True, False
+            self._pausing = True
+            control.should_save = True
+            control.should_evaluate = False
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._pausing:
             self._pausing = False
-            if self._guard._sit_out_pause(self._guard.should_checkpoint):  # the save before the pause meets a request
+            if self._controller.should_stop(
+                self._controller.should_checkpoint
+            ):  # the save before the pause meets a request
                 self._stop(control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Trainer always passes here on its way out, so this is where the last checkpoint is asked for."""
         if self._stopping:
-            control.should_save, control.should_evaluate = True, False
+            control.should_save = True
+            control.should_evaluate = False
             if args.save_total_limit == 1 and state.best_model_checkpoint is not None:
                 args.save_total_limit = 2  # or Trainer ends by deleting all but the best, ours included
         self._protect_checkpoints(control)
@@ -100,7 +107,7 @@ class TrainerHooks(Hooks, TrainerCallback):
     def _protect_checkpoints(self, control: Any) -> None:
         """A save rotates older checkpoints away, and an evaluation can lead to one."""
         saving = control.should_save or control.should_evaluate
-        if saving and not self._guard.check_weights(self._trainer.model.parameters()):
+        if saving and not self._controller.check_weights(self._trainer.model.parameters()):
             control.should_save = control.should_evaluate = False
 
 
@@ -119,11 +126,11 @@ class TransformersCallback(PeerHooks, TrainerHooks):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         super().on_train_begin(args, state, control, **kwargs)
-        if self._peer._optimizer is not None and args.data_seed is None and args.seed == 42:
+        if self._peer.shared_model is not None and args.data_seed is None and args.seed == 42:
             logger.warning(
                 "Every peer with this seed sees the same batches. Set TrainingArguments(data_seed=peer.seed)."
             )
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._peer._optimizer is not None:  # Trainer's own scheduler has no effect, but its log reads from it
-            kwargs["lr_scheduler"]._last_lr = [group["lr"] for group in self._peer._optimizer.param_groups]
+        if (model := self._peer.shared_model) is not None:  # Trainer's scheduler has no effect, but its log reads it
+            kwargs["lr_scheduler"]._last_lr = [group["lr"] for group in model.optimizer.param_groups]

@@ -13,10 +13,13 @@ from rich.text import Text
 
 from swarmpulse.schemas.status import RunStatus
 from swarmpulse.swarm.core.durations import format_duration
+from swarmpulse.swarm.core.leaderboard import leaderboard
 
 _UNKNOWN = "-"
 _LIVE_ROWS = 12
-_LINE_PERIOD, _IDLE_LINE_PERIOD = 2.0, 60.0
+_FRESH = 5.0
+_LINE_PERIOD = 2.0
+_IDLE_LINE_PERIOD = 60.0
 _STYLES = {"running": "green", "training": "green", "paused": "yellow", "lost": "red", "left": "dim"}
 
 
@@ -43,25 +46,28 @@ def _figures(status: RunStatus) -> list[tuple[str, str]]:
         ("step", _figure(status.step, ",")),
         ("loss", _figure(status.loss, ".4f")),
         ("samples/s", _rate(status.samples_per_second)),
-        ("samples", "~" * status.totals_estimated + _figure(status.samples_total, ",")),
+        ("samples", "~" * status.totals_estimated + _figure(status.credit, ",")),
         *([("eval loss", _figure(status.eval_loss, ".4f"))] if status.eval_loss is not None else []),
         *([("perplexity", _rate(status.eval_perplexity))] if status.eval_perplexity and status.tokens_total else []),
+        *([("passes", _figure(status.passes, ",.2f"))] if status.passes else []),
         *((name, _figure(value, ".4g")) for name, value in status.user_metrics.items()),
     ]
 
 
 def _notes(status: RunStatus) -> list[str]:
-    notes = []
+    notes = [f"alert: {name}" for name in status.alerts]
     if status.state in ("running", "paused"):
         if not status.coordinator_alive:
             age = time.time() - status.updated_at
             notes.append(
-                "no coordinator is up" + (f"; these figures are {format_duration(age)} old" if age > 5 else "")
+                "no coordinator is up" + (f"; these figures are {format_duration(age)} old" if age > _FRESH else "")
             )
         if status.deadline and status.eta_seconds and status.updated_at + status.eta_seconds > status.deadline:
             notes.append("at this pace the time limit comes before the target")
         if status.stop_at_step is not None:
             notes.append(f"stops at step {status.stop_at_step:,}")
+    if status.duplicate_coordinator and status.coordinator_alive:
+        notes.append("two coordinators run with one key, so these figures may be wrong; end one of them")
     if status.flagged:
         notes.append("flagged peers: " + ", ".join(f"{n} {flag}" for flag, n in sorted(status.flagged.items())))
     if status.banned:
@@ -91,30 +97,42 @@ def panel(status: RunStatus, max_rows: int) -> RenderableType:
         bar = Table.grid(padding=(0, 2))
         bar.add_row(ProgressBar(1.0, status.progress, width=44), f"{status.progress:.0%}", f"ETA {_eta(status)}")
         parts.append(bar)
+    if status.bottleneck and (status.coordinator_alive or time.time() - status.updated_at < _FRESH):
+        parts.append(Text(status.bottleneck))
     parts += [Text(note, "yellow") for note in _notes(status)]
-    parts.append(_peer_table(status, max_rows) if status.peers else Text("No peer has reported yet.", "dim"))
+    nobody = "No peer that is not banned has reported." if status.banned else "No peer has reported yet."
+    parts.append(_peer_table(status, max_rows) if status.peers else Text(nobody, "dim"))
     return Group(*parts)
 
 
+def _share(part: float) -> str:
+    return f"{part:.0%}" if part >= 0.095 or not part else f"{100 * part:.2g}%"
+
+
 def _peer_table(status: RunStatus, max_rows: int) -> Table:
-    hidden = len(status.peers) - max_rows
+    rows = leaderboard(status.peers)
+    hidden = len(rows) - max_rows
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, caption=f"and {hidden:,} more" if hidden > 0 else None)
     table.add_column("peer", max_width=24, no_wrap=True)
     table.add_column("state")
     for heading in "step", "loss", "samples/s", "samples", "share":
         table.add_column(heading, justify="right")
-    for peer in status.peers[:max_rows]:
+    for row in rows[:max_rows]:
+        peer = row.lead
+        is_known = status.samples_accepted is None or row.machines[0].samples_accepted is not None
+        others = f" +{len(row.machines) - 1}" if len(row.machines) > 1 else ""
+        reason = peer.pause_reason or peer.failure
         table.add_row(
-            Text(peer.label),
+            Text(row.machines[0].label + others),
             Text(
-                " ".join([peer.state, *([f"({peer.pause_reason})"] if peer.pause_reason else []), *peer.flags]),
-                "yellow" if peer.flags else _STYLES.get(peer.state, ""),
+                " ".join([peer.state, *([f"({reason})"] if reason else []), *row.flags]),
+                "yellow" if row.flags else _STYLES.get(peer.state, ""),
             ),
             _figure(peer.step, ","),
             _figure(peer.loss, ".4f"),
-            _rate(peer.samples_per_second),
-            _figure(peer.samples_total, ","),
-            f"{peer.samples_total / status.samples_total:.0%}" if status.samples_total else _UNKNOWN,
+            _rate(row.samples_per_second),
+            _figure(row.credit if is_known else None, ","),
+            _share(row.credit / status.credit) if status.credit and is_known else _UNKNOWN,
         )
     return table
 
@@ -127,13 +145,16 @@ def watching() -> Iterator[Callable[[RunStatus], None]]:
         with Live(console=console, auto_refresh=False, redirect_stderr=Console(stderr=True).is_terminal) as live:
             yield lambda status: live.update(panel(status, _LIVE_ROWS), refresh=True)
         return
-    printed, printed_at, latest = "", -_IDLE_LINE_PERIOD, ""
+    printed = ""
+    printed_at = -_IDLE_LINE_PERIOD
+    latest = ""
 
     def show(status: RunStatus) -> None:
         nonlocal printed, printed_at, latest
         latest = line(status)
         if time.monotonic() - printed_at >= (_IDLE_LINE_PERIOD if latest == printed else _LINE_PERIOD):
-            printed, printed_at = latest, time.monotonic()
+            printed = latest
+            printed_at = time.monotonic()
             print(time.strftime("%H:%M:%S"), latest, flush=True)
 
     yield show

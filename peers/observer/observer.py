@@ -2,55 +2,62 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
+
+from loguru import logger
 
 from swarmpulse.peers.observer.options import ObserverOptions
 from swarmpulse.schemas.calls import Offer
-from swarmpulse.schemas.status import RunStatus, Summary
-from swarmpulse.swarm.census import Census
+from swarmpulse.schemas.status import RunStatus
 from swarmpulse.swarm.core.account import CLOCK_TOLERANCE
+from swarmpulse.swarm.core.bottleneck import with_bottleneck
 from swarmpulse.swarm.core.ledger import Ledger
 from swarmpulse.swarm.core.observation import add_history
 from swarmpulse.swarm.core.progress import with_orders
-from swarmpulse.swarm.discovery import discover
-from swarmpulse.swarm.entry import enter, start_visitor_node
-from swarmpulse.swarm.follower import Follower, keys_of
-from swarmpulse.swarm.records import Kind, Rejected
+from swarmpulse.swarm.network.aggregator import Aggregator
+from swarmpulse.swarm.network.connect import enter, start_visitor_node
+from swarmpulse.swarm.network.discovery import choose, discover, offers_nearby
+from swarmpulse.swarm.network.subscriber import Subscriber
+from swarmpulse.swarm.runtime.errors import JoinError
 
 if TYPE_CHECKING:
-    from swarmpulse.swarm.hive.node import Node
+    from swarmpulse.swarm.dht.node import Node
 
 
 class Observer:
+    """Reads a run through a node that takes no part in it."""
+
     def __init__(self, node: "Node", run: Offer) -> None:
-        self._node, self._run = node, run
-        self._follower = Follower(node, run)
-        self._follower.start()
-        self._census = Census(node, run, self._follower.orders.spec, Ledger())
+        self._node = node
+        self._run = run
+        self._subscriber = Subscriber(node, run)
+        self._subscriber.start()
+        self._aggregator = Aggregator(node, run, self._subscriber.orders.spec, Ledger())
         self._seen = RunStatus(run_id=run.run_id, coordinator_alive=False, updated_at=time.time())
 
     def status(self) -> RunStatus:
-        summaries, orders = self._summaries(), self._follower.orders
-        status = self._seen = self._census.take(self._seen, orders)[0]
-        now, spec = status.updated_at, orders.spec
-        if spec is not None and (kept := [each.status for each in summaries if each.instance == spec.instance]):
+        summaries = self._subscriber.summaries()
+        orders = self._subscriber.orders
+        if orders.spec is not None and orders.spec.task.is_sparse:  # only a coordinator knows the step
+            steps = [each.status.model_step or 0 for each in summaries]
+            self._seen = self._seen.model_copy(update={"model_step": max(steps, default=None)})
+        status = self._seen = self._aggregator.take(self._seen, orders)[0]
+        now = status.updated_at
+        spec = orders.spec
+        if spec is not None and (kept := [each.status for each in summaries]):
             patience = 3 * (spec.report_period + spec.refresh_period) + CLOCK_TOLERANCE
             alive = any(each.coordinator_alive and now - each.updated_at < patience for each in kept)
             newest = max(kept, key=lambda each: each.updated_at)
-            status = add_history(status, newest, spec.banned).model_copy(update={"coordinator_alive": alive})
-        return with_orders(status, orders, now)
+            status = add_history(status, newest.model_copy(update={"coordinator_alive": alive}), spec.banned)
+        return with_bottleneck(with_orders(status, orders, now), spec)
+
+    def sees_run(self) -> bool:
+        status = self.status()
+        return self._subscriber.orders.spec is not None or bool(status.peers or status.rejected)
 
     def close(self) -> None:
-        self._follower.close()
-
-    def _summaries(self) -> list[Summary]:
-        coordinators, summaries = self._follower.coordinators, []
-        keys = keys_of(Kind.SUMMARY, self._run.run_id, coordinators)
-        for record in self._node.fetch_control(keys, list(coordinators.values())) if keys else ():
-            with suppress(Rejected):
-                summaries.append(record.parse(Summary))
-        return summaries
+        self._subscriber.close()
 
 
 @contextmanager
@@ -58,5 +65,19 @@ def observe(options: ObserverOptions) -> Iterator[Observer]:
     with closing(start_visitor_node(options.invitation, use_ipfs=options.use_ipfs)) as node:
         seeds = enter(node, options.initial_peers, options.join_timeout)
         run = discover(node, seeds, options)
+        nearby = set() if run.owner else offers_nearby(node, run.run_id)
+        if any(each.run_id == run.run_id for each in nearby):  # we obey nobody, so hearsay will do
+            run = choose(nearby, run.run_id, None, {}, set()) or run
         with closing(Observer(node, run)) as observer:
+            if not observer.sees_run():
+                others = sorted({each.run_id for each in nearby} - {run.run_id})
+                hint = f" Nodes nearby know of: {', '.join(others)}." if others else ""
+                raise JoinError(
+                    f"No run {run.run_id} is seen in this swarm: no coordinator, no peer. Check --run_id.{hint}"
+                )
+            if run.owner is None:
+                logger.warning(
+                    "No coordinator of this run was found, so the totals lack peers that left long ago. If it has one, "
+                    "add --coordinator ID, or take --initial_peers from its join line."
+                )
             yield observer

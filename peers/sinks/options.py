@@ -1,3 +1,4 @@
+import re
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,13 +9,21 @@ from pydantic import AfterValidator, Field
 
 from swarmpulse.peers.sinks.outlet import Outlet, Sink
 from swarmpulse.schemas.spec import RunSpec
-from swarmpulse.swarm.options import Options, UserPath
+from swarmpulse.swarm.runtime.options import Options, UserPath
+
+_WEBHOOK_PATIENCE = 120.0
 
 
 def _needs(module: str, extra: str, value: object) -> object:
     if find_spec(module) is None:
         raise ValueError(f'it needs {module}. In a clone of swarmpulse, run: pip install ".[{extra}]"')
     return value
+
+
+def _check_project(project: str) -> str:
+    if not re.fullmatch(r"([^/\\#?%:]{1,128}/)?[^/\\#?%:]{1,128}", project):
+        raise ValueError(f"{project!r:.80} is not a project. Write NAME or TEAM/NAME, without any of \\#?%:")
+    return project
 
 
 def _check_url(url: str) -> str:
@@ -32,14 +41,16 @@ def _check_url(url: str) -> str:
 
 
 class SinkOptions(Options):
+    """Which sinks a coordinator feeds."""
+
     tensorboard_dir: Annotated[UserPath, AfterValidator(partial(_needs, "tensorboardX", "tensorboard"))] | None = Field(
         None, description="write TensorBoard logs to this folder"
     )
-    wandb_project: Annotated[str, AfterValidator(partial(_needs, "wandb", "wandb"))] | None = Field(
-        None, description="log to this Weights & Biases project"
-    )
+    wandb_project: (
+        Annotated[str, AfterValidator(_check_project), AfterValidator(partial(_needs, "wandb", "wandb"))] | None
+    ) = Field(None, description="log to this Weights & Biases project, NAME or TEAM/NAME")
     webhook: Annotated[str, AfterValidator(_check_url)] | None = Field(
-        None, repr=False, description="a Slack or Discord URL to tell when the run ends, stalls or diverges"
+        None, repr=False, description="a Slack or Discord URL to tell of alerts, and when the run ends or stalls"
     )
 
     def open_outlets(self, spec: RunSpec, folder: Path) -> list[Outlet]:
@@ -59,8 +70,8 @@ class SinkOptions(Options):
             return Webhook(self.webhook or "")
 
         wanted = [
-            ("TensorBoard", self.tensorboard_dir, tensorboard),
-            ("Weights & Biases", self.wandb_project, wandb),
-            ("The webhook", self.webhook, webhook),
+            ("TensorBoard", self.tensorboard_dir, tensorboard, 0.0),
+            ("Weights & Biases", self.wandb_project, wandb, 0.0),
+            ("The webhook", self.webhook, webhook, _WEBHOOK_PATIENCE),
         ]
-        return [Outlet(name, open_sink) for name, setting, open_sink in wanted if setting]
+        return [Outlet(name, open_sink, patience) for name, setting, open_sink, patience in wanted if setting]

@@ -10,16 +10,20 @@ from typing import NamedTuple, Protocol, TypeVar
 from loguru import logger
 
 from swarmpulse.schemas.status import RunStatus
-from swarmpulse.swarm.errors import gist
+from swarmpulse.swarm.runtime.errors import gist
 
 Result = TypeVar("Result")
 
 HANG_TIME = 60.0
 CLOSING_TIME = 20.0
-_BACKLOG = 1000
+_BACKLOG = 10_000
+FIRST_RETRY = 5.0
+_LONGEST_RETRY = 300.0
 
 
-class Reading(NamedTuple):
+class SinkUpdate(NamedTuple):
+    """The figures of one refresh, and any news that deserves a message."""
+
     status: RunStatus
     alert: str | None = None
     """What people should be told, as the end of a sentence about the run. Only then does `status` list peers."""
@@ -41,46 +45,67 @@ class Reading(NamedTuple):
 
 
 class Sink(Protocol):
-    def log(self, reading: Reading) -> None: ...
+    """Somewhere outside swarmpulse that a run's figures go to, such as TensorBoard."""
+
+    def log(self, update: SinkUpdate) -> None: ...
 
     def close(self) -> None: ...
 
 
 class Outlet:
-    def __init__(self, name: str, open_sink: Callable[[], Sink]) -> None:
-        self._name, self._open_sink = name, open_sink
-        self._backlog: deque[Reading] = deque(maxlen=_BACKLOG)
+    """Feeds one sink from a thread of its own, so that a slow or failing sink holds up nothing.
+
+    One that cannot be opened is tried again, and then gets what it has missed. `patience` is for a sink that may be
+    told to wait: it has so much longer before it counts as hanging.
+    """
+
+    def __init__(self, name: str, open_sink: Callable[[], Sink], patience: float = 0.0) -> None:
+        self._patience = patience
+        self._name = name
+        self._open_sink = open_sink
+        self._backlog: deque[SinkUpdate] = deque(maxlen=_BACKLOG)
         self._news = threading.Condition()
         self._closing = self._in_trouble = False
         self._busy_since: float | None = None
         self._thread = threading.Thread(target=self._run, name=f"swarmpulse-{name}", daemon=True)
         self._thread.start()
 
-    def offer(self, reading: Reading) -> None:
-        if (since := self._busy_since) is not None and time.monotonic() - since > HANG_TIME:
+    def offer(self, update: SinkUpdate) -> None:
+        if (since := self._busy_since) is not None and time.monotonic() - since > HANG_TIME + self._patience:
             self._report("it hangs")
         with self._news:
-            self._backlog.append(reading)
+            self._backlog.append(update)
             self._news.notify()
 
     def close(self) -> None:
         with self._news:
             self._closing = True
             self._news.notify()
-        self._thread.join(CLOSING_TIME)
+        self._thread.join(CLOSING_TIME + self._patience)
         if self._thread.is_alive():
             self._report("it hangs")
 
     def _run(self) -> None:
-        sink = self._try(self._open_sink)
+        sink = self._open()
         while sink is not None:
             with self._news:
                 self._news.wait_for(lambda: self._backlog or self._closing)
-                reading = self._backlog.popleft() if self._backlog else None
-            if reading is None:
+                update = self._backlog.popleft() if self._backlog else None
+            if update is None:
                 self._try(sink.close)
                 return
-            self._try(partial(sink.log, reading))
+            self._try(partial(sink.log, update))
+
+    def _open(self) -> Sink | None:
+        pause = FIRST_RETRY
+        while (sink := self._try(self._open_sink)) is None and not self._closing:
+            with self._news:
+                self._news.wait_for(lambda: self._closing, pause)
+            pause = min(2 * pause, _LONGEST_RETRY)
+        if sink is not None and self._in_trouble:
+            self._in_trouble = False
+            logger.info("{} works now.", self._name)
+        return sink
 
     def _try(self, action: Callable[[], Result]) -> Result | None:
         self._busy_since = time.monotonic()

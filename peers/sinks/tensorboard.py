@@ -5,7 +5,7 @@ from tensorboardX import RecordWriter
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 
-from swarmpulse.peers.sinks.outlet import Reading
+from swarmpulse.peers.sinks.outlet import SinkUpdate
 
 
 class TensorBoard:
@@ -16,11 +16,11 @@ class TensorBoard:
         self._file = RecordWriter(str(folder / f"events.out.tfevents.{time.time():.6f}.swarmpulse"))
         self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
 
-    def log(self, reading: Reading) -> None:
-        if reading.status.step is not None:
-            values = [Summary.Value(tag=name, simple_value=value) for name, value in reading.figures().items()]
+    def log(self, update: SinkUpdate) -> None:
+        if update.status.step is not None:
+            values = [Summary.Value(tag=name, simple_value=value) for name, value in update.figures().items()]
             self._write(
-                Event(wall_time=reading.status.updated_at, step=reading.status.step, summary=Summary(value=values))
+                Event(wall_time=update.status.updated_at, step=update.status.step, summary=Summary(value=values))
             )
 
     def close(self) -> None:

@@ -1,54 +1,101 @@
 """One JSON body that suits both chats: Slack reads `text`, and Discord `content`."""
 
-import json
-import time
-import urllib.error
-import urllib.request
+import logging
+import re
+from urllib.parse import urljoin
+from urllib.request import getproxies, proxy_bypass
 
-from swarmpulse.peers.sinks.outlet import Reading
-from swarmpulse.swarm.version import VERSION
+import urllib3
+from loguru import logger
+
+from swarmpulse.peers.sinks.outlet import SinkUpdate
+from swarmpulse.swarm.runtime.version import VERSION
 
 _TIMEOUT = 5.0
-_PAUSES = (1.0, 4.0)
+_MOST_REDIRECTS = 5
 _THANKED = 3
 # Look-alikes for what could end a code span, mention someone, or open one of Slack's links.
 _DEFUSED = str.maketrans({"`": "'", "@": "\uff20", "<": "\u2039", ">": "\u203a", "&": "\uff06", "\\": "\uff3c"})
 
+logging.getLogger("urllib3.connectionpool").addFilter(lambda record: "Retrying" not in record.msg)  # it names the URL
+
+
+class _Retry(urllib3.Retry):
+    def parse_retry_after(self, retry_after: str) -> float:
+        """Discord's may have a fraction, for which urllib3 would give up."""
+        return super().parse_retry_after(
+            re.sub(r"^\s*(\d+)\.\d*\s*$", lambda whole: str(int(whole[1]) + 1), retry_after)
+        )
+
+    def sleep_for_retry(self, response: urllib3.BaseHTTPResponse) -> bool:
+        if seconds := self.get_retry_after(response):
+            logger.info("The webhook is busy, so its message waits for {:.0f} s.", seconds)
+        return super().sleep_for_retry(response)
+
+
+_RETRIES = _Retry(
+    total=None,
+    connect=2,
+    read=2,
+    other=2,
+    status=6,
+    backoff_factor=0.5,
+    backoff_max=2,
+    allowed_methods=["POST"],
+    status_forcelist=[429, *range(500, 600)],
+    raise_on_status=False,
+)
+
 
 class Webhook:
+    """A sink that posts each alert."""
+
     def __init__(self, url: str) -> None:
         self._url = url
 
-    def log(self, reading: Reading) -> None:
-        if reading.alert is None:
+    def log(self, update: SinkUpdate) -> None:
+        if update.alert is None:
             return
-        text = message(reading)
+        text = message(update)
         body = {"text": text, "content": text, "allowed_mentions": {"parse": []}, "unfurl_links": False}
-        headers = {"Content-Type": "application/json", "User-Agent": f"swarmpulse/{VERSION}"}  # Discord bars urllib's
-        request = urllib.request.Request(self._url, json.dumps(body).encode(), headers)
-        for pause in (*_PAUSES, None):
-            try:
-                urllib.request.urlopen(request, timeout=_TIMEOUT).close()
-                return
-            except OSError as error:
-                refused = isinstance(error, urllib.error.HTTPError) and error.code < 500 and error.code != 429
-                if pause is None or refused:
-                    raise
-                time.sleep(pause)
+        url = self._url
+        for _ in range(_MOST_REDIRECTS + 1):  # urllib3 would follow some without the message
+            reply = _post(url, body)
+            if not (location := reply.get_redirect_location()):
+                break
+            secure = url.startswith("https:")
+            url = urljoin(url, location)
+            if not url.startswith("https:" if secure else ("https:", "http:")):
+                raise OSError("it redirects to an address that is not HTTPS")
+        if not 200 <= reply.status < 300:
+            raise OSError(f"HTTP error {reply.status}")
 
     def close(self) -> None:
         pass
 
 
-def message(reading: Reading) -> str:
-    status = reading.status
+def _post(url: str, body: object) -> urllib3.BaseHTTPResponse:
+    parts = urllib3.util.parse_url(url)
+    proxy = None if proxy_bypass(parts.host or "") else getproxies().get(parts.scheme or "")
+    headers = {"User-Agent": f"swarmpulse/{VERSION}"}  # Discord bars the libraries' own
+    with urllib3.ProxyManager(proxy) if proxy else urllib3.PoolManager() as pool:
+        try:
+            return pool.request(
+                "POST", url, json=body, headers=headers, retries=_RETRIES, redirect=False, timeout=_TIMEOUT
+            )
+        except urllib3.exceptions.MaxRetryError as error:  # its own text has the URL, which is a secret
+            raise OSError(error.reason) from None
+
+
+def message(update: SinkUpdate) -> str:
+    status = update.status
     figures = [f"step {status.step:,}"] if status.step is not None else []
     figures += [f"loss {status.loss:.4g}"] if status.loss is not None else []
-    figures += [f"{status.samples_total:,} samples", f"{len(status.peers):,} contributors"]
+    figures += [f"{status.credit:,} samples", f"{len(status.peers):,} contributors"]
     lines = [
-        f"Run `{status.run_id}` {(reading.alert or '').translate(_DEFUSED)}.",
+        f"Run `{status.run_id}` {(update.alert or '').translate(_DEFUSED)}.",
         ", ".join(figures).capitalize() + ".",
     ]
-    if top := [f"`{peer.label.translate(_DEFUSED)}`" for peer in status.peers[:_THANKED] if peer.samples_total]:
+    if top := [f"`{peer.label.translate(_DEFUSED)}`" for peer in status.peers[:_THANKED] if peer.credit]:
         lines.append(f"Most samples: {', '.join(top)}")
     return "\n".join(lines)

@@ -1,79 +1,74 @@
-"""A task's tokenizer and model config, built from data alone."""
+"""A task's model config, built from data alone."""
 
 import inspect
+import json
+import re
+import tempfile
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import transformers
-from loguru import logger
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedTokenizerFast
+from transformers import (
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PretrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+)
 
 from swarmpulse.peers.training import hub
-from swarmpulse.schemas.task import BYTE_TOKENIZER, ModelChoice, Task, steers_loading
-from swarmpulse.swarm.errors import ConfigError, gist
-from swarmpulse.swarm.options import suggest
+from swarmpulse.schemas.task import ModelChoice, Task, steers_loading
+from swarmpulse.swarm.runtime.errors import ConfigError, gist
+from swarmpulse.swarm.runtime.options import suggest
 
-_END_OF_TEXT = "<|endoftext|>"
 _MAX_LAYERS = 1024
-_HOST_BYTES_PER_PARAMETER = 16  # hivemind keeps the weights, the gradients and AdamW's two moments in main memory
+_GENERATION_FILE = "generation_config.json"
 
 
-def load_tokenizer(choice: ModelChoice) -> PreTrainedTokenizerFast:
-    """Only `tokenizer.json` is loaded: the other files of a tokenizer can name classes and local paths."""
-    name = choice.tokenizer or choice.name or BYTE_TOKENIZER
-    if name == BYTE_TOKENIZER:
-        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-        backend = Tokenizer(models.BPE({symbol: number for number, symbol in enumerate(alphabet)}, []))
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        backend.decoder = decoders.ByteLevel()
-        return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=_END_OF_TEXT)
-    folder = hub.fetch(
-        name, choice.revision if name == choice.name else None, "tokenizer.json", "tokenizer_config.json"
-    )
+def load_config(task: Task, tokenizer: PreTrainedTokenizerFast) -> PretrainedConfig:
+    return _build(task, _from_hub(task.model), len(tokenizer), tokenizer.eos_token_id)
+
+
+def hub_commit(choice: ModelChoice) -> str | None:
+    return None if choice.name is None else hub.fetch(choice.name, choice.revision, "config.json").name
+
+
+def generation_settings(choice: ModelChoice, config: PretrainedConfig) -> GenerationConfig:
+    """The hub model's own, unless transformers would refuse to save them."""
+    if choice.name is not None:
+        folder = hub.fetch(choice.name, choice.revision, "config.json", _GENERATION_FILE)
+        if given := _without_loader_keys(hub.read_json(folder / _GENERATION_FILE)):
+            for change in {}, {"do_sample": True}:  # many name a temperature, and forget that
+                with suppress(ValueError, TypeError):
+                    settings = GenerationConfig(**given | change)
+                    settings.validate(strict=True)
+                    return settings
+    return GenerationConfig.from_model_config(config)
+
+
+def empty_model(config: PretrainedConfig) -> PreTrainedModel:
+    """It has shapes and no values, so it costs no memory."""
     try:
-        backend = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    except Exception as error:  # tokenizers raises no narrower class
-        raise ConfigError(f"The tokenizer of {name} cannot be read: {gist(error)}") from None
-    backend.no_truncation()
-    backend.no_padding()
-    named = hub.read_json(folder / "tokenizer_config.json").get("eos_token")
-    guesses = (named.get("content") if isinstance(named, dict) else named, _END_OF_TEXT, "</s>", "[SEP]")
-    known = (each for each in guesses if isinstance(each, str) and backend.token_to_id(each) is not None)
-    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=next(known, None))
-
-
-def load_config(task: Task, tokenizer: PreTrainedTokenizerFast, *, to_train: bool = True) -> PreTrainedConfig:
-    config = _build(task, _from_hub(task.model), len(tokenizer), tokenizer.eos_token_id)
-    needed = _count_parameters(config) * _HOST_BYTES_PER_PARAMETER
-    if to_train and needed > psutil.virtual_memory().total:
-        raise ConfigError(
-            f"This run's model needs at least {needed / 2**30:,.0f} GiB of main memory, and this machine has "
-            f"{psutil.virtual_memory().total / 2**30:.0f} GiB. Join from a larger machine."
-        )
-    return config
-
-
-def check_config(task: Task) -> None:
-    """For the coordinator: refuse a model that no peer could build."""
-    try:
-        from_hub = _from_hub(task.model)
-    except ConfigError as error:  # peers may reach the hub although we cannot
-        logger.warning("task.model.config is not checked. {}", error)
-        return
-    _count_parameters(_build(task, from_hub, vocabulary=0, end_of_text=None))
+        with torch.device("meta"):
+            model: PreTrainedModel = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    except Exception as error:  # each architecture validates in its own way
+        raise _unusable(error) from None
+    return model
 
 
 def _from_hub(choice: ModelChoice) -> dict[str, Any]:
     if choice.name is None:
         return {}
-    return dict(
-        _without_loader_keys(hub.read_json(hub.fetch(choice.name, choice.revision, "config.json") / "config.json"))
-    )
+    values = hub.read_json(hub.fetch(choice.name, choice.revision, "config.json") / "config.json")
+    parts = [values, *(each for each in values.values() if isinstance(each, dict))]
+    if choice.pretrained and any(part.get(key) for part in parts for key in ("quantization_config", "quantization")):
+        raise ConfigError(f"{choice.name} is quantised, so it cannot be trained. Name the model that it was made from.")
+    return dict(_without_loader_keys(values))
 
 
-def _build(task: Task, from_hub: dict[str, Any], vocabulary: int, end_of_text: int | None) -> PreTrainedConfig:
+def _build(task: Task, from_hub: dict[str, Any], vocabulary: int, end_of_text: int | None) -> PretrainedConfig:
     model_type = str((from_hub | task.model.config).get("model_type"))
     causal = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     if model_type not in causal:
@@ -95,14 +90,17 @@ def _build(task: Task, from_hub: dict[str, Any], vocabulary: int, end_of_text: i
                 task.sequence_length
             )
     values |= {config_class.attribute_map.get(key, key): value for key, value in task.model.config.items()}
-    values.pop("model_type")
-    if any(isinstance(value, int) and value > _MAX_LAYERS for key, value in values.items() if "layer" in key):
+    if _most_layers(values) > _MAX_LAYERS:
         raise ConfigError(f"The task's model has more than {_MAX_LAYERS} layers. The organiser must make it smaller.")
+    if "is_decoder" in known:  # BERT and its kin look ahead without it
+        values |= {"is_decoder": task.model.config.get("is_decoder", True)}
     try:
-        config: PreTrainedConfig = config_class(**values)
-    except Exception as error:  # each architecture validates in its own way
+        with tempfile.TemporaryDirectory() as folder:  # transformers reads a file otherwise than keywords
+            Path(folder, "config.json").write_text(json.dumps(values))
+            config: PretrainedConfig = config_class.from_pretrained(folder)
+    except Exception as error:  # as above
         raise _unusable(error) from None
-    text = config.get_text_config()
+    text = config.get_text_config(decoder=True)
     if vocabulary > text.vocab_size:
         raise ConfigError(f"The task's tokenizer has {vocabulary} tokens, but its model only {text.vocab_size}.")
     positions = getattr(text, "max_position_embeddings", None)
@@ -111,13 +109,9 @@ def _build(task: Task, from_hub: dict[str, Any], vocabulary: int, end_of_text: i
     return config
 
 
-def _count_parameters(config: PreTrainedConfig) -> int:
-    try:
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    except Exception as error:  # as above
-        raise _unusable(error) from None
-    return sum(parameter.numel() for parameter in model.parameters())
+def _most_layers(values: dict[str, Any]) -> int:
+    counts = [value for key, value in values.items() if isinstance(value, int) and re.search("(^n_layer|layers)$", key)]
+    return max([0, *counts, *(_most_layers(each) for each in values.values() if isinstance(each, dict))])
 
 
 def _unusable(error: Exception) -> ConfigError:

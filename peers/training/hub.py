@@ -1,18 +1,28 @@
 """Files from the Hugging Face hub. A name in a run spec never reaches a loader, which could take it as a path."""
 
+import glob
 import json
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from swarmpulse.swarm.errors import ConfigError, gist
+from swarmpulse.swarm.runtime.errors import ConfigError, gist
+from swarmpulse.swarm.runtime.progress_bar import library_bar
+
+WEIGHTS_INDEX = "model.safetensors.index.json"
+
+
+class HubUnreachable(ConfigError):
+    """The hub gave no verdict, so others may still get the files."""
 
 
 def fetch(name: str, revision: str | None, wanted: str, *also: str) -> Path:
-    """A folder that holds `wanted`, and those of `also` that exist."""
+    """A folder that holds `wanted`, and those of `also` that exist. Its name is the commit's."""
     folder = _download(name, revision, [wanted, *also], quiet=True)
     if not (folder / wanted).is_file():
         raise ConfigError(f"{name} on the hub has no {wanted}. The organiser must choose one that does.")
@@ -20,14 +30,20 @@ def fetch(name: str, revision: str | None, wanted: str, *also: str) -> Path:
 
 
 def fetch_weights(name: str, revision: str | None) -> list[Path]:
-    folder = _download(name, revision, ["model.safetensors", "model-*.safetensors"])
-    files = sorted(folder.glob("model.safetensors")) or sorted(folder.glob("model-*.safetensors"))
-    if not files:
+    folder = _download(name, revision, [WEIGHTS_INDEX, "config.json"], quiet=True)
+    shards = list(map(glob.escape, _shard_names(folder))) or ["model-*.safetensors"]
+    folder = _download(name, revision, ["model.safetensors", *shards], quiet=not sys.stderr.isatty())
+    if not (files := weights_in(folder)):
         raise ConfigError(
             f"{name} has no safetensors weights, and a pickle could run code on this machine. "
             "The organiser must choose another model, or set pretrained = false."
         )
     return files
+
+
+def weights_in(folder: Path) -> list[Path]:
+    shards = [folder / name for name in _shard_names(folder)] or sorted(folder.glob("model-*.safetensors"))
+    return list(folder.glob("model.safetensors")) or shards
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -40,12 +56,26 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def _shard_names(folder: Path) -> list[str]:
+    """An index can point anywhere, so only safetensors files within its repository count."""
+    listed = read_json(folder / WEIGHTS_INDEX).get("weight_map")
+    names = set(map(str, listed.values())) if isinstance(listed, dict) else set()
+    return sorted(
+        name for name in names if name.endswith(".safetensors") and not {"", ".."}.intersection(name.split("/"))
+    )
+
+
 def _download(name: str, revision: str | None, patterns: list[str], *, quiet: bool = False) -> Path:
     try:
         with disable_progress_bars() if quiet else nullcontext():
-            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+            bar: Any = None if quiet else library_bar(f"Downloading {name}")
+            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=bar))
     except Exception as error:  # the hub's client raises its own errors and those of its HTTP library
-        raise ConfigError(
+        refusal = next((each for each in (error, error.__cause__) if isinstance(each, HfHubHTTPError)), None)
+        is_verdict = isinstance(error, HFValidationError) or (
+            refusal and refusal.response.status_code in (401, 403, 404)
+        )
+        raise (ConfigError if is_verdict else HubUnreachable)(
             f"Cannot fetch {name} from the Hugging Face hub: {gist(error)} "
             "Check the name and the connection; a gated model needs `hf auth login`."
         ) from None

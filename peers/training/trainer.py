@@ -1,70 +1,93 @@
 """`swarmpulse peer`: trains the run's task until told to stop."""
 
-import math
 import random
 import time
+import warnings
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from loguru import logger
 
-from swarmpulse.peers.guards.hardware import describe, log_hardware
+from swarmpulse.peers.data.files import check_data_flag
+from swarmpulse.peers.loop.hardware import describe, log_hardware
 from swarmpulse.peers.peer.peer import Peer
-from swarmpulse.peers.training.architecture import load_config, load_tokenizer
-from swarmpulse.peers.training.batching import Batches
+from swarmpulse.peers.training.adapters import shared_part
+from swarmpulse.peers.training.blueprint import Blueprint
 from swarmpulse.peers.training.checkpoint import Checkpoints
-from swarmpulse.peers.training.corpus import documents
 from swarmpulse.peers.training.device import choose_precision, is_out_of_memory
-from swarmpulse.peers.training.model import initial_model
+from swarmpulse.peers.training.loss import training_loss
+from swarmpulse.peers.training.memory import base_dtype, device_memory, footprint
+from swarmpulse.peers.training.micro_batch import MicroBatch
+from swarmpulse.peers.training.needs import require_room, volunteer_needs
 from swarmpulse.peers.training.options import TrainerOptions
+from swarmpulse.peers.training.witness import InputGradients
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.task import OptimizerChoice
-from swarmpulse.swarm.errors import ConfigError, SwarmpulseError, gist
-from swarmpulse.swarm.logs import adopt_library_logs
+from swarmpulse.swarm.core.schedule import learning_rate_factor
+from swarmpulse.swarm.runtime.errors import ConfigError, SwarmpulseError, gist
+from swarmpulse.swarm.runtime.logs import adopt_library_logs
+from swarmpulse.swarm.sync.sparse.shards import PADDING, Sequences
+from swarmpulse.swarm.sync.weight_sync import SequenceSource
 
 _CHECKPOINT_PERIOD = 300.0
 
 
 class Trainer:
+    """Builds the model and the data that a run's task describes, and trains and saves until the peer stops."""
+
     def __init__(self, peer: Peer, spec: RunSpec, options: TrainerOptions, device: torch.device) -> None:
+        if spec.own_model:
+            raise ConfigError("This run trains the organiser's own model, which this command lacks. Use their script.")
         adopt_library_logs()
         transformers.logging.disable_progress_bar()
-        task, rng = spec.task, random.Random()  # seeded by the system: no two peers, and no two launches, see the same
-        self._peer, self._device = peer, device
+        task = spec.pinned_task
+        check_data_flag(task.data, options.data)
+        rng = random.Random()  # seeded by the system: no two peers, and no two launches, see the same
+        self._peer = peer
+        self._device = device
         peer.device = describe(device)
-        self._dtype = getattr(torch, choose_precision(device, options.precision))
+        self._dtype = getattr(torch, choose_precision(device, options.precision, frozen_base=bool(task.model.lora)))
         self._scaler = torch.amp.GradScaler(device.type, enabled=self._dtype == torch.float16)
         log_hardware(device, self._dtype)
-        text = documents(task, options.data, rng)
-        self._tokenizer = load_tokenizer(task.model)
-        self._size = min(options.batch_size, task.target_batch_size)
-        self._batches = Batches(text, self._tokenizer, task.sequence_length, rng)
-        self._checkpoints = Checkpoints(peer.state_dir, spec)
-        saved = self._checkpoints.load()
-        self._model = saved[0] if saved else initial_model(task, load_config(task, self._tokenizer))
-        self._model.loss_type = self._model.loss_type or "ForCausalLM"  # the default, but without a warning
-        torch.nn.Module.to(self._model, device).train()
-        torch.manual_seed(rng.getrandbits(63))  # for dropout
-        self._optimizer = peer.optimizer(
-            self._model,
-            partial(_adamw, task.optimizer),
-            scheduler=partial(_schedule, task.optimizer),
-            state_dict=saved[1] if saved else None,
+        blueprint = Blueprint(task, spec.corpus)
+        self._tell_needs(blueprint, options.max_gpu_memory)
+        own_data = None if spec.corpus else _own_data(blueprint, options.data, peer.state_dir, rng)
+        self._files = blueprint.files()
+        memory = device_memory(device, options.max_gpu_memory)
+        self._micro_batch = MicroBatch(
+            options.batch_size, task.target_batch_size, footprint(blueprint, self._dtype), memory
         )
-        if saved:
+        self._checkpoints = Checkpoints(peer.state_dir, spec)
+        logger.info("Loading the model{}.", ", which may first be downloaded" * task.model.has_hub_weights)
+        state = self._build_model(blueprint)
+        torch.manual_seed(rng.getrandbits(63))  # for dropout
+        factories: dict[str, Any] = {}
+        if not task.is_sparse:  # or else the coordinator has the optimizer
+            factories = {"optimizer": partial(_adamw, task.optimizer), "scheduler": partial(_schedule, task.optimizer)}
+        logger.info("Catching up with the run's weights.")
+        self._optimizer = peer.optimizer(self._shared, state_dict=state, **factories)
+        assert peer.shared_model is not None
+        self._driver = peer.shared_model.driver
+        self._dealt = None if own_data else peer.shared_model.dealt
+        self._inputs = InputGradients(self._base) if self._dealt else None
+        data = own_data or self._dealt
+        assert data is not None
+        self._data = data
+        if state:
             logger.info(
-                "Resumed from {}, which holds step {}.", self._checkpoints.latest, saved[1]["state"]["local_epoch"]
+                "Resumed from {}, which holds step {}.", self._checkpoints.latest, state["state"]["local_epoch"]
             )
-        count = sum(parameter.numel() for parameter in self._model.parameters())
+        count = blueprint.trainable_parameters
         logger.info("Training {:,} parameters on {}, from step {}.", count, peer.device, self._optimizer.local_epoch)
 
     def run(self) -> None:
         saved_at = time.monotonic()
         try:
-            while not self._peer._sit_out_pause(self._save_if_asked):
+            while not self._peer.controller.should_stop(self._save_if_asked):
                 self._save_if_asked()
                 self._train_one_batch()
                 if time.monotonic() - saved_at >= _CHECKPOINT_PERIOD:
@@ -75,37 +98,79 @@ class Trainer:
             raise
         self._save()
 
-    def _train_one_batch(self) -> None:
-        tokens = self._batches.take(self._size)
-        loss = self._backward(tokens)
-        if loss is not None:
-            self._scaler.step(self._optimizer, batch_size=len(tokens))
-            self._scaler.update()
-        self._optimizer.zero_grad()
-        if loss is not None and self._optimizer.skipped_in_a_row == 0:  # one bad batch is not divergence, but many are
-            counts = {"samples": len(tokens), "tokens": tokens.numel()}
-            self._peer.report(step=self._optimizer.local_epoch, loss=loss, scaler=self._scaler, **counts)
+    def _tell_needs(self, blueprint: Blueprint, gpu_cap: int | None) -> None:
+        needs = volunteer_needs(blueprint, self._device, self._dtype)
+        logger.bind(lasting=True).info("This run takes about {}.", needs.describe(self._device))
+        if warning := require_room(needs, self._device, self._peer.state_dir, gpu_cap):
+            logger.warning("{}", warning)
 
-    def _backward(self, tokens: torch.Tensor) -> torch.Tensor | None:
-        """None if the batch did not fit."""
+    def _build_model(self, blueprint: Blueprint) -> dict[str, Any] | None:
+        """Returns the optimizer's state, if there is a checkpoint."""
+        choice = blueprint.task.model
+        saved = None if choice.lora else self._checkpoints.load()
+        self._base = saved[0] if saved else blueprint.base(base_dtype(choice, self._dtype))
+        self._model = blueprint.with_adapters(self._base)
         try:
-            tokens = tokens.to(self._device)
-            with torch.autocast(self._device.type, self._dtype) if self._dtype != torch.float32 else nullcontext():
-                loss: torch.Tensor = self._model(input_ids=tokens, labels=tokens, use_cache=False).loss
-            self._scaler.scale(loss).backward()
-            return loss.detach()
+            torch.nn.Module.to(self._model, self._device).train()
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-        if self._size == 1:
+            raise ConfigError(
+                f"The model does not fit in the memory of {self._device}. Try another --device."
+            ) from None
+        self._shared = shared_part(self._model, choice)
+        self._use_checkpointing()
+        return saved[1] if saved else self._checkpoints.load_adapters(self._shared)
+
+    def _use_checkpointing(self) -> None:
+        if self._micro_batch.checkpointing and self._base.supports_gradient_checkpointing:
+            with warnings.catch_warnings(action="ignore"):  # its new name is not in every release that we take
+                self._base.gradient_checkpointing_enable({"use_reentrant": False})
+            logger.info("To save memory, activations are computed twice (gradient checkpointing).")
+
+    def _train_one_batch(self) -> None:
+        if (sequences := self._data.take(self._micro_batch.size)) is None:
+            return
+        loss = self._backward(sequences)
+        if loss is not None:
+            if self._dealt and self._inputs:
+                self._dealt.witness(self._inputs.take_signs)
+            self._scaler.step(self._optimizer, batch_size=len(sequences))
+            self._scaler.update()
+        self._optimizer.zero_grad()
+        if loss is not None and self._driver.skipped_in_a_row == 0:  # one bad batch is not divergence, but many are
+            counts = {"samples": len(sequences), "tokens": int((sequences != PADDING).sum())}
+            self._peer.report(step=self._optimizer.local_epoch, loss=loss, scaler=self._scaler, **counts)
+
+    def _backward(self, sequences: Sequences) -> torch.Tensor | None:
+        """None if the batch did not fit."""
+        assert self._peer.spec is not None
+        began = time.monotonic()
+        try:
+            with torch.autocast(self._device.type, self._dtype) if self._dtype != torch.float32 else nullcontext():
+                loss = training_loss(self._model, sequences, self._device)
+            self._scaler.scale(loss).backward()
+            loss = loss.detach().cpu()  # which waits for the device, as the optimizer's step is about to
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        else:
+            self._micro_batch.note_batch(
+                len(sequences), time.monotonic() - began, self._peer.spec.task.target_batch_size
+            )
+            return loss
+        was_one = self._micro_batch.size == 1
+        if not self._micro_batch.shrink():
             raise ConfigError(f"Even one sequence does not fit in the memory of {self._device}. Try another --device.")
-        self._size //= 2
-        logger.warning("Out of memory, so the micro-batch is now {}.", self._size)
+        if was_one:
+            self._use_checkpointing()
+        else:
+            logger.warning("Out of memory, so the micro-batch is now {}.", self._micro_batch.size)
         return None
 
     def _save_if_asked(self) -> None:
         if self._peer.should_checkpoint() and not self._save_and_carry_on():
-            self._peer._checkpoint_failed()
+            self._peer.controller.checkpoint_failed()
 
     def _save_and_carry_on(self) -> bool:
         try:
@@ -116,17 +181,25 @@ class Trainer:
         return True
 
     def _save(self) -> None:
-        if not self._peer.check_weights(self._model.parameters()):
+        if not self._peer.check_weights(each for each in self._shared.parameters() if each.requires_grad):
             return
         step = self._optimizer.local_epoch
         try:
-            self._checkpoints.save(self._model, self._tokenizer, self._optimizer.state_dict(), step)
+            self._checkpoints.save(self._shared, self._files, self._optimizer.state_dict(), step)
         except Exception as error:  # a full disk is an OSError, a RuntimeError or safetensors' own
             raise SwarmpulseError(
                 f"Cannot save to {self._checkpoints.folder}: {gist(error)}. "
                 "Any earlier checkpoint there is intact. Check the free space."
             ) from None
-        logger.info("Saved step {} to {}", step, self._checkpoints.latest)
+        logger.bind(lasting=self._peer.reason is not None).info("Saved step {} to {}", step, self._checkpoints.latest)
+
+
+def _own_data(blueprint: Blueprint, files: list[Path], folder: Path, rng: random.Random) -> SequenceSource:
+    from swarmpulse.peers.data.own_data import OwnData
+
+    adopt_library_logs()
+    logger.info("Reading the data.")
+    return OwnData(blueprint.task, files, blueprint.tokenizer, folder, rng)
 
 
 def _adamw(choice: OptimizerChoice, groups: Any) -> torch.optim.Optimizer:
@@ -139,16 +212,6 @@ def _adamw(choice: OptimizerChoice, groups: Any) -> torch.optim.Optimizer:
 
     optimizer.register_step_pre_hook(clip)
     return optimizer
-
-
-def learning_rate_factor(choice: OptimizerChoice, step: int) -> float:
-    """For the update that follows `step`. The first one is not zero: a global step is too dear to waste."""
-    if step < choice.warmup_steps:
-        return (step + 1) / choice.warmup_steps
-    if choice.schedule == "constant" or choice.total_steps is None:
-        return 1.0
-    done = min(1.0, (step - choice.warmup_steps) / max(1, choice.total_steps - choice.warmup_steps))
-    return 1 - done if choice.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
 
 
 def _schedule(choice: OptimizerChoice, optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LambdaLR:

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from swarmpulse.schemas.ledger import Launch
-from swarmpulse.schemas.report import PeerState
+from swarmpulse.schemas.report import PeerState, Usage
 from swarmpulse.schemas.status import PeerStatus
 
 Pair = tuple[float, float]
@@ -12,6 +12,7 @@ MISSED_REPORTS = 3
 CLOCK_TOLERANCE = 3.0  # what hivemind allows between two nodes
 STOCK_FLAGS = ["cannot_obey", "estimated_total"]
 _DELIVERY_TIME = 1.0
+_NO_USAGE = Usage()
 
 
 def is_stock(peer_id: str) -> bool:
@@ -29,23 +30,13 @@ class Account:
     """Every refresh reads every account, so what it needs is worked out here, once for each report."""
 
     __slots__ = (
-        *(
-            "claimed_rates",
-            "heard_at",
-            "id",
-            "latest",
-            "launches",
-            "lost_row",
-            "overdue_at",
-            "row",
-            "samples",
-            "seen_rates",
-        ),
-        *("steps_per_second", "tokens", "tokens_per_second", "unusual", "weight", "went_back"),
+        *("claimed_rates", "heard_at", "id", "latest", "launches", "lost_row", "overclaims", "overdue_at", "row"),
+        *("samples", "seen_rates", "steps_per_second", "tokens", "tokens_per_second", "unusual", "weight", "went_back"),
     )
 
     def __init__(self, first: Launch) -> None:
-        self.id, self.latest = first.peer_id, first
+        self.id = first.peer_id
+        self.latest = first
         self.launches: dict[str, Launch] = {}
         self.samples = 0
         self.tokens: int | None = None
@@ -56,7 +47,8 @@ class Account:
         return self.row.state if now <= self.overdue_at or self.row.state == "left" else "lost"
 
     def enter(self, launch: Launch) -> None:
-        new, latest = launch.report, self.latest
+        new = launch.report
+        latest = self.latest
         known = self.launches.get(new.launch)
         self.launches[new.launch] = launch
         self.samples += new.samples_total - (known.report.samples_total if known else 0)
@@ -76,13 +68,20 @@ class Account:
         self._digest()
 
     def _digest(self) -> None:
-        report, self.heard_at = self.latest.report, self.latest.heard_at
-        metrics, state, averaging = report.metrics, report.state, report.averaging
+        report = self.latest.report
+        self.heard_at = self.latest.heard_at
+        metrics = report.metrics
+        state = report.state
+        averaging = report.averaging
+        usage = report.usage or _NO_USAGE
+        user_metrics = report.all_metrics
         self.overdue_at = self.heard_at + MISSED_REPORTS * report.period + _DELIVERY_TIME
         # A peer that reports no sample counts weighs by its batches.
         self.weight = metrics.samples_accumulated or metrics.mini_steps if metrics else 0
-        self.steps_per_second, self.tokens_per_second = report.steps_per_second, report.tokens_per_second
-        self.unusual = bool(averaging or report.evaluation or report.user_metrics)
+        self.overclaims = metrics is not None and metrics.samples_accumulated > report.samples_total
+        self.steps_per_second = report.steps_per_second
+        self.tokens_per_second = report.tokens_per_second
+        self.unusual = bool(averaging or report.evaluation or user_metrics)
         self.lost_row: PeerStatus | None = None
         self.row = PeerStatus(  # as it is while the peer is neither lost nor flagged
             id=self.id,
@@ -96,10 +95,28 @@ class Account:
             samples_per_second=metrics.samples_per_second or None if metrics and state == "training" else None,
             samples_total=self.samples,
             tokens_total=self.tokens,
+            busy_share=report.busy_share,
+            bytes_sent=report.bytes_sent,
+            bytes_received=report.bytes_received,
             last_report_at=self.heard_at,
             invited_as=report.admission.grant.name if report.admission else None,
             failed_rounds=averaging.failed_rounds if averaging else None,
+            rested=self.latest.rested,
             obeyed=report.obeyed,
+            follows=report.follows,
             saved=report.saved,
+            user_metrics=user_metrics,
+            activity=usage.activity if state != "left" else None,
+            computing_share=usage.computing,
+            waiting_share=usage.waiting,
+            transferring_share=usage.transferring,
+            resting_share=usage.resting,
+            memory_bytes=usage.memory_bytes,
+            gpu_memory_bytes=usage.gpu_memory_bytes,
+            gpu_temperature=usage.gpu_temperature,
+            version=report.version,
+            connection=report.connection,
+            failure=report.failure,
+            volunteer=report.volunteer.id if report.volunteer else None,
             flags=STOCK_FLAGS * is_stock(self.id),
         )

@@ -3,7 +3,8 @@
 import re
 from datetime import timedelta
 
-MINUTES, SECONDS = 60.0, 1.0
+MINUTES = 60.0
+SECONDS = 1.0
 _LONGEST = 3650 * 86400
 _NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
 _UNIT_SECONDS = {

@@ -25,7 +25,7 @@ def extended(
         before = getattr(old, name)
         if before is None:
             raise ValueError(f"The run has no --{name} to extend. To add one, restart the coordinator with it")
-        if value >= before if name == "target_loss" else value <= before:
+        if value >= before if name.endswith("_loss") else value <= before:
             raise ValueError(f"--{name} is {_shown(name, before)} already, and {_shown(name, value)} is no further")
     if not targets and not orders.has_ended(now) and orders.planned_stop is None:
         raise ValueError("The run has not ended. Give --more_time, --max_steps or another target to extend it by")

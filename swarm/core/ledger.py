@@ -7,12 +7,15 @@ reordered report changes nothing, and neither does a restart of either side, nor
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from swarmpulse.schemas.ledger import Launch
-from swarmpulse.schemas.report import Report
-from swarmpulse.swarm.core.account import CLOCK_TOLERANCE, Account, higher, is_stock
+from swarmpulse.schemas.ledger import LOSSES_KEPT, Launch
+from swarmpulse.schemas.report import RUN_PAUSED, Report
+from swarmpulse.swarm.core.account import CLOCK_TOLERANCE, MISSED_REPORTS, Account, higher, is_stock
 from swarmpulse.swarm.core.meter import HORIZON_IN_PERIODS
 
-MAX_PEERS, MAX_LAUNCHES, MAX_LAUNCHES_OF_ONE = 100_000, 500_000, 5_000
+MAX_PEERS = 100_000
+MAX_LAUNCHES = 500_000
+MAX_LAUNCHES_OF_ONE = 5_000
+_LEAST_SLEEP = 10.0
 
 
 def total(counts: Iterable[int | None]) -> int | None:
@@ -22,11 +25,14 @@ def total(counts: Iterable[int | None]) -> int | None:
 
 
 class Ledger:
+    """The newest report of each launch of each peer. Entries may come in any order, and more than once."""
+
     def __init__(self, launches: Iterable[Launch] = ()) -> None:
         self._accounts: dict[str, Account] = {}
         self.stock_ids: set[str] = set()
-        """Signers of stock records who are our own peers, and are counted as those."""
-        self._launches, self.overflowed = 0, False
+        """Signers of stock records who also write reports, and count by those alone."""
+        self._launches = 0
+        self.overflowed = False
         self.turned_away = 0
         """How many reports found no room."""
         self.merge_all(launches)
@@ -34,6 +40,9 @@ class Ledger:
     def __iter__(self) -> Iterator[Account]:
         accounts = self._accounts.values()
         return (each for each in accounts if each.id not in self.stock_ids) if self.stock_ids else iter(accounts)
+
+    def account(self, peer_id: str) -> Account | None:
+        return self._accounts.get(peer_id)
 
     def latest_report(self, peer_id: str) -> Report | None:
         return self._accounts[peer_id].latest.report if peer_id in self._accounts else None
@@ -76,7 +85,8 @@ class Ledger:
         if account is None or launch.report.launch not in account.launches:
             full = self._launches >= MAX_LAUNCHES or (account is None and len(self._accounts) >= MAX_PEERS)
             if full or (account is not None and len(account.launches) >= MAX_LAUNCHES_OF_ONE):
-                self.turned_away, self.overflowed = self.turned_away + 1, self.overflowed or full
+                self.turned_away = self.turned_away + 1
+                self.overflowed = self.overflowed or full
                 return None
             self._launches += 1
             account = self._accounts[launch.peer_id] = account or Account(launch)
@@ -98,6 +108,10 @@ def _follow(known: Launch | None, peer_id: str, report: Report, heard_at: float)
             span = max(0.0, report.sent_at - advanced_at) + HORIZON_IN_PERIODS * report.period
             seen = higher(seen, (samples / span, tokens / span))
         advanced_at = report.sent_at
+    worked = known is None or samples > 0 or tokens > 0 or _step(report) != _step(known.report)
+    losses = known.losses if known else ()
+    if worked and report.metrics and (loss := report.metrics.mean_loss) is not None:
+        losses = (*losses[1 - LOSSES_KEPT :], loss)
     return Launch(
         peer_id=peer_id,
         report=report,
@@ -106,4 +120,29 @@ def _follow(known: Launch | None, peer_id: str, report: Report, heard_at: float)
         claimed_rates=higher(known.claimed_rates, claimed) if known else claimed,
         seen_rates=seen,
         went_back=samples < 0 or tokens < 0 or (known is not None and known.went_back),
+        rested=_rests(report) or (known is not None and _still_rests(known, report, worked)),
+        losses=losses,
     )
+
+
+def _step(report: Report) -> int | None:
+    return report.metrics.step if report.metrics else None
+
+
+def _rests(report: Report) -> bool:
+    """A peer of version 1 does not say that it has `rested`."""
+    return report.rested or (report.state == "paused" and report.pause_reason != RUN_PAUSED)
+
+
+def _still_rests(known: Launch, report: Report, worked: bool) -> bool:
+    """What the first report after a sleep shows was done before it. A stock trainer's sightings have no rhythm."""
+    if _slept(known.report, report) and not is_stock(known.peer_id):
+        return True
+    is_back = worked and (report.state == "training" or _step(report) != _step(known.report))
+    return known.rested and not is_back
+
+
+def _slept(before: Report, after: Report) -> bool:
+    """Its clock ran on while it wrote no reports. Those that we merely missed show in the sequence."""
+    reports = after.sequence - before.sequence + MISSED_REPORTS
+    return after.sent_at - before.sent_at > reports * max(before.period, after.period) + _LEAST_SLEEP

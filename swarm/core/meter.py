@@ -8,6 +8,7 @@ from swarmpulse.schemas.spec import DEFAULT_REPORT_PERIOD
 from swarmpulse.swarm.core.pace import Pace
 
 HORIZON_IN_PERIODS = 6
+MAX_SKIPPED_BATCHES = 20  # in a row, for not being finite. A gradient scaler needs fewer to find its scale
 
 
 @dataclass(slots=True)
@@ -19,13 +20,17 @@ class _Window:
 
 
 class Meter:
+    """Sums a loop's batches into totals, rates and the metrics of the next report."""
+
     def __init__(self, report_period: float = DEFAULT_REPORT_PERIOD) -> None:
         self.step = 0
         self._has_step = False
+        self.batches = 0
         self.samples_total = 0
         self.tokens_total: int | None = None
         self.steps, self.samples, self.tokens = (Pace(HORIZON_IN_PERIODS * report_period) for _ in range(3))
-        self._open, self._closed = _Window(), _Window()
+        self._open = _Window()
+        self._closed = _Window()
 
     def set_period(self, report_period: float) -> None:
         for pace in self.steps, self.samples, self.tokens:
@@ -33,13 +38,15 @@ class Meter:
 
     def add(self, step: int, loss: float | None, samples: int, tokens: int | None, now: float) -> None:
         """Count one batch. `loss` is its mean, and finite."""
-        self.step, self._has_step = step, True
+        self.step = step
+        self._has_step = True
         self.steps.observe(step, now)
         self.samples_total = min(self.samples_total + samples, MAX_COUNT)
         self.samples.observe(self.samples_total, now)
         if tokens is not None:
             self.tokens_total = min((self.tokens_total or 0) + tokens, MAX_COUNT)
             self.tokens.observe(self.tokens_total, now)
+        self.batches += 1
         self._open.batches += 1
         self._open.samples += samples
         if loss is not None:
@@ -48,7 +55,8 @@ class Meter:
 
     def jump_to(self, step: int) -> None:
         """Take a step that was downloaded rather than trained, which says nothing about speed."""
-        self.step, self._has_step = step, True
+        self.step = step
+        self._has_step = True
         self.steps.reset()
 
     def forget_pace(self) -> None:

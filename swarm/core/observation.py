@@ -3,20 +3,27 @@
 from collections.abc import Container
 from dataclasses import replace
 
-from swarmpulse.schemas.status import RunStatus, Summary
-from swarmpulse.swarm.core.doubt import DOUBTS
+from swarmpulse.schemas.checks import FAILED_CHECKS
+from swarmpulse.schemas.status import PeerStatus, RunStatus, Summary
+from swarmpulse.swarm.core.credit import with_failed_checks
 from swarmpulse.swarm.core.ledger import total
+from swarmpulse.swarm.core.plausibility import IMPLAUSIBLE_FLAGS
 from swarmpulse.swarm.core.progress import GONE, by_contribution
 
 MAX_LISTED_PEERS = 64
-_MAX_DOUBTED = 16
+_MAX_IMPLAUSIBLE = 16
+_LARGEST_STATUS = 97_000  # bytes, so that it fits in a record
+_DOUBTS = {*IMPLAUSIBLE_FLAGS, FAILED_CHECKS}
 
 
-def summarise(status: RunStatus, instance: str) -> Summary:
-    doubted = [peer for peer in status.peers[MAX_LISTED_PEERS:] if peer.flags and set(peer.flags) & set(DOUBTS)]
-    peers = status.peers[: MAX_LISTED_PEERS - min(len(doubted), _MAX_DOUBTED)] + doubted[:_MAX_DOUBTED]
+def summarise(status: RunStatus, instance: str, launch: str | None = None) -> Summary:
+    implausible = [peer for peer in status.peers[MAX_LISTED_PEERS:] if peer.flags and set(peer.flags) & _DOUBTS]
+    peers = status.peers[: MAX_LISTED_PEERS - min(len(implausible), _MAX_IMPLAUSIBLE)] + implausible[:_MAX_IMPLAUSIBLE]
+    peers = [replace(peer, user_metrics=None) for peer in peers]  # observers read those from the reports
     listed = status.model_copy(update={"peers": peers})
-    return Summary(instance=instance, status=listed)
+    while listed.peers and len(listed.model_dump_json(exclude_none=True).encode()) > _LARGEST_STATUS:
+        listed = status.model_copy(update={"peers": listed.peers[:-4]})
+    return Summary(instance=instance, launch=launch, status=listed)
 
 
 def add_history(seen: RunStatus, kept: RunStatus, banned: Container[str] = ()) -> RunStatus:
@@ -28,28 +35,42 @@ def add_history(seen: RunStatus, kept: RunStatus, banned: Container[str] = ()) -
     peers = {peer.id: peer for peer in seen.peers}
     barred = [old for old in kept.peers if old.id in banned]  # since the summary was signed
     for old in kept.peers:
-        if old.id in banned or set(old.flags) & set(DOUBTS):
+        if old.id in banned or set(old.flags) & set(IMPLAUSIBLE_FLAGS):
             peers |= {} if old.id in banned else {old.id: old}
             continue
-        gone = replace(old, state=old.state if old.state in GONE else "lost", samples_per_second=None)
+        gone = replace(old, state=old.state if old.state in GONE else "lost", samples_per_second=None, activity=None)
         peer = peers.get(old.id, gone)
-        samples, tokens = max(peer.samples_total, old.samples_total), _larger(peer.tokens_total, old.tokens_total)
-        peers[old.id] = replace(peer, samples_total=samples, tokens_total=tokens)
+        samples = max(peer.samples_total, old.samples_total)
+        tokens = _larger(peer.tokens_total, old.tokens_total)
+        peers[old.id] = replace(peer, samples_total=samples, tokens_total=tokens, samples_accepted=old.samples_accepted)
     samples = kept.samples_total - sum(old.samples_total for old in barred)
     tokens = kept.tokens_total and kept.tokens_total - sum(old.tokens_total or 0 for old in barred)
-    return seen.model_copy(
+    completed = seen.model_copy(
         update={
             "step": kept.step if seen.step is None else seen.step,
+            "model_step": kept.model_step if seen.model_step is None else seen.model_step,
             "loss": kept.loss if seen.loss is None else seen.loss,
             **({} if seen.eval_loss is not None else kept.model_dump(include={"eval_loss", "eval_perplexity"})),
             **kept.model_dump(include={"eta_seconds", "eta_range"}),  # for the range's proportions
+            "expected_rates": kept.expected_rates if kept.coordinator_alive else {},
+            **{name: getattr(kept, name) for name in ("held_out", "passes", "samples_accepted", "tokens_accepted")},
+            "open_round": kept.open_round,
+            "alerts": kept.alerts,
+            "coordinator_alive": kept.coordinator_alive,
+            "duplicate_coordinator": kept.duplicate_coordinator,
             "user_metrics": seen.user_metrics or kept.user_metrics,
             "totals_estimated": seen.totals_estimated or kept.totals_estimated,
             "samples_total": max(samples, sum(peer.samples_total for peer in peers.values())),
             "tokens_total": _larger(tokens, total(peer.tokens_total for peer in peers.values())),
-            "peers": by_contribution(peers.values()),
+            "peers": _ranked(list(peers.values()), by_steps=kept.samples_accepted is not None),
         }
     )
+    return with_failed_checks(completed, {old.id for old in kept.peers if FAILED_CHECKS in old.flags})
+
+
+def _ranked(peers: list[PeerStatus], *, by_steps: bool) -> list[PeerStatus]:
+    """A peer that the summary does not list has less in the steps than all who are listed, whatever it reports."""
+    return sorted(by_contribution(peers), key=lambda peer: by_steps and peer.samples_accepted is None)
 
 
 def _larger(one: int | None, other: int | None) -> int | None:

@@ -43,9 +43,24 @@ class Halt:
     reason: str
     shared: bool = False
     """All peers are ending, so those that average should agree on their last weights."""
+    lacks_weights: bool = False
+    """The peer never got the run's weights."""
+    detail: str | None = None
+
+    @property
+    def failure(self) -> str | None:
+        """What to tell the swarm, if this peer has ended for trouble of its own."""
+        if self.shared or self.ending not in ("failed", "diverged", "disconnected", "shut_out"):
+            return None
+        return f"{self.reason}: {self.detail}" if self.detail else self.reason
+
+    @property
+    def allows_saving(self) -> bool:
+        """False if a save would put something worse in the place of the last checkpoint."""
+        return self.ending not in ("diverged", "already_ended") and not self.lacks_weights
 
 
-def _rank(decision: Decision) -> tuple[float, float, float, str]:
+def _precedence(decision: Decision) -> tuple[float, float, float, str]:
     if decision.action == "stop":  # the first one stands, unless a later one hurries it
         return decision.term, decision.at_step is None, -decision.issued_at, decision.signer
     if decision.action in ("pause", "resume"):  # coordinators that are split number theirs apart
@@ -55,8 +70,10 @@ def _rank(decision: Decision) -> tuple[float, float, float, str]:
 
 @dataclass(frozen=True, slots=True)
 class Orders:
+    """A run's spec and the decisions in force. It never changes: `with_spec` and `with_decisions` make new ones."""
+
     spec: RunSpec | None = None
-    standing: dict[Action, Decision] = field(default_factory=dict)
+    in_force: dict[Action, Decision] = field(default_factory=dict)
     last_number: int = 0
 
     def with_spec(self, spec: RunSpec) -> Self:
@@ -67,17 +84,18 @@ class Orders:
 
     def with_decisions(self, decisions: Iterable[Decision]) -> Self:
         """One from a term that our spec has not reached must be offered again once it has."""
-        standing, last_number = dict(self.standing), self.last_number
+        in_force = dict(self.in_force)
+        last_number = self.last_number
         for new in decisions:
             if self.spec is not None and new.instance == self.spec.instance and new.term <= self.spec.term:
-                standing[new.action] = max(standing.get(new.action, new), new, key=_rank)
+                in_force[new.action] = max(in_force.get(new.action, new), new, key=_precedence)
                 last_number = max(last_number, new.number)
-        return replace(self, standing=standing, last_number=last_number)
+        return replace(self, in_force=in_force, last_number=last_number)
 
     @property
     def latest(self) -> Decision | None:
         """The decision that peers should be answering."""
-        others = [each for action, each in self.standing.items() if action not in ("stop", "stop_at")]
+        others = [each for action, each in self.in_force.items() if action not in ("stop", "stop_at")]
         others += filter(None, [self.planned_stop])
         return self.stop or max(others, key=lambda each: (each.number, each.issued_at), default=None)
 
@@ -91,8 +109,9 @@ class Orders:
 
     @property
     def pause(self) -> Decision | None:
-        pause, resume = self.standing.get("pause"), self.standing.get("resume")
-        lifted = pause is not None and resume is not None and _rank(resume) > _rank(pause)
+        pause = self.in_force.get("pause")
+        resume = self.in_force.get("resume")
+        lifted = pause is not None and resume is not None and _precedence(resume) > _precedence(pause)
         return None if lifted or self.stop else pause
 
     @property
@@ -101,12 +120,12 @@ class Orders:
 
     @property
     def checkpoint_number(self) -> int:
-        return self.standing["checkpoint"].number if "checkpoint" in self.standing else 0
+        return self.in_force["checkpoint"].number if "checkpoint" in self.in_force else 0
 
     @property
     def opened_at(self) -> float:
         """When the run was last extended, or else 0."""
-        return self.standing["extend"].issued_at if "extend" in self.standing else 0.0
+        return self.in_force["extend"].issued_at if "extend" in self.in_force else 0.0
 
     @property
     def last_step(self) -> int | None:
@@ -115,7 +134,7 @@ class Orders:
         return min((step for step in steps if step is not None), default=None)
 
     def _in_this_term(self, action: Action) -> Decision | None:
-        decision = self.standing.get(action)
+        decision = self.in_force.get(action)
         return decision if decision and self.spec and decision.term == self.spec.term else None
 
     def out_of_time(self, now: float) -> bool:
@@ -136,7 +155,8 @@ class Orders:
 
     def halt(self, now: float, step: int | None, *, shared: bool) -> Halt | None:
         """Whether a peer at `step` must end now. The step is `shared` if the peer averages weights."""
-        last_step, plan = self.last_step, self.planned_stop
+        last_step = self.last_step
+        plan = self.planned_stop
         arrived = shared and step is not None and last_step is not None and step >= last_step
         if stop := self.stop:
             on_its_way = shared and step is not None and stop.at_step is not None and step < stop.at_step
@@ -151,7 +171,7 @@ class Orders:
             return Halt("timeout", TIME_LIMIT_REASON, shared=True)
         return None
 
-    def time_to_settle(self, now: float) -> float:
+    def time_for_final_sync(self, now: float) -> float:
         """How long peers may take to agree on their last weights: half of `pre_terminate_time` is kept for saving."""
         if self.spec is None or self.spec.deadline is None:
             return float("inf")

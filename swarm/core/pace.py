@@ -5,7 +5,8 @@ from itertools import pairwise
 
 _MIN_MARKS = 4  # steps slower than the horizon still give a rate
 _MARKS_PER_HORIZON = 64
-_GAPS_COVERED, _MOST_HORIZONS = 6, 10
+_GAPS_COVERED = 6
+_MOST_HORIZONS = 10
 
 
 class Pace:
@@ -45,7 +46,8 @@ class Pace:
         """None before two advances, and when the counter has stood still for much longer than it usually does."""
         if len(self._marks) < 2:
             return None
-        (first_time, first), (last_time, last) = self._marks[0], self._marks[-1]
+        (first_time, first) = self._marks[0]
+        (last_time, last) = self._marks[-1]
         longest_gap = max(later[0] - earlier[0] for earlier, later in pairwise(self._marks))
         if last_time <= first_time or now - last_time > max(self.horizon, 3 * longest_gap):
             return None

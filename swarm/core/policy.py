@@ -1,35 +1,32 @@
 """When a coordinator ends a run, and at which step."""
 
-import math
-from collections import deque
 from operator import attrgetter
-from statistics import median
 
 from swarmpulse.schemas.base import MAX_COUNT
+from swarmpulse.schemas.checks import FAILED_CHECKS
 from swarmpulse.schemas.decision import Action, Cause, Decision
 from swarmpulse.schemas.spec import RunSpec
-from swarmpulse.schemas.status import RunStatus
+from swarmpulse.schemas.status import HeldOut, RunStatus
 from swarmpulse.swarm.core.consensus import QUORUM
 from swarmpulse.swarm.core.durations import format_duration
 from swarmpulse.swarm.core.orders import TIME_LIMIT_REASON, Orders
-from swarmpulse.swarm.core.progress import LATELY, votes
+from swarmpulse.swarm.core.progress import LATELY
+from swarmpulse.swarm.core.target_loss import TargetLoss
 
-LOSS_READINGS = 5
 STEPS_AHEAD = 2
 TIME_TO_START = 300.0
 
 
 class Policy:
-    """Looks at each turn's status. It remembers only recent losses and idle time, which a restart may safely forget."""
+    """Looks at each turn's status. A restart may safely forget all that it remembers, but the profiles in `loss`."""
 
-    def __init__(self) -> None:
-        self._losses: deque[float] = deque(maxlen=LOSS_READINGS)
-        self._loss_read_at = -math.inf
-        self._work_at_loss_reading: tuple[int, int | None] | None = None
+    def __init__(self, loss: TargetLoss | None = None) -> None:
+        self.loss = loss or TargetLoss()
         self._last: RunStatus | None = None
         self.idle = 0.0
         """For how long we have seen the run make no progress."""
         self._term = 0
+        self._held_out_at_opening: HeldOut | None = None
         self._reached_at: float | None = None
         self._work_at_opening: tuple[int, int | None] | None = None
 
@@ -38,17 +35,20 @@ class Policy:
 
         `split` says that another coordinator does not answer, so peers that we miss may be on its side.
         """
-        spec, plan = orders.spec, orders.planned_stop
+        spec = orders.spec
+        plan = orders.planned_stop
         if spec is None or orders.stop is not None:
             self._last = None
             return None
         if self._term != spec.term:
-            self._term, self._work_at_opening = spec.term, None if status.active_peers else _work(status)
-            self._losses.clear()
-        if not orders.paused:
-            self._read_loss(spec, status)
+            self._term = spec.term
+            self._work_at_opening = None if status.active_peers else _work(status)
+            self.loss.forget_readings()
+            self._held_out_at_opening = status.held_out
+        if spec.target_loss is not None and not orders.paused:
+            self.loss.read(spec, status)
         self._count_idle_time(spec, status, excused=orders.paused or (split and not status.active_peers))
-        reached = work_done(spec, status) or self._loss_reached(spec)
+        reached = work_done(spec, status) or self._loss_reached(spec) or self._patience_lost(spec, status.held_out)
         if plan is not None and status.step is not None and status.step >= (plan.at_step or 0):
             reached = plan.reason
         if not reached:
@@ -71,27 +71,29 @@ class Policy:
         return not outnumbered or status.updated_at - self._reached_at >= TIME_TO_START
 
     def _loss_reached(self, spec: RunSpec) -> str | None:
-        if spec.target_loss is not None and len(self._losses) == LOSS_READINGS:
-            smoothed = median(self._losses)
-            if smoothed <= spec.target_loss:
-                return f"the smoothed loss, {smoothed:.4g}, reached the target of {spec.target_loss:g}"
-        return None
+        smoothed = self.loss.smoothed
+        if spec.target_loss is None or smoothed is None or smoothed > spec.target_loss:
+            return None
+        return f"the smoothed loss, {smoothed:.4g}, reached the target of {spec.target_loss:g}"
 
-    def _read_loss(self, spec: RunSpec, status: RunStatus) -> None:
-        """At most one reading per report period, and only after new work: a lucky batch is never counted twice."""
-        due = not 0 <= status.updated_at - self._loss_read_at < spec.period
-        if due and status.loss is not None and _work(status) != self._work_at_loss_reading:
-            # The weighted mean follows whoever claims the most samples, so the typical peer must agree with it.
-            voices = [peer.loss for peer in status.peers if votes(peer) and peer.loss is not None]
-            self._losses.append(max(status.loss, median(voices)) if len(voices) >= QUORUM else status.loss)
-            self._loss_read_at, self._work_at_loss_reading = status.updated_at, _work(status)
+    def _patience_lost(self, spec: RunSpec, held_out: HeldOut | None) -> str | None:
+        """An extension renews it."""
+        if spec.patience is None or held_out is None:
+            return None
+        then = self._held_out_at_opening
+        forgiven = then.since_best if then and then.best_step == held_out.best_step else 0
+        if held_out.since_best - forgiven < spec.patience:
+            return None
+        return f"the held-out loss has not improved since step {held_out.best_step:,}"
 
     def _count_idle_time(self, spec: RunSpec, status: RunStatus, excused: bool) -> None:
         """Only time that we saw counts, not our own sleep or outage.
 
         A run that has not begun is not stalled, and neither is one that has been extended and waits for its peers.
         """
-        work, last, self._last = _work(status), self._last, status
+        work = _work(status)
+        last = self._last
+        self._last = status
         if last is None or excused or status.step is None or work != _work(last) or work == self._work_at_opening:
             self.idle = 0.0
         elif status.complete:
@@ -100,6 +102,9 @@ class Policy:
 
 
 def _work(status: RunStatus) -> tuple[int, int | None]:
+    """A peer that is left out of steps goes on sending batches to be checked, which is no progress."""
+    if FAILED_CHECKS in status.flagged:
+        return sum(peer.samples_total for peer in status.peers if FAILED_CHECKS not in peer.flags), status.step
     return status.samples_total, status.step
 
 
@@ -107,11 +112,13 @@ def work_done(spec: RunSpec, status: RunStatus) -> str | None:
     """Which amount of work has been reached, if any."""
     for target, done, wording in (
         (spec.max_steps, status.step, "reached step {}"),
-        (spec.max_samples, status.samples_total, "reached {:,} samples"),
-        (spec.max_tokens, status.tokens_total, "reached {:,} tokens"),
+        (spec.max_samples, status.credit, "reached {:,} samples"),
+        (spec.max_tokens, status.token_credit, "reached {:,} tokens"),
     ):
         if target is not None and done is not None and done >= target:
             return wording.format(target)
+    if spec.target_eval_loss is not None and status.held_out and status.held_out.loss <= spec.target_eval_loss:
+        return f"reached a held-out loss of {status.held_out.loss:.4g}"
     return None
 
 
@@ -131,7 +138,7 @@ def decide(
     """The decision that follows those in `orders`."""
     assert orders.spec is not None
     if action in ("pause", "resume"):  # they rank by time, so this one must follow those that we know of
-        known = [each.issued_at for kind, each in orders.standing.items() if kind in ("pause", "resume")]
+        known = [each.issued_at for kind, each in orders.in_force.items() if kind in ("pause", "resume")]
         now = max([now, *(at + 0.001 for at in known)])
     in_step = action == "stop" and cause in ("target", "organiser") and not orders.paused
     return Decision(

@@ -8,20 +8,20 @@ from operator import attrgetter
 from statistics import median
 from typing import Any
 
-from swarmpulse.schemas.report import RUN_PAUSED, Report, perplexity_of
+from swarmpulse.schemas.report import MAX_USER_METRICS, RUN_PAUSED, Report, perplexity_of
 from swarmpulse.schemas.spec import DEFAULT_REPORT_PERIOD, DEFAULT_SPEED_RATIO, RunSpec
 from swarmpulse.schemas.status import PeerStatus, RunStatus
 from swarmpulse.swarm.core.account import Account, is_stock
-from swarmpulse.swarm.core.consensus import far_above, mean_loss, reached_by_majority
-from swarmpulse.swarm.core.doubt import DOUBTS, doubted
+from swarmpulse.swarm.core.consensus import far_above, reached_by_majority
 from swarmpulse.swarm.core.eta import progress_and_eta
 from swarmpulse.swarm.core.health import troubled
 from swarmpulse.swarm.core.ledger import Ledger, total
+from swarmpulse.swarm.core.loss import is_behind, mean_loss, training_loss
 from swarmpulse.swarm.core.orders import Orders
+from swarmpulse.swarm.core.plausibility import IMPLAUSIBLE_FLAGS, implausible
 
 GONE = ("left", "lost")
 LATELY = 15 * 60.0
-_MAX_METRIC_NAMES = 16
 _STEP_RATIO = 1000
 _UNKNOWN: dict[str, Any] = {"step": None, "loss": None, "eval_loss": None, "eval_perplexity": None, "user_metrics": {}}
 
@@ -34,18 +34,30 @@ def fold(ledger: Ledger, previous: RunStatus, orders: Orders, now: float) -> Run
         previous = previous.model_copy(update=_UNKNOWN)
     accounts = [each for each in ledger if each.id not in banned] if banned else list(ledger)
     present = [each for each in accounts if now <= each.overdue_at and each.row.state != "left"]
-    flags = _doubts(accounts, spec, now)
-    unbelieved = set().union(*(flags[doubt] for doubt in DOUBTS))
+    flags = _implausible(accounts, spec, now)
+    unbelieved = set().union(*(flags[flag] for flag in IMPLAUSIBLE_FLAGS))
 
-    voters = _voters(accounts, present, orders)
+    candidates = _candidates(accounts, present, orders, previous.step)
+    fresh = [each for each in candidates if not each.row.rested]
+    voters = fresh or [each for each in candidates if _is_up_to_date(each, previous.step)]
     step, flags["step_outlier"] = _step(accounts, voters, now)
     if step is None or (orders.stop and previous.step is not None and step < previous.step):
         step = previous.step
-    losses = {each.id: loss for each in voters if (loss := each.row.loss) is not None}
-    loss, flags["loss_outlier"] = mean_loss(losses, {each.id: each.weight for each in voters}, unbelieved)
-    training = [each for each in voters if each.row.state == "training"]
+    is_sparse = spec is not None and spec.task.is_sparse
+    if is_sparse:  # the coordinator knows the step, so there is nothing to vote on
+        model_step = previous.model_step
+        step = model_step if model_step or step is not None else None
+    else:
+        model_step = _model_step(voters, previous)
+    loss, flags["loss_outlier"] = training_loss(voters, step, unbelieved, ratio)
+    loss = previous.loss if loss is None else loss
+    if spec and spec.rollback and not present and any((each.row.step or 0) > (step or 0) for each in voters):
+        loss = None  # it is that of steps which have been undone
+    training = [each for each in candidates if each.row.state == "training"]
     rates, flags["speed_outlier"] = _rates(training, unbelieved, ratio)
-    flags |= troubled(training, step, rates["steps_per_second"])
+    pace = rates["steps_per_second"]
+    # The coordinator's own step is newer than any report, and only the pace tells by how much.
+    flags |= troubled([each for each in training if not each.row.rested], step if pace or not is_sparse else None, pace)
 
     flagged = set().union(*flags.values())
     peers = [
@@ -58,12 +70,13 @@ def fold(ledger: Ledger, previous: RunStatus, orders: Orders, now: float) -> Run
     return previous.model_copy(
         update={
             "step": step,
-            "loss": previous.loss if loss is None else loss,
+            "model_step": model_step,
+            "loss": loss,
             **rates,
             "samples_total": sum(map(attrgetter("samples_total"), peers)),
             "tokens_total": total(map(attrgetter("tokens_total"), peers)),
             "totals_estimated": any(is_stock(peer.id) for peer in peers if peer.flags),
-            **_evaluation(extras),
+            **_evaluation(extras, ratio),
             **_user_metrics(extras),
             "active_peers": len(present),
             "flagged": {flag: len(each) for flag, each in flags.items() if each},
@@ -79,9 +92,10 @@ def with_orders(status: RunStatus, orders: Orders, now: float) -> RunStatus:
     if orders.spec is None:
         return status
     state, reason = orders.run_state(now)
-    progress, eta = progress_and_eta(orders.spec, orders.last_step, status)
+    progress, eta = progress_and_eta(orders, status)
     if orders.stop is not None and orders.stop.cause == "target":
-        progress, eta = 1.0, 0.0
+        progress = 1.0
+        eta = 0.0
     elif state != "running":
         eta = None
     changes: dict[str, Any] = {"state": state, "reason": reason, "progress": progress, "eta_seconds": eta}
@@ -94,35 +108,45 @@ def with_orders(status: RunStatus, orders: Orders, now: float) -> RunStatus:
 
 def by_contribution(peers: Iterable[PeerStatus]) -> list[PeerStatus]:
     """Among equals, the one who came first."""
-    return sorted(peers, key=attrgetter("samples_total"), reverse=True)
+    return sorted(peers, key=attrgetter("credit"), reverse=True)
 
 
 def votes(peer: PeerStatus) -> bool:
+    return _takes_part(peer) and not peer.rested
+
+
+def _takes_part(peer: PeerStatus) -> bool:
     return peer.state in ("training", "stopping") or peer.pause_reason == RUN_PAUSED
 
 
-def _doubts(accounts: list[Account], spec: RunSpec | None, now: float) -> dict[str, set[str]]:
+def _is_up_to_date(account: Account, step: int | None) -> bool:
+    return (account.row.step or 0) >= (step or 0)
+
+
+def _implausible(accounts: list[Account], spec: RunSpec | None, now: float) -> dict[str, set[str]]:
     if spec is None:
-        return doubted(accounts, DEFAULT_SPEED_RATIO, 0.0, DEFAULT_REPORT_PERIOD)
+        return implausible(accounts, DEFAULT_SPEED_RATIO, 0.0, DEFAULT_REPORT_PERIOD)
     # An ended run stops ageing, so that waiting makes no claim believable.
     end = min(now, max(map(attrgetter("heard_at"), accounts), default=now))
-    return doubted(accounts, spec.max_speed_ratio, max(0.0, end - spec.started_at), spec.period)
+    return implausible(accounts, spec.max_speed_ratio, max(0.0, end - spec.started_at), spec.period)
 
 
-def _voters(accounts: list[Account], present: list[Account], orders: Orders) -> list[Account]:
+def _candidates(accounts: list[Account], present: list[Account], orders: Orders, step: int | None) -> list[Account]:
     """Those who train, or whom the run's own pause or stop has halted.
 
-    If all are gone, the last to leave vote: a run that ended unseen still gets its last step.
+    If all are gone, the last to leave vote: a run that ended unseen still gets its last step. Visitors who left
+    far behind its `step` do not.
     """
     started = [each for each in present if each.row.step is not None]
-    voters = [each for each in started if votes(each.row)]
+    voters = [each for each in started if _takes_part(each.row)]
     ended_at = orders.stop.issued_at if orders.stop else math.inf
     if started and orders.stop is None:
         return voters
     stepped = [each for each in accounts if each.row.step is not None]
     if not started:
         ended_at = min(ended_at, max((each.heard_at for each in stepped), default=0.0))
-    return voters + [each for each in stepped if each.row.state == "left" and ended_at <= each.overdue_at]
+    leavers = [each for each in stepped if each.row.state == "left" and ended_at <= each.overdue_at]
+    return voters + [each for each in leavers if not is_behind(each.row.step, step)]
 
 
 def _step(accounts: list[Account], voters: list[Account], now: float) -> tuple[int | None, set[str]]:
@@ -136,7 +160,12 @@ def _step(accounts: list[Account], voters: list[Account], now: float) -> tuple[i
     agreed = reached_by_majority(list(steps.values()))
     if any(steps.get(peer) == agreed for peer in absurd):
         agreed = reached_by_majority([each for peer, each in steps.items() if peer not in absurd])
-    return agreed, absurd | far_above(steps, _STEP_RATIO, floor=1)
+    return agreed, absurd
+
+
+def _model_step(voters: list[Account], previous: RunStatus) -> int | None:
+    steps = [each.row.step or 0 for each in voters if each.unusual and each.latest.report.averaging]
+    return reached_by_majority(steps) if steps else previous.model_step
 
 
 def _rates(training: list[Account], unbelieved: set[str], ratio: float) -> tuple[dict[str, float | None], set[str]]:
@@ -154,11 +183,12 @@ def _rates(training: list[Account], unbelieved: set[str], ratio: float) -> tuple
     return rates, outliers
 
 
-def _evaluation(voters: dict[str, Report]) -> dict[str, float | None]:
+def _evaluation(voters: dict[str, Report], ratio: float) -> dict[str, float | None]:
     """Perplexity follows from the mean loss: a mean of perplexities would be another number."""
     latest = {peer: report.evaluation for peer, report in voters.items() if report.evaluation}
     weights = {peer: each.samples or 1 for peer, each in latest.items()}
-    loss, _ = mean_loss({peer: each.loss for peer, each in latest.items()}, weights)
+    losses = {peer: each.loss for peer, each in latest.items()}
+    loss, _ = mean_loss(losses, weights, set(), inflated=far_above(weights, ratio))
     return {} if loss is None else {"eval_loss": loss, "eval_perplexity": perplexity_of(loss)}
 
 
@@ -166,9 +196,9 @@ def _user_metrics(voters: dict[str, Report]) -> dict[str, dict[str, float]]:
     """The median of each of the most widely reported names: nothing is known about their scale."""
     values = defaultdict(list)
     for report in voters.values():
-        for name, value in (report.user_metrics or {}).items():
+        for name, value in (report.all_metrics or {}).items():
             values[name].append(value)
-    names = sorted(values, key=lambda name: (-len(values[name]), name))[:_MAX_METRIC_NAMES]
+    names = sorted(values, key=lambda name: (-len(values[name]), name))[:MAX_USER_METRICS]
     return {"user_metrics": {name: median(values[name]) for name in sorted(names)}} if names else {}
 
 
@@ -177,7 +207,7 @@ def _amended(account: Account, flags: dict[str, set[str]], believed: bool, now: 
     row = account.row
     if account.state(now) == "lost":
         row = account.lost_row = account.lost_row or replace(
-            row, state="lost", pause_reason=None, samples_per_second=None
+            row, state="lost", pause_reason=None, samples_per_second=None, activity=None
         )
     if own := [flag for flag, flagged in flags.items() if account.id in flagged]:
         row = replace(row, flags=own + row.flags)

@@ -12,6 +12,8 @@ _LAUNCH = "0" * 16
 
 
 class Sighting(NamedTuple):
+    """What one read showed of a trainer that uses hivemind's own recipe."""
+
     peer_id: str
     metrics: LocalMetrics | None
     """None once it has said goodbye."""

@@ -1,5 +1,6 @@
 """One process's own time limit."""
 
+import math
 from collections import deque
 
 _MOST_FOR_SAVING = 600.0
@@ -11,8 +12,11 @@ def default_pre_terminate_time(time_limit: float) -> float:
 
 
 class TimeLimit:
-    def __init__(self, stop_time: float) -> None:
+    """Says whether another step fits before `stop_time`. The rest, until `end_time`, is for saving and leaving."""
+
+    def __init__(self, stop_time: float, end_time: float = math.inf) -> None:
         self.stop_time = stop_time
+        self.end_time = end_time
         self._steps: deque[float] = deque(maxlen=_REMEMBERED_STEPS)
 
     def note_step(self, seconds: float) -> None:

@@ -27,8 +27,8 @@ def give_an_order(world, rng):
     from swarmpulse import ConfigError
 
     host, order = rng.choice(world.coordinators), rng.choice(["pause", "resume", "resume", "resume", "checkpoint"])
-    with suppress(ConfigError), host.books() as books:  # its disk may be full
-        getattr(books, order)(f"{order} during faults")
+    with suppress(ConfigError), host.store() as store:  # its disk may be full
+        getattr(store.commands, order)(f"{order} during faults")
 
 
 def next_faults(world, rng):
@@ -72,7 +72,7 @@ def main(args, folder):
     for schedule in range(max(1, -(-faults // FAULTS_PER_SCHEDULE))):
         rng, count = random.Random(args.seed + schedule), min(FAULTS_PER_SCHEDULE, faults - survived)
         print(f"Schedule with seed {args.seed + schedule}", flush=True)
-        with World(folder / str(schedule), rng, args.loops, args.trainers, **link) as world:
+        with World(folder / str(schedule), rng, args.loops, args.trainers, args.method, **link) as world:
             try:
                 world.start()
                 run_schedule(world, rng, count)
@@ -95,6 +95,7 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--loops", type=int, default=3, help="peers that only count")
     parser.add_argument("--trainers", type=int, default=2, help="peers that train, average and save")
+    parser.add_argument("--method", choices=["sparse", "allreduce"], default="sparse", help="how they do that")
     parser.add_argument("--soak", type=float, metavar="MINUTES")
     parser.add_argument("--slow_link", action="store_true")
     arguments = parser.parse_args()

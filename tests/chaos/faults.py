@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import psutil
 
-from swarmpulse.swarm.hive import hivemind
-from swarmpulse.swarm.records import report_keys
+from swarmpulse.swarm.dht import hivemind
+from swarmpulse.swarm.protocol.records import report_keys
 
 
 def _each(processes, action):

@@ -7,6 +7,8 @@ import transformers
 from world import Broken
 
 from swarmpulse.peers.training.checkpoint import Checkpoints
+from swarmpulse.schemas.stored import CHECKPOINT_INFO_FILE, CheckpointInfo
+from swarmpulse.swarm.runtime.files import load_stored
 
 LONGEST_CALL = 1.0  # far above what a starved processor explains, and below any of the network's timeouts
 
@@ -21,6 +23,9 @@ def check_all(world):
     world.await_calm()
     world.wait(lambda: len({len(decisions(host)) for host in world.coordinators}) == 1, "the coordinators do not merge")
     everyone_obeys(world, "resume", {"training", "syncing"})
+    if world.method == "sparse" and any(peer.name.startswith("trainer") for peer in world.peers):
+        goal = world.owner.status().model_step + 2
+        world.wait(lambda: world.owner.status().model_step >= goal, "the run takes no more steps")
     everyone_obeys(world, "pause", {"paused"})
     world.wait(lambda: not wrong_totals(world), lambda: wrong_totals(world))
     seconds = everyone_obeys(world, "stop", {"stopping", "left"})
@@ -34,20 +39,22 @@ def check_all(world):
             require(witness["longest_call"] < LONGEST_CALL, f"{peer.name} waited for {witness['longest_call']:.1f} s")
             require(not witness["forged"] + witness["went_back"], f"{peer.name} obeyed a forged or superseded decision")
     everything_opens(world)
+    if world.method == "sparse":
+        one_model(world)
     nothing_is_left(world)
     return seconds
 
 
 def decisions(host):
-    with host.books() as books:
-        return books.database.decisions()
+    with host.store() as store:
+        return store.database.decisions()
 
 
 def everyone_obeys(world, order, states):
-    with world.owner.books() as books:
+    with world.owner.store() as store:
         began = time.monotonic()
-        getattr(books, order)(f"the last {order}")
-        number = books.database.orders().last_number
+        getattr(store.commands, order)(f"the last {order}")
+        number = store.database.orders().last_number
 
     def laggards():
         rows = [(host, peer) for host in world.coordinators for peer in host.status().peers]
@@ -71,12 +78,24 @@ def wrong_totals(world):
 def everything_opens(world):
     transformers.logging.disable_progress_bar()
     for host in world.coordinators:
-        with host.books() as books:
-            require(books.database.query("PRAGMA integrity_check") == [("ok",)], f"{host.name}'s database is damaged")
-            spec = books.database.orders().spec
+        with host.store() as store:
+            require(store.database.query("PRAGMA integrity_check") == [("ok",)], f"{host.name}'s database is damaged")
+            spec = store.database.orders().spec
     for peer in world.peers:
         if peer.name.startswith("trainer"):
             require(Checkpoints(peer.disk, spec).load(), f"{peer.name} has no checkpoint")
+
+
+def one_model(world):
+    """No coordinator's step has fallen, even when a split healed, and all end with the same weights."""
+    for host in world.coordinators:
+        require(not any(witness["step_fell"] for witness in host.witnesses), f"the step of {host.name} fell")
+    folders = [host.disk / "checkpoints/final" for host in world.coordinators]
+    folders += [folder for peer in world.peers for folder in peer.disk.glob("checkpoints/*/latest")]
+    infos = {folder: load_stored(folder / CHECKPOINT_INFO_FILE, CheckpointInfo) for folder in folders}
+    require(len({(info.step, info.fingerprint) for info in infos.values()}) == 1, f"the weights differ: {infos}")
+    steps = [witness["step"] for host in world.coordinators for witness in host.witnesses]
+    require(infos[folders[0]].step == max(steps), f"the run ended below a step that was published: {steps}")
 
 
 def nothing_is_left(world):
@@ -84,6 +103,11 @@ def nothing_is_left(world):
     for process in world.stranger.family():  # hivemind's own children would outlive it
         process.kill()
     world.wait(lambda: not world.machine.survivors(), lambda: f"left over: {world.machine.survivors()}")
-    for host in world.roles:
-        ports = subprocess.check_output(["ip", "netns", "exec", host.name, "ss", "-Hltun"], text=True)
-        require(not ports, f"{host.name} still listens: {ports}")
+    # A dying process loses the environment by which we know it before the kernel closes its ports.
+    world.wait(lambda: not open_ports(world), lambda: f"still listening: {open_ports(world)}")
+
+
+def open_ports(world):
+    command = ["ip", "netns", "exec"]
+    ports = {host.name: subprocess.check_output([*command, host.name, "ss", "-Hltun"]) for host in world.roles}
+    return {name: listed for name, listed in ports.items() if listed}

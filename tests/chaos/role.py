@@ -15,10 +15,11 @@ time.time = lambda: real_time() + witness["clock"]
 
 import swarmpulse  # noqa: E402
 from swarmpulse.peers.cli.main import main  # noqa: E402
-from swarmpulse.peers.guards.resting import working_time  # noqa: E402
+from swarmpulse.peers.loop.controller import LoopController  # noqa: E402
+from swarmpulse.peers.loop.resting import working_time  # noqa: E402
 
 Peer = swarmpulse.Peer
-report, poll, enter = Peer.report, Peer._poll, Peer.__enter__
+report, poll, enter = Peer.report, LoopController.poll, Peer.__enter__
 
 
 def timed(call, *args, **kwargs):
@@ -38,10 +39,10 @@ def witnessed_report(peer, **counts):
 def watch_orders(peer):
     last = 0
     while peer.reason is None:
-        orders = peer._delegate.orders
-        pause, resume = (getattr(orders.standing.get(kind), "issued_at", 0) for kind in ("pause", "resume"))
+        orders = peer._link.participant.orders
+        pause, resume = (getattr(orders.in_force.get(kind), "issued_at", 0) for kind in ("pause", "resume"))
         witness["went_back"] += max(pause, resume) < last or (orders.paused != (pause > resume) and not orders.stop)
-        witness["forged"] += any(each.reason == "forged" for each in orders.standing.values())
+        witness["forged"] += any(each.reason == "forged" for each in orders.in_force.values())
         last = max(pause, resume)
         time.sleep(0.02)
 
@@ -53,7 +54,7 @@ def witnessed_enter(peer):
 
 
 Peer.report, Peer.__enter__ = witnessed_report, witnessed_enter
-Peer._poll = lambda peer, **options: timed(poll, peer, **options)
+LoopController.poll = lambda controller, **options: timed(poll, controller, **options)
 
 if sys.argv[2] == "loop":
     with swarmpulse.join(**json.loads(sys.argv[3])) as joined:
@@ -62,6 +63,17 @@ if sys.argv[2] == "loop":
             time.sleep(0.05)
             joined.report(step=(step := step + 1), loss=3.0, samples=4)
     raise SystemExit(joined.exit_code)
+if sys.argv[2] == "coordinator":
+    from swarmpulse.peers.coordinator import sparse_rounds
+
+    post_facts = sparse_rounds.post_facts
+
+    def witnessed_post(node, facts, returned):
+        witness["step_fell"] += facts.head.step < witness["step"]
+        witness["step"] = facts.head.step
+        post_facts(node, facts, returned)
+
+    sparse_rounds.post_facts = witnessed_post
 if sys.argv[2] == "peer":
     from swarmpulse.peers.training import trainer
 

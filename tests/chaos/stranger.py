@@ -13,10 +13,10 @@ signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])  # before any thread 
 from support import make_decision
 from swarmpulse.schemas.calls import Offer
 from swarmpulse.schemas.decision import Decisions
-from swarmpulse.swarm.follower import order_keys
-from swarmpulse.swarm.hive import hivemind
-from swarmpulse.swarm.identity import Identity, public_key_of
-from swarmpulse.swarm.records import Kind, encode, report_keys, seal
+from swarmpulse.swarm.dht import hivemind
+from swarmpulse.swarm.network.subscriber import order_keys
+from swarmpulse.swarm.protocol.identity import Identity, public_key_of
+from swarmpulse.swarm.protocol.records import Kind, encode, report_keys, sign
 
 host, seed, owner, instance = sys.argv[1:]
 keys = order_keys(Offer(run_id="run", owner=owner), None) + report_keys("run")
@@ -26,9 +26,9 @@ rng, overheard = random.Random(0), {key: [] for key in keys}
 def forgery():
     forger, body = (
         Identity(),
-        encode(Decisions(standing=[make_decision(instance=instance, number=999, reason="forged")])),
+        encode(Decisions(in_force=[make_decision(instance=instance, number=999, reason="forged")])),
     )
-    raw = seal(forger, Kind.DECISION, "run", body, time.time() + 29.9 * 86400).raw
+    raw = sign(forger, Kind.DECISION, "run", body, time.time() + 29.9 * 86400).raw
     return forger.sign(raw[64:].replace(forger.public_key, public_key_of(owner)))
 
 

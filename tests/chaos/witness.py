@@ -3,7 +3,7 @@
 import mmap
 import time
 
-FIELDS = ("clock", "freezes", "joined", "samples", "longest_call", "went_back", "forged")
+FIELDS = ("clock", "freezes", "joined", "samples", "longest_call", "went_back", "forged", "step", "step_fell")
 _TICKS_PER_SECOND, _TICKS = 10, 600
 
 

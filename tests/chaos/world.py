@@ -14,8 +14,8 @@ from wire import Wire, address_of
 from witness import Witness
 
 from support import Machine, wait_until
-from swarmpulse.peers.coordinator.books import Books
-from swarmpulse.swarm.identity import Identity
+from swarmpulse.peers.coordinator.store.run_store import RunStore
+from swarmpulse.swarm.protocol.identity import Identity
 
 HERE = Path(__file__).parent
 REPORT_PERIOD = 2.0
@@ -25,6 +25,7 @@ _TASK = """
 [task]
 sequence_length = 8
 target_batch_size = 64
+sync.method = "%s"
 timing = { matchmaking_time = 1, averaging_timeout = 5 }
 """
 
@@ -50,6 +51,7 @@ class Host:
     def start(self):
         path = self._world.folder / f"{self.name}-{len(self.witnesses)}.witness"
         self.witnesses.append(Witness(path))
+        self.witnesses[-1]["step"] = max(witness["step"] for witness in self.witnesses)
         script = [HERE / "stranger.py"] if self.name == "stranger" else [HERE / "role.py", path]
         self.process = self._world.machine.start(
             "ip", "netns", "exec", self.name, sys.executable, *script, *self.command
@@ -94,17 +96,18 @@ class Host:
     def samples(self):
         return sum(witness["samples"] for witness in self.witnesses)
 
-    def books(self):
-        return closing(Books(self.disk, None))
+    def store(self):
+        return closing(RunStore(self.disk, None))
 
     def status(self):
-        with self.books() as books:
-            return books.status()
+        with self.store() as store:
+            return store.status()
 
 
 class World(ExitStack):
-    def __init__(self, folder, rng, loops=3, trainers=2, **link):
+    def __init__(self, folder, rng, loops=3, trainers=2, method="sparse", **link):
         super().__init__()
+        self.method = method
         self.folder, self.rng, temporary = folder, rng, folder / "tmp"
         temporary.mkdir(parents=True)
         peers = [f"loop{n}" for n in range(loops)] + [f"trainer{n}" for n in range(trainers)]
@@ -119,13 +122,16 @@ class World(ExitStack):
         self.roles = [self.seed, *self.coordinators, *self.peers]
 
     def start(self):
-        (self.folder / "run.toml").write_text(f"report_period = {REPORT_PERIOD}\nrefresh_period = 1\n{_TASK}")
+        (self.folder / "run.toml").write_text(
+            f"report_period = {REPORT_PERIOD}\nrefresh_period = 1\n{_TASK % self.method}"
+        )
         through_seed = ["--initial_peers", self.seed.address]
         self.seed.command = ["bootstrap"]
         self.owner.command = ["coordinator", "--run_id", "run", "--config", "run.toml", *through_seed]
         self.standby.command = ["coordinator", "--standby", "--dashboard", "off", *through_seed]
         for peer in self.peers:
             peer.command = ["peer", "--device", "cpu", "--train_on_battery", "--duty_cycle", 0.05, *through_seed]
+            peer.command += ["--start_over"] * (self.method == "allreduce")  # faults can take all who have the weights
         for host in self.roles:
             host.command += ["--state_dir", host.disk, "--host_maddrs", host.listening]
             if host.name.startswith("loop"):
@@ -133,9 +139,9 @@ class World(ExitStack):
                 options |= {"client_mode": host.name == "loop1", "host_maddrs": host.listening}
                 host.command = ["loop", json.dumps(options)]
         self._start(self.seed, self.owner)
-        with self.owner.books() as books:
-            books.add_standby(self.standby.id)
-            self.stranger.command = [self.stranger.ip, self.seed.address, self.owner.id, books._spec().instance]
+        with self.owner.store() as store:
+            store.commands.add_standby(self.standby.id)
+            self.stranger.command = [self.stranger.ip, self.seed.address, self.owner.id, store.database.spec().instance]
         self._start(self.standby, self.stranger, *self.peers)
         self.await_calm()
 

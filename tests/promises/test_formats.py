@@ -1,8 +1,6 @@
 """What version 1 of each format wrote must open for ever. Never write the files in v1/ again: add a folder."""
 
-import gzip
 import json
-import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -10,17 +8,19 @@ from pathlib import Path
 import msgpack
 import pytest
 
+from support.formats import unpack
 from swarmpulse import ConfigError, TrainState
-from swarmpulse.peers.coordinator.books import Books
-from swarmpulse.peers.coordinator.journal import Journal
+from swarmpulse.peers.coordinator.store.history_store import HistoryStore
+from swarmpulse.peers.coordinator.store.run_store import RunStore
 from swarmpulse.peers.training.checkpoint import Checkpoints
 from swarmpulse.schemas import calls, ledger
 from swarmpulse.schemas.decision import Decisions
 from swarmpulse.schemas.report import Report
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import Standing, Summary
-from swarmpulse.swarm.folder import StateFolder
-from swarmpulse.swarm.records import Kind, unseal
+from swarmpulse.swarm.protocol.credentials import Credentials
+from swarmpulse.swarm.protocol.records import Kind, verify
+from swarmpulse.swarm.runtime.state_folder import StateFolder
 
 V1 = Path(__file__).parent / "v1"
 FACTS = json.loads((V1 / "facts.json").read_text())
@@ -29,9 +29,7 @@ MODELS = dict(zip(Kind, [Report, RunSpec, Decisions, Summary, Standing], strict=
 
 @pytest.fixture
 def folder(tmp_path):
-    folder = shutil.copytree(V1, tmp_path / "run", symlinks=True)
-    (folder / "run.db").write_bytes(gzip.decompress((V1 / "run.db.gz").read_bytes()))
-    return folder
+    return unpack(V1, tmp_path / "run")
 
 
 def holds(new, old):
@@ -42,24 +40,24 @@ def holds(new, old):
 
 
 def test_a_state_folder_opens_whole(folder):
-    with closing(Books(folder, None)) as books:
-        assert books.folder.identity().id == FACTS["owner"]
-        assert holds(books.folder.memory.model_dump(), json.loads((folder / "node.json").read_text()))
-        assert holds(books.status().model_dump(mode="json"), FACTS["status"])
-        assert [list(each) for each in Journal(books.database).points()] == FACTS["history"]
-        assert [each.text for each in Journal(books.database).events()] == FACTS["events"]
-        assert [each.name for each in books.database.invitations()] == ["ada"]
+    with closing(RunStore(folder, None)) as store:
+        assert Credentials(store.folder).identity().id == FACTS["owner"]
+        assert holds(store.folder.memory.model_dump(), json.loads((folder / "node.json").read_text()))
+        assert holds(store.status().model_dump(mode="json"), FACTS["status"])
+        assert [list(each) for each in HistoryStore(store.database).points()] == FACTS["history"]
+        assert [each.text for each in HistoryStore(store.database).events()] == FACTS["events"]
+        assert [each.name for each in store.database.invitations()] == ["ada"]
 
 
 def test_an_invitation_still_admits(folder):
-    invitation = StateFolder(folder).invitation(None, [])
-    assert (invitation.door.owner, invitation.grant.name) == (FACTS["owner"], "ada")
-    assert invitation.door.refusal(invitation.pass_for("holder"), "holder", FACTS["time"], writing=True) is None
+    invitation = Credentials(StateFolder(folder)).invitation(None, [])
+    assert (invitation.policy.owner, invitation.grant.name) == (FACTS["owner"], "ada")
+    assert invitation.policy.refusal(invitation.pass_for("holder"), "holder", FACTS["time"], writing=True) is None
 
 
 def test_a_checkpoint_and_a_train_state_open(folder):
-    with closing(Books(folder, None)) as books:
-        model, state = Checkpoints(folder, books.database.orders().spec).load()
+    with closing(RunStore(folder, None)) as store:
+        model, state = Checkpoints(folder, store.database.orders().spec).load()
     assert (model.config.n_embd, state["state"]["local_epoch"]) == (4, 3)
     restored = TrainState()
     restored.load_state_dict(FACTS["train_state"])
@@ -69,7 +67,7 @@ def test_a_checkpoint_and_a_train_state_open(folder):
 @pytest.mark.parametrize("kind", Kind)
 def test_a_record_verifies_under_its_key(kind):
     raw = (V1 / f"{kind.name.lower()}.record").read_bytes()
-    message = unseal(raw, bytes.fromhex(FACTS["keys"][kind.name]), FACTS["time"]).parse(MODELS[kind])
+    message = verify(raw, bytes.fromhex(FACTS["keys"][kind.name]), FACTS["time"]).parse(MODELS[kind])
     assert holds(message.model_dump(mode="json"), json.loads(raw[raw.index(b"run{") + 3 :]))
 
 
@@ -112,7 +110,7 @@ def test_a_damaged_or_newer_file_is_named_and_never_overwritten(folder, name, ha
     harm(path)
     before = path.read_bytes()
     advice = "Upgrade swarmpulse" if harm is from_the_future else "damaged"
-    with pytest.raises(ConfigError, match=advice) as error, closing(Books(folder, None)) as books:
-        books.status(), books.folder.identity(), books.folder.invitation(None, [])
-        Checkpoints(folder, books.database.orders().spec).load()
+    with pytest.raises(ConfigError, match=advice) as error, closing(RunStore(folder, None)) as store:
+        store.status(), Credentials(store.folder).identity(), Credentials(store.folder).invitation(None, [])
+        Checkpoints(folder, store.database.orders().spec).load()
     assert str(path.parent if "*" in name else path) in str(error.value) and path.read_bytes() == before

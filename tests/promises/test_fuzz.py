@@ -14,12 +14,12 @@ from swarmpulse.schemas.decision import Decisions
 from swarmpulse.schemas.report import Averaging, Evaluation, Report, Sketch
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.stored import Memory
-from swarmpulse.swarm.admission import Invitation
 from swarmpulse.swarm.core.ledger import Ledger
 from swarmpulse.swarm.core.progress import fold, with_orders
-from swarmpulse.swarm.files import load_stored
-from swarmpulse.swarm.identity import Identity
-from swarmpulse.swarm.records import Kind, Rejected, claimed_place, encode, seal, unseal
+from swarmpulse.swarm.protocol.admission import Invitation
+from swarmpulse.swarm.protocol.identity import Identity
+from swarmpulse.swarm.protocol.records import Kind, Rejected, claimed_place, encode, sign, verify
+from swarmpulse.swarm.runtime.files import load_stored
 
 SIGNER = Identity()
 ADDRESS = f"/ip4/127.0.0.1/tcp/31337/p2p/{peer_id(1)}"
@@ -96,11 +96,11 @@ def test_a_huge_setting_is_refused_without_much_memory(name):
 
 
 def test_no_altered_record_or_invitation_passes():
-    record = seal(SIGNER, Kind.REPORT, "run", encode(make_report()), 100.0)
+    record = sign(SIGNER, Kind.REPORT, "run", encode(make_report()), 100.0)
     for raw in set(mutations([record.raw], 3000)) - {record.raw}:
         claimed_place(raw)
         with pytest.raises(Rejected):
-            unseal(raw, record.key, 0)
+            verify(raw, record.key, 0)
     for data in mutations([INVITATION.encode()], 500):
         with suppress(ValueError):
             assert Invitation.parse(data.decode(errors="replace")).reveal() == INVITATION
@@ -113,7 +113,7 @@ def test_whatever_a_peer_signs_the_figures_can_be_worked_out_and_written():
     ledger, orders, taken = Ledger(), make_orders(max_steps=100, max_samples=100), 0
     for number, data in enumerate(mutations([body], 6000)):
         with suppress(Rejected):
-            report = seal(SIGNER, Kind.REPORT, "run", data, 100.0).parse(Report)
+            report = sign(SIGNER, Kind.REPORT, "run", data, 100.0).parse(Report)
             ledger.record(peer_id(number % 4), report.model_copy(update={"sequence": number}), 0.0, watching=True)
             status = with_orders(fold(ledger, make_status(), orders, 0.0), orders, 0.0)
             assert type(status).model_validate_json(encode(status)) == status
@@ -121,12 +121,12 @@ def test_whatever_a_peer_signs_the_figures_can_be_worked_out_and_written():
     assert taken > 300
 
 
-@pytest.mark.parametrize("message", [make_spec(time_limit=5.0, crowd=512), Decisions(standing=[make_decision()])])
+@pytest.mark.parametrize("message", [make_spec(time_limit=5.0, crowd=512), Decisions(in_force=[make_decision()])])
 def test_control_records(message):
     outcomes = set()
     for data in mutations([encode(message)], 2000):
         try:
-            outcomes.add(type(seal(SIGNER, Kind.SPEC, "run", data, 100.0).parse(type(message))))
+            outcomes.add(type(sign(SIGNER, Kind.SPEC, "run", data, 100.0).parse(type(message))))
         except Rejected as rejection:
             outcomes.add(rejection.reason)
     assert {type(message), "invalid"} <= outcomes <= {RunSpec, Decisions, "invalid", "non_finite"}

@@ -10,7 +10,7 @@ from pathlib import Path
 import swarmpulse
 from swarmpulse.peers.cli.main import _COMMANDS, build_parser
 from swarmpulse.peers.dashboard.app import _app
-from swarmpulse.peers.dashboard.feed import EventQuery, Feed, HistoryQuery, PeerQuery
+from swarmpulse.peers.dashboard.queries import EventQuery, HistoryQuery, OnePeerQuery, PeerQuery
 from swarmpulse.schemas.history import Point
 from swarmpulse.swarm.core.meter import Meter
 from swarmpulse.swarm.core.orders import EXIT_CODES
@@ -47,8 +47,13 @@ def current_api():
     for command in _COMMANDS:
         parser = build_parser(command)._subparsers._group_actions[0].choices[command]
         yield from (f"swarmpulse {command} {flag}" for flag in parser._option_string_actions if flag != "-h")
-    yield from (f"GET {route.path or '/'}" for route in _app(object.__new__(Feed)).routes)
-    for route, query in ("status", PeerQuery), ("history", HistoryQuery), ("events", EventQuery):
+    yield from (f"GET {route.path or '/'}" for route in _app([], None).routes)
+    for route, query in (
+        ("status", PeerQuery),
+        ("history", HistoryQuery),
+        ("events", EventQuery),
+        ("peer", OnePeerQuery),
+    ):
         yield from (f"GET /api/{route}?{name}" for name in query.model_fields)
     yield from (f"history column {name}" for name in Point._fields)
     yield from (f"exit {code} when {ending}" for ending, code in EXIT_CODES.items())

@@ -1,8 +1,13 @@
 // The leaderboard, the timeline and the rejected records.
-import { UNKNOWN, byId, duration, element, fill, moment, percent, rate, whole, write } from "./text.js";
+import { addressOf } from "./address.js";
+import { byId, element, fill, pill, showPager, write } from "./dom.js";
+import { UNKNOWN, credit, duration, general, instant, nameOf, percent, rate, share, whole } from "./text.js";
 
+export const PEERS_ON_A_PAGE = 15;
+export const EVENTS_ON_A_PAGE = 12;
+const METRICS_IN_A_ROW = 4;
 const STATE_TONES = { training: "good", syncing: "key", paused: "warn", lost: "bad" };
-const EVENT_TONES = { decision: "key", revision: "key", joined: "good", lost: "bad", flagged: "warn", stalled: "bad" };
+const EVENT_TONES = { decision: "key", revision: "key", joined: "good", lost: "bad", failed: "bad", flagged: "warn", stalled: "bad", alert: "warn" };
 const REASONS = {
   unsigned: "not in our format",
   bad_signature: "altered, or signed by another key",
@@ -16,62 +21,78 @@ const REASONS = {
   non_finite: "holds NaN or infinity",
   invalid: "a wrong type or range",
   unknown_version: "from a newer swarmpulse",
+  update_failed_checks: "from a peer that is left out of steps",
+  update_outsized: "far larger than the others'",
+  update_zeros: "all zero",
+  update_copied: "repeats an earlier one",
+  update_undealt: "not on data that was dealt to its peer",
+  update_newcomer: "its peer was new, and had its half of the step",
 };
 
-const pill = (text, tone = "") => element("span", `pill ${tone}`, text);
-
-export function showPeers(status, query) {
-  const { peers, peers_matching: matching } = status;
-  const rows = peers.map((peer) => ({
-    ...peer,
-    share: status.samples_total ? peer.samples_total / status.samples_total : 0,
-    heard: peer.last_report_at == null ? UNKNOWN : `${duration(status.now - peer.last_report_at)} ago`,
-  }));
-  const largest = Math.max(...rows.map((row) => row.share)) || 1;
-  fill(byId("peers").tBodies[0], rows, (row) => peerRow(row, largest));
-  byId("peers").hidden = !peers.length;
-  byId("no-peers").hidden = peers.length > 0;
-  write("no-peers", status.peers_total ? "No peer matches." : "Nobody has reported yet. Contributors stay listed here after they leave.");
-  byId("pager").hidden = matching <= query.limit;
-  write("page", `${whole(query.offset + 1)} to ${whole(query.offset + peers.length)} of ${whole(matching)}`);
-  byId("previous").ariaDisabled = query.offset === 0;
-  byId("next").ariaDisabled = query.offset + query.limit >= matching;
+export function linkTo(peer, view) {
+  const link = element("a", "inner", element("bdi", "", nameOf(peer)));
+  link.href = addressOf({ ...view, peer: peer.id, older: 0 });
+  return link;
 }
 
-function peerRow(peer, largest) {
-  const name = element("td", "name", element("bdi", "", peer.name || `…${peer.id.slice(-8)}`));
-  name.title = [peer.name, peer.id, peer.invited_as && `invited as ${peer.invited_as}`].filter(Boolean).join("\n");
-  const bar = Object.assign(element("progress", ""), { max: largest, value: peer.share, ariaHidden: true });
-  const state = pill(peer.state, STATE_TONES[peer.state]);
-  state.title = peer.pause_reason ?? peer.ending ?? "";
+// Stale figures cannot say what a peer is doing now.
+export function statePill(peer, stale) {
+  if (peer.banned) return pill("banned", "bad");
+  return stale && peer.state !== "left" ? pill(`was ${peer.state}`) : pill(peer.state, STATE_TONES[peer.state]);
+}
+
+export function showPeers(status, view) {
+  const { peers } = status;
+  const largest = Math.max(1, ...peers.map((peer) => peer.credit));
+  fill(byId("peers").tBodies[0], peers, (peer) => peerRow(peer, largest, status, view), (peer) => peer.id);
+  byId("peers").hidden = !peers.length;
+  byId("peers").classList.toggle("plain", !peers.some((peer) => peer.user_metrics));
+  byId("no-peers").hidden = peers.length > 0;
+  const nobody = status.banned ? "Only banned peers have taken part. Banned lists them." : "Nobody has reported. Contributors stay listed here after they leave.";
+  write("no-peers", view.q || view.only !== "all" ? "No peer matches." : nobody);
+  showPager("pager", view.page * PEERS_ON_A_PAGE, peers.length, status.peers_matching);
+}
+
+function peerRow(peer, largest, status, view) {
+  const link = linkTo(peer, view);
+  link.classList.add("name");
+  const bar = Object.assign(element("progress", ""), { max: largest, value: peer.credit, ariaHidden: true });
+  const flags = peer.flags.map((flag) => pill(flag.replaceAll("_", " "), "warn"));
+  const reason = peer.pause_reason ?? peer.failure;
+  const metrics = Object.entries(peer.user_metrics ?? {}).map(([name, value]) => `${name}\u00a0${general(value)}`);
+  const more = metrics.length > METRICS_IN_A_ROW ? [`and ${metrics.length - METRICS_IN_A_ROW} more`] : [];
+  const isWorking = peer.state === "training" && !peer.banned && !status.stale;
+  const busy = isWorking && peer.computing_share != null && element("span", "quiet below", `computes ${percent(peer.computing_share)}`);
   return element(
     "tr",
     "",
     element("td", "rank number quiet", whole(peer.rank)),
-    name,
-    element("td", "number", whole(peer.samples_total)),
-    element("td", "share quiet", bar, percent(peer.share)),
-    element("td", "condition", state, ...peer.flags.map((flag) => pill(flag.replaceAll("_", " "), "warn"))),
+    element("td", "who", link, peer.machines > 1 && element("span", "quiet below", `${whole(peer.machines)} machines`)),
+    element("td", "samples number", peer.banned ? UNKNOWN : whole(peer.credit)),
+    element("td", "share quiet", bar, peer.banned ? UNKNOWN : share(peer.credit / credit(status) || 0)),
+    element("td", "condition", statePill(peer, status.stale), ...flags, reason && element("bdi", "quiet below", reason)),
     element("td", "device quiet", element("bdi", "", peer.device ?? UNKNOWN)),
-    element("td", "rate number", rate(peer.samples_per_second)),
-    element("td", "heard number quiet", peer.heard),
+    element("td", "metrics quiet", [...metrics.slice(0, METRICS_IN_A_ROW), ...more].join(" · ")),
+    element("td", "rate number", isWorking ? rate(peer.samples_per_second) : UNKNOWN, busy),
+    element("td", "heard number quiet", peer.last_report_at == null ? UNKNOWN : `${duration(status.now - peer.last_report_at)} ago`),
   );
 }
 
-export function showEvents(events) {
-  fill(byId("events"), events, (event) => {
-    const text = element("span", "text", event.text);
-    text.title = event.signer ? `signed by ${event.signer}` : "";
-    return element("li", "", element("time", "quiet", moment(event.time)), pill(event.kind, EVENT_TONES[event.kind]), text);
+export function showEvents({ events, matching }, view) {
+  fill(byId("events"), events.length ? events : [null], (event) => {
+    if (!event) return element("li", "quiet", "No event matches.");
+    const text = element("span", "text", event.text, event.signer && element("span", "quiet", `signed by …${event.signer.slice(-8)}`));
+    return element("li", "", element("time", "quiet", instant(event.time)), pill(event.kind, EVENT_TONES[event.kind]), text);
   });
+  showPager("events-pager", view.older * EVENTS_ON_A_PAGE, events.length, matching);
 }
 
 export function showRejected(rejected) {
   const counts = Object.entries(rejected).sort((one, other) => other[1] - one[1]);
   fill(byId("rejected"), counts.length ? counts : [null], (entry) => {
-    if (!entry) return element("li", "quiet", "None. Every record was genuine and well formed.");
+    if (!entry) return element("li", "quiet", "None has been rejected.");
     const [reason, count] = entry;
     const text = element("span", "text", reason.replaceAll("_", " "), element("span", "quiet", REASONS[reason] ?? ""));
     return element("li", "", text, element("strong", "", whole(count)));
-  });
+  }, (entry) => entry?.[0]);
 }

@@ -1,113 +1,145 @@
-// Asks the server every few seconds, and wires the controls.
-import { showCharts } from "./charts.js";
-import { showEvents, showPeers, showRejected } from "./lists.js";
-import { copyJoinLine, showNotices, showOverview } from "./overview.js";
-import { byId, write } from "./text.js";
+// Keeps the page in step with its address and with the server.
+import { addressOf, readAddress } from "./address.js";
+import { previewRange, showCharts, shownRange } from "./charts.js";
+import { showControls, showRuns, wireControls } from "./controls.js";
+import { byId } from "./dom.js";
+import { scaled } from "./gestures.js";
+import { EVENTS_ON_A_PAGE, PEERS_ON_A_PAGE, showEvents, showPeers, showRejected } from "./lists.js";
+import { copyJoinLine, hasEnded, showNotices, showOverview } from "./overview.js";
+import { showPeer } from "./peer.js";
+import { ask, poll, watchForClosing } from "./server.js";
+import { followTheme } from "./theme.js";
 
 const STATUS_PERIOD = 2000;
 const HISTORY_PERIOD = 4000;
-const TIMEOUT = 10000;
+const NARROWEST = { time: 5, step: 2 };
 
-const query = { offset: 0, limit: 15, q: "", only: "all" };
-const view = { axis: "time", last: "" };
-let status, history;
+let view = readAddress();
+let offline = false;
+let runs, figures, curves; // the last answers. Each has the view that it is for
 
-async function ask(route, parameters) {
-  const response = await fetch(`api/${route}?${new URLSearchParams(parameters)}`, { signal: AbortSignal.timeout(TIMEOUT) });
-  if (!response.ok) throw new Error(`${route}: ${response.status}`);
-  return response.json();
+async function askFigures() {
+  runs ??= await askRuns();
+  const asked = view;
+  const { run, q, only, page, peer, kind, find, older } = asked;
+  const [status, own, events] = await Promise.all([
+    ask("status", { run, q, only, shared: true, offset: page * PEERS_ON_A_PAGE, limit: peer ? 0 : PEERS_ON_A_PAGE }),
+    peer ? ask("peer", { run, id: peer }, { mayLack: true }) : null,
+    ask("events", { run, peer, kind, q: find, offset: older * EVENTS_ON_A_PAGE, limit: EVENTS_ON_A_PAGE }, { mayLack: true }),
+  ]);
+  return { view: asked, status, peer: own, events: events ?? { events: [], matching: 0 }, at: Date.now() };
 }
 
-// Returns a function that refreshes now. An answer that a later question has overtaken is dropped.
-function poll(period, question, onAnswer, onFailure = () => {}) {
-  let timer, latest = 0;
-  async function refresh() {
-    clearTimeout(timer);
-    const number = ++latest;
-    const answer = await question().catch(() => null);
-    if (number !== latest) return;
-    if (!document.hidden) timer = setTimeout(refresh, period);
-    if (answer) onAnswer(answer);
-    else onFailure();
-  }
-  document.addEventListener("visibilitychange", refresh);
-  refresh();
-  return refresh;
+async function askRuns() {
+  const answer = await ask("runs");
+  if (runs) return runs;
+  if (view.run >= answer.runs.length) view = { ...view, run: 0 };
+  if (answer.closes) watchForClosing(refresh);
+  showRuns(answer.runs);
+  setTimeout(refreshCurves);
+  return answer.runs;
 }
 
-const refreshStatus = poll(
+// Runs that are overlaid did not start together, so their time counts from each one's start.
+async function askCurves() {
+  const asked = view;
+  const { run: chosen, peer, axis, last, from, to } = asked;
+  const numbers = peer ? [chosen] : [...runs.keys()];
+  const histories = await Promise.all(
+    numbers.map(async (run) => {
+      const origin = runs.length > 1 ? runs[run].started_at : 0;
+      const zoom = axis === "time" ? { start: from + origin, end: to + origin } : { first_step: from, last_step: to };
+      return { ...(await ask("history", { run, peer, ...(from == null ? { last } : zoom) })), origin, name: runs[run].name };
+    }),
+  );
+  return { view: asked, histories, chosen: histories[numbers.indexOf(chosen)] };
+}
+
+function showFigures() {
+  showControls(view, offline);
+  if (!figures) return showNotices(null, offline);
+  const now = figures.status.now + (Date.now() - figures.at) / 1000;
+  const status = { ...figures.status, now, stale: figures.status.stale || (offline && !hasEnded(figures.status)) };
+  showOverview(status);
+  showNotices(status, offline);
+  if (figures.view.peer) showPeer(figures.peer, status, figures.view);
+  else showPeers(status, figures.view);
+  showEvents(figures.events, figures.view);
+  showRejected(status.rejected);
+}
+
+const showCurves = () => curves && showCharts(curves.histories, curves.chosen, curves.view, zoom);
+
+const refreshFigures = poll(
   STATUS_PERIOD,
-  () => ask("status", query),
+  askFigures,
   (answer) => {
-    status = answer;
-    if (query.offset && !status.peers.length) return changeQuery({ offset: 0 });
-    showOverview(status);
-    showNotices(status, false);
-    showPeers(status, query);
-    showRejected(status.rejected);
+    if (view.page && !view.peer && !answer.status.peers.length) return change({ page: 0 });
+    if (view.older && !answer.events.events.length) return change({ older: 0 });
+    figures = answer;
+    offline = false;
+    showFigures();
   },
-  () => showNotices(status, true),
-);
-
-const refreshHistory = poll(
-  HISTORY_PERIOD,
-  () => Promise.all([ask("history", view.last ? { last: view.last } : {}), ask("events", {})]),
-  ([answer, { events }]) => {
-    history = answer;
-    showCharts(history, view.axis);
-    showEvents(events);
+  () => {
+    offline = true;
+    view = figures?.view ?? view; // so that no filter seems applied that is not
+    history.replaceState(null, "", addressOf(view));
+    showFigures();
+    showCurves();
   },
 );
 
-function changeQuery(changes) {
-  Object.assign(query, changes);
-  refreshStatus();
+const refreshCurves = poll(HISTORY_PERIOD, askCurves, (answer) => {
+  curves = answer;
+  showCurves();
+});
+
+function refresh() {
+  refreshFigures();
+  refreshCurves();
 }
 
-function onChoice(id, act) {
-  for (const button of byId(id).children) {
-    button.addEventListener("click", () => {
-      for (const other of byId(id).children) other.ariaPressed = other === button;
-      act(button.value);
-    });
-  }
+function change(changes) {
+  if (offline) return;
+  const wanted = typeof changes === "function" ? changes(view) : changes;
+  view = { ...view, ...wanted };
+  history.replaceState(null, "", addressOf(view));
+  showControls(view, offline);
+  refreshFigures();
+  if (["run", "axis", "last", "from"].some((part) => part in wanted)) refreshCurves();
 }
 
-function setTheme(theme) {
-  document.documentElement.dataset.theme = theme;
-  write("theme", theme === "dark" ? "Light" : "Dark");
-  if (history) showCharts(history, view.axis);
+function zoom(range) {
+  if (offline) return showCurves();
+  const span = range && Math.max(range[1] - range[0], NARROWEST[view.axis]);
+  const longest = Math.max(...curves.histories.map((each) => (view.axis === "time" ? each.last_time - each.first_time : figures.status.step)));
+  if (!range || (span > shownRange()[1] - shownRange()[0] && span >= longest)) return change({ from: null, to: null, last: "" });
+  const from = Math.floor((range[0] + range[1] - span) / 2);
+  previewRange([from, Math.ceil(from + span)]);
+  change({ from, to: Math.ceil(from + span) });
 }
 
-// A browser that blocks storage throws, and then the choice lasts for this visit only.
-function remembered(theme) {
-  try {
-    if (theme) localStorage.setItem("swarmpulse-theme", theme);
-    return localStorage.getItem("swarmpulse-theme");
-  } catch {
-    return theme;
-  }
+function followAddress() {
+  view = readAddress();
+  refresh();
 }
 
-const prefersDark = matchMedia("(prefers-color-scheme: dark)");
-const followTheme = () => setTheme(remembered() ?? (prefersDark.matches ? "dark" : "light"));
-prefersDark.addEventListener("change", followTheme);
-followTheme();
-
-byId("theme").addEventListener("click", () => setTheme(remembered(document.documentElement.dataset.theme === "dark" ? "light" : "dark")));
+// A link within the page needs no new load. With a key held, the browser opens it its own way.
+document.addEventListener("click", (event) => {
+  const link = event.target.closest("a.inner");
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  if (offline) return;
+  history.pushState(null, "", link.href);
+  followAddress();
+  scrollTo(0, 0);
+  byId("run-id").focus();
+});
+addEventListener("popstate", followAddress);
 byId("copy").addEventListener("click", copyJoinLine);
-byId("search").addEventListener("input", (event) => changeQuery({ q: event.target.value, offset: 0 }));
-onChoice("only", (only) => changeQuery({ only, offset: 0 }));
-for (const [id, pages] of [["previous", -1], ["next", 1]]) {
-  byId(id).addEventListener("click", () => {
-    if (byId(id).ariaDisabled !== "true") changeQuery({ offset: Math.max(0, query.offset + pages * query.limit) });
-  });
-}
-onChoice("axis", (axis) => {
-  view.axis = axis;
-  if (history) showCharts(history, axis);
-});
-onChoice("range", (last) => {
-  view.last = last;
-  refreshHistory();
-});
+byId("zoom-in").addEventListener("click", () => curves && zoom(scaled(shownRange(), 0.4)));
+byId("zoom-out").addEventListener("click", () => curves && zoom(scaled(shownRange(), 2.5)));
+wireControls(change);
+followTheme(showCurves);
+showControls(view, offline);
+refreshFigures();

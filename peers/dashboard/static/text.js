@@ -1,28 +1,6 @@
-// Figures as people read them, and the only way in which text gets into the page: never as HTML.
+// Figures as people read them.
 
 export const UNKNOWN = "–";
-
-export const byId = (id) => document.getElementById(id);
-
-export function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  made.className = className;
-  made.append(...children);
-  return made;
-}
-
-// Unchanged text is left alone, so that a selection lasts and a screen reader does not repeat it.
-export function write(id, text) {
-  if (byId(id).textContent !== text) byId(id).textContent = text;
-}
-
-const shown = new WeakMap();
-
-export function fill(parent, items, build) {
-  const key = JSON.stringify(items);
-  if (shown.get(parent) !== key) parent.replaceChildren(...items.map(build));
-  shown.set(parent, key);
-}
 
 const format = (options) => {
   const formatter = new Intl.NumberFormat("en", options);
@@ -33,6 +11,18 @@ export const whole = format({ maximumFractionDigits: 0 });
 export const short = format({ notation: "compact", maximumSignificantDigits: 3 });
 export const precise = format({ minimumSignificantDigits: 4, maximumSignificantDigits: 4 });
 export const percent = format({ style: "percent", maximumFractionDigits: 1, roundingMode: "floor" });
+// However small a share is, it keeps two digits.
+const slight = format({ style: "percent", maximumSignificantDigits: 2 });
+export const share = (value) => (value < 0.1 ? slight(value) : percent(value));
+export const bytes = (value) => {
+  const power = Math.min(4, Math.floor(Math.log10(value || 1) / 3));
+  return value == null ? UNKNOWN : `${rate(value / 1000 ** power)}\u00a0${["B", "kB", "MB", "GB", "TB"][power]}`;
+};
+// A figure of which nothing is known, such as a custom metric.
+export const general = (value) => {
+  if (value == null) return UNKNOWN;
+  return value && Math.abs(value) < 1e-3 ? value.toExponential(2) : Math.abs(value) >= 1000 ? whole(value) : String(Number(value.toPrecision(4)));
+};
 export const rate = (value) => (value >= 100 && value < 1e7 ? whole(value) : short(value));
 export const plural = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 
@@ -43,6 +33,13 @@ export function duration(seconds) {
   return parts.slice(first, first + 2).map(([amount, unit]) => Math.floor(amount) + unit).join(" ");
 }
 
-const dates = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", hourCycle: "h23" });
+const MINUTE = { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
+const toTheMinute = new Intl.DateTimeFormat(undefined, MINUTE);
+const toTheSecond = new Intl.DateTimeFormat(undefined, { ...MINUTE, second: "2-digit" });
 
-export const moment = (time) => dates.format(time * 1000);
+export const moment = (time) => toTheMinute.format(time * 1000);
+export const instant = (time) => toTheSecond.format(time * 1000);
+export const nameOf = (peer) => peer.name || `…${peer.id.slice(-8)}`;
+
+// Of a run or a peer: in a sparse run, only what went into its steps.
+export const credit = (figures) => figures.samples_accepted ?? figures.samples_total;

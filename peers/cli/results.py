@@ -1,0 +1,79 @@
+"""The commands that come after a run. Each takes the flags that were given, and returns the exit code."""
+
+import json
+import shutil
+from typing import Any, Literal
+
+from loguru import logger
+from pydantic import Field
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from swarmpulse.peers.cli.flags import as_flag
+from swarmpulse.peers.coordinator.store.run_store import RunStoreOptions
+from swarmpulse.peers.local_folders import list_folders, remove_folder
+from swarmpulse.schemas.task import HubName
+from swarmpulse.schemas.text import printable
+from swarmpulse.swarm.runtime.errors import ConfigError
+from swarmpulse.swarm.runtime.options import Options, UserPath
+from swarmpulse.swarm.runtime.progress_bar import format_size
+
+
+class PublishOptions(RunStoreOptions):
+    output: UserPath | None = Field(None, description="a new folder for the model")
+    repo: HubName | None = Field(None, description="upload it to this repository on the Hugging Face hub")
+    public: bool = Field(False, description="make a new repository public (default: private)")
+    checkpoint: Literal["latest", "final", "best"] = Field("latest", description="latest (the default), final or best")
+
+
+class RunsOptions(Options):
+    as_json: bool = False
+    state_dir: UserPath | None = Field(
+        None, description="a state folder, or a folder of them (default: the usual place)"
+    )
+    remove: str | None = Field(None, description="delete this one, with its key and its checkpoints")
+
+
+def publish(flags: dict[str, Any]) -> int:
+    options = PublishOptions.parse(flags, as_flag)
+    output = options.output
+    if output is None and options.repo is None:
+        raise ConfigError("Say where to: --output DIR, --repo OWNER/NAME, or both.")
+    from swarmpulse.peers.publishing.release import make_room, release, upload
+
+    with options.open() as store:
+        scratch = make_room(output) if output else store.folder.path
+        with release(store, options.checkpoint, scratch) as (folder, step):
+            if (held_out := store.database.held_out()) and held_out.since_best and held_out.best_step != step:
+                logger.info("Step {:,} had a lower held-out loss. --checkpoint best takes it.", held_out.best_step)
+            if output is not None:
+                for file in list(folder.iterdir()):
+                    shutil.move(file, output)
+                folder = output
+                print(f"Wrote the model of step {step:,} to {output}")
+            if options.repo is not None:
+                address = upload(folder, options.repo, f"Step {step}", public=options.public)
+                print(f"Uploaded the model of step {step:,} to {address}")
+    return 0
+
+
+def runs(flags: dict[str, Any]) -> int:
+    options = RunsOptions.parse(flags, as_flag)
+    folders = list_folders(options.state_dir)
+    if options.remove is not None:
+        removed = remove_folder(folders, options.remove)
+        print(printable(f"Removed {removed.path}, which held {format_size(removed.size_bytes)}."))
+    elif options.as_json:
+        print(json.dumps([each._asdict() for each in folders], default=str))
+    elif not folders:
+        print("No run or peer is here. For one that had its own --state_dir, give that.")
+    else:
+        table = Table("name", "role", "state", "result", "size", box=box.SIMPLE_HEAD, pad_edge=False)
+        table.columns[0].overflow = "fold"
+        for each in folders:
+            cells = each.name, each.role, each.state, each.result, format_size(each.size_bytes)
+            table.add_row(*(Text(printable(cell)) for cell in cells))
+        Console().print(table)
+    return 0

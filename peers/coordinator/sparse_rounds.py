@@ -1,0 +1,301 @@
+"""A coordinator's part in sparse rounds: it leads them, or follows the coordinator that does."""
+
+import secrets
+import shutil
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from loguru import logger
+
+from swarmpulse.peers.coordinator.chain_checkpoints import ChainCheckpoints
+from swarmpulse.peers.coordinator.checker import Checker
+from swarmpulse.peers.coordinator.evaluator import Evaluator
+from swarmpulse.peers.coordinator.options import CoordinatorOptions
+from swarmpulse.peers.coordinator.recorder import Recorder
+from swarmpulse.peers.coordinator.rollback import roll_back
+from swarmpulse.peers.coordinator.round_figures import RoundFigures
+from swarmpulse.peers.coordinator.startup import RunContext
+from swarmpulse.peers.coordinator.store.kept_models import CHAIN_FOLDER
+from swarmpulse.schemas.chain import Spans
+from swarmpulse.schemas.rounds import Duty, RoundPoll
+from swarmpulse.schemas.spec import Rollback
+from swarmpulse.schemas.status import RunStatus
+from swarmpulse.swarm.core.failover import best_chain, duty_of, leader, precedence
+from swarmpulse.swarm.core.ledger import Ledger
+from swarmpulse.swarm.core.orders import Orders
+from swarmpulse.swarm.dht.round_calls import give_verdict, next_update, post_facts
+from swarmpulse.swarm.dht.round_service import Inbox, RoundFacts
+from swarmpulse.swarm.network.blob_fetcher import BlobFetcher, FetchFailed
+from swarmpulse.swarm.network.subscriber import coordinators
+from swarmpulse.swarm.protocol.addresses import peer_id_in
+from swarmpulse.swarm.protocol.blobs import MissingBlob
+from swarmpulse.swarm.protocol.records import Rejected
+from swarmpulse.swarm.protocol.standings import ModelFacts
+from swarmpulse.swarm.runtime.errors import NodeDown, SwarmpulseError, gist
+from swarmpulse.swarm.runtime.worker import Worker
+from swarmpulse.swarm.sync.sparse.chain import Chain, blobs_in, stored_head
+from swarmpulse.swarm.sync.sparse.coordinators import RoundWatcher
+from swarmpulse.swarm.sync.sparse.follower import follow
+from swarmpulse.swarm.sync.sparse.open_step import Arrival, OpenStep
+from swarmpulse.swarm.sync.sparse.updates import max_update_size
+
+_TICK = 0.1
+_MOST_MIRRORS = 4
+_CLOSING_TIME = 60.0
+
+
+class SparseRounds:
+    """The `ModelKeeper` of a sparse run. Its thread owns the chain, so closing a step holds up nothing else.
+
+    One that is `deliver_only` serves the chain and can end the run, but takes no updates.
+    """
+
+    def __init__(
+        self,
+        context: RunContext,
+        recorder: Recorder,
+        on_last_step: Callable[[], None],
+        options: CoordinatorOptions,
+        *,
+        deliver_only: bool,
+    ) -> None:
+        self._context = context
+        self._on_last_step = on_last_step
+        self._deliver_only = deliver_only
+        self._in_charge = context.owns
+        self._session = secrets.token_hex(8)
+        self._folder = context.folder.path / CHAIN_FOLDER
+        self._checkpoints = ChainCheckpoints(context.folder.path, recorder, context.database.orders().checkpoint_number)
+        self._evaluator = Evaluator(context, recorder, options.eval_device)
+        self._checker = Checker(context, options.check_share, options.eval_device)
+        self._figures = RoundFigures(context, self._checker.trust)
+        self._returned: Spans = ()
+        self._failed_rollback: Rollback | None = None
+        self._chain: Chain | None = None
+        self._open_step: OpenStep | None = None
+        self._attempt = 0
+        self._ended_in_term: int | None = None
+        self._pruned_at: str | None = None
+        self._anyone_works = True
+        self._load()
+        self._worker = Worker("sparse rounds", self._turn)
+        self._watcher = RoundWatcher(context.node, self._others, self._poll, self._worker.nudge)
+        self._fetcher = BlobFetcher(context.node, blobs_in(self._folder), lambda: self._worker.closing)
+        context.node.serve_blobs(blobs_in(self._folder).folder)
+        self._worker.start()
+
+    def before_fold(self, status: RunStatus) -> RunStatus:
+        return self._figures.before_fold(status)
+
+    def after_fold(self, status: RunStatus) -> RunStatus:
+        return self._figures.after_fold(status, self._evaluator.held_out)
+
+    def review(self, orders: Orders, ledger: Ledger, status: RunStatus, *, in_charge: bool) -> ModelFacts:
+        self._in_charge = in_charge
+        self._figures.note_rollback(status)
+        return ModelFacts()
+
+    def needs_peers(self, orders: Orders) -> bool:
+        return True
+
+    def is_busy(self, orders: Orders) -> bool:
+        """Until `final` is written and evaluated, and the figures have its step."""
+        assert orders.spec is not None
+        if not self._in_charge and not self._watcher.states():
+            return False  # the owner has gone, or does not take us for a standby
+        if self._evaluator.is_busy or self._evaluator.held_out != self._figures.folded_held_out:
+            return True
+        return self._figures.folded.head is not None and self._figures.folded.final_in_term != orders.spec.term
+
+    def close(self) -> None:
+        self._watcher.close()
+        self._evaluator.close()
+        self._checker.close()
+        if self._worker.close(timeout=_CLOSING_TIME) and self._chain is not None:
+            self._checkpoints.review(self._chain, self._context.database.orders(), at_rest=True, final=False)
+        shutil.rmtree(self._spool, ignore_errors=True)
+
+    @property
+    def _spool(self) -> Path:
+        return self._folder / "uploads"
+
+    def _others(self) -> list[str]:
+        contacts = coordinators(self._context.run, self._context.spec).values()
+        return [contact for contact in contacts if contact != self._context.node.id]
+
+    def _poll(self) -> RoundPoll:
+        return RoundPoll(holds=self._figures.progress.head)
+
+    def _load(self) -> None:
+        if stored_head(self._folder) is not None:
+            self._chain = Chain.load(self._folder)
+            self._show(self._chain)
+
+    def _show(self, chain: Chain) -> None:
+        if chain.link.digest != self._figures.progress.head:
+            self._returned = chain.returned
+            self._evaluator.follow_rollback(chain.link.step)
+            self._figures.show(chain)
+
+    def _turn(self) -> float:
+        try:
+            if self._chain is None:
+                self._load()
+            self._follow_best_chain()
+            self._roll_back()
+            return _TICK if self._chain is None else self._serve(self._chain)
+        except (NodeDown, FetchFailed):
+            return _TICK
+        except Exception:  # the weights in memory may be ahead of the disk
+            self._chain = None
+            self._drop_open_step()
+            raise
+
+    def _drop_open_step(self) -> None:
+        self._open_step = None
+        self._attempt += 1
+        self._checker.forget_updates()
+
+    def _follow_best_chain(self) -> None:
+        states = self._watcher.states()
+        old = self._chain
+        origin = best_chain(states)
+        if origin is None or (old is not None and precedence(states[origin].head) <= precedence(old.head)):
+            return
+        before = old.link.step.step if old else None
+        self._drop_open_step()
+        try:
+            chain = self._chain = follow(old, self._folder, self._fetcher, origin, states[origin].head)
+        except MissingBlob:  # it has moved on meanwhile
+            self._chain = None
+            return
+        self._show(chain)
+        self._watcher.ask(origin, self._poll())  # it publishes the step once we hold it
+        if old is not None and chain is not old:
+            logger.warning("Another coordinator's chain, at step {:,}, replaces ours at {:,}.", chain.head.step, before)
+
+    def _roll_back(self) -> None:
+        context = self._context
+        order = context.spec.rollback
+        chain = self._chain
+        if chain is None or order in (None, self._failed_rollback) or not self._in_charge:
+            return
+        assert order is not None
+        if order.revision <= chain.link.step.rollback or not self._watcher.has_tried_all:
+            return
+        self._checkpoints.review(chain, context.database.orders(), at_rest=True, final=False)  # it stays as `undone`
+        try:
+            self._chain = roll_back(chain, context.folder.path, order, context.identity, time.time())
+        except (SwarmpulseError, OSError) as error:
+            self._failed_rollback = order
+            logger.warning("The run goes on without the rollback. {}", gist(error))
+            with context.database.writing():  # or a later start would carry it out, long after
+                if context.owns and context.spec.rollback == order:
+                    spec = context.spec.model_copy(update={"rollback": None})
+                    context.database.revise(spec, f"the rollback failed. {gist(error)}")
+            return
+        self._drop_open_step()
+        logger.info("Rolled back from step {:,} to step {:,}.", chain.link.step.step, self._chain.link.step.step)
+
+    def _serve(self, chain: Chain) -> float:
+        orders = self._context.database.orders()
+        duty = self._duty(chain, orders)
+        self._checker.review(chain.head, leading=duty == "leading")
+        self._figures.show_trust()
+        self._post(chain, orders, duty)
+        self._show(chain)
+        if self._in_charge and not self._deliver_only:
+            self._evaluator.review(chain, final=duty == "final")
+        self._keep(chain, orders, duty)
+        if duty == "leading" and self._open_step is not None and orders.spec is not None:
+            self._open_step.follow(orders.spec.task)
+            if self._open_step.is_full:  # its size has just been lowered
+                self._open_step.close(self._context.identity, time.time())
+                return 0
+        inbox = next_update(self._context.node, _TICK if duty == "leading" else 0)
+        self._anyone_works = inbox.anyone_works
+        self._count_refusals(inbox.refused)
+        if inbox.update is not None and duty == "leading":
+            self._judge(chain, inbox.update, inbox)
+        elif inbox.update is not None and duty != "paused":
+            give_verdict(self._context.node, "ended" if duty == "final" else "lost", 0, self._returned_so_far())
+        return 0 if duty == "leading" else _TICK
+
+    def _duty(self, chain: Chain, orders: Orders) -> Duty:
+        states = self._watcher.states()
+        other = states.get(leader(states) or "")
+        behind = any(precedence(state.head) > precedence(chain.head) for state in states.values())
+        ended_here = orders.spec is not None and self._ended_in_term == orders.spec.term
+        ended_there = other is not None and other.duty == "final" and other.head.digest == chain.link.digest
+        if orders.stop is not None and not behind and (ended_here or ended_there):
+            return "final"
+        if not self._in_charge or behind or not self._watcher.has_tried_all or (self._deliver_only and other):
+            return "standing_by"
+        can_step = self._anyone_works and not self._deliver_only
+        duty = duty_of(orders, chain.head.step, time.time(), can_step=can_step)
+        return "standing_by" if self._deliver_only and duty != "final" else duty
+
+    def _post(self, chain: Chain, orders: Orders, duty: Duty) -> None:
+        assert orders.spec is not None
+        seeds = map(peer_id_in, self._context.folder.memory.initial_peers)
+        facts = RoundFacts(
+            session=self._session,
+            head=chain.head,
+            attempt=self._attempt,
+            duty=duty,
+            target=orders.spec.task.target_batch_size,
+            max_update_size=max_update_size(chain.info),
+            banned=frozenset(orders.spec.banned),
+            mirrors=list(dict.fromkeys(seeds))[:_MOST_MIRRORS],
+            spool=self._spool,
+            proven=self._checker.trust.proven,
+            left_out=self._checker.trust.left_out,
+        )
+        post_facts(self._context.node, facts, self._returned_so_far())
+
+    def _returned_so_far(self) -> Spans:
+        return self._open_step.returned if self._open_step else self._returned
+
+    def _keep(self, chain: Chain, orders: Orders, duty: Duty) -> None:
+        assert orders.spec is not None
+        at_rest = duty == "paused" or (duty == "leading" and not self._anyone_works)
+        self._checkpoints.review(chain, orders, at_rest=at_rest, final=duty == "final")
+        self._ended_in_term = orders.spec.term if duty == "final" else None
+        final_in_term = self._ended_in_term if self._checkpoints.final == chain.link.digest else None
+        progress = self._figures.progress
+        if (final_in_term, self._checkpoints.rollback) != (progress.final_in_term, progress.rollback):
+            self._figures.progress = progress._replace(final_in_term=final_in_term, rollback=self._checkpoints.rollback)
+            self._on_last_step()
+        if chain.head.snapshot != self._pruned_at:
+            self._pruned_at = chain.head.snapshot
+            chain.prune()
+
+    def _judge(self, chain: Chain, update: Path, inbox: Inbox) -> None:
+        context = self._context
+        checker = self._checker
+        step = self._open_step or OpenStep(chain, context.spec.task, self._session, checker.trust, checker.candidates)
+        self._open_step = step
+        arrival = Arrival(update.read_bytes(), time.time(), context.spec.banned, inbox.others_work, inbox.others_hands)
+        try:
+            verdict = "accepted"
+            samples = step.add(arrival)
+        except Rejected as error:
+            verdict = error.reason
+            samples = 0
+            self._count_refusals(Counter([verdict]))
+        try:
+            give_verdict(context.node, verdict, samples, step.returned)
+        finally:
+            if step.is_full:
+                step.close(context.identity, time.time())
+
+    def _count_refusals(self, reasons: Counter[str]) -> None:
+        if reasons["no_room"] and not self._figures.progress.refused["update_no_room"]:
+            logger.warning(
+                "There is no room for updates in {}, so no step is taken. Check the free space.", self._spool
+            )
+        if reasons:
+            named = Counter({f"update_{reason}": count for reason, count in reasons.items()})
+            self._figures.progress = self._figures.progress._replace(refused=self._figures.progress.refused + named)

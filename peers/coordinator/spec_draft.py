@@ -1,0 +1,104 @@
+"""The run spec that follows from a coordinator's settings."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from swarmpulse.peers.coordinator.options import CoordinatorOptions
+from swarmpulse.schemas.spec import RunSpec
+from swarmpulse.schemas.task import SyncChoice, Task
+from swarmpulse.swarm.core.durations import format_duration
+from swarmpulse.swarm.core.time_limit import default_pre_terminate_time
+from swarmpulse.swarm.protocol.records import encode
+from swarmpulse.swarm.runtime.errors import ConfigError
+
+_MAX_TASK_SIZE = 30_000  # the rest of a spec's record is for its lists
+
+
+def next_spec(
+    options: CoordinatorOptions, run_id: str, old: RunSpec | None, given_before: Mapping[str, Any], now: float
+) -> RunSpec:
+    """A new run's spec, or the stored one with whatever was given anew. It lacks only its contact and revision.
+
+    What was `given_before` is not new: a service that restarts with its old flags must undo no extension or tuning.
+    """
+    given = {key: value for key, value in options.spec_settings().items() if given_before.get(key) != value}
+    if old is not None and given.get("invite_only", old.invite_only) != old.invite_only:
+        raise ConfigError("--invite_only is fixed when a run is created. Start a new run with another --run_id.")
+    if options.time_limit and not (old and old.time_limit):
+        given.setdefault("pre_terminate_time", default_pre_terminate_time(options.time_limit))
+    spec = old or RunSpec(run_id=run_id, instance=secrets.token_hex(8), revision=1, started_at=now)
+    if old is None and options.stall_timeout:  # a short timeout needs frequent reports to be judged by
+        given.setdefault("report_period", max(0.05, min(spec.report_period, options.stall_timeout / 4)))
+        given.setdefault("refresh_period", min(spec.refresh_period, given["report_period"]))
+    if old is not None and options.task is not None:
+        unchanged = [name for name, value in options.task.tunables.items() if given_before.get(name) == value]
+        given["task"] = options.task.tuned({name: old.task.tunables[name] for name in unchanged})
+    spec = spec.model_copy(update=given)
+    if options.model is not None or spec.own_model:
+        spec = _with_own_model(spec, options.task)
+    spec = _with_schedule_length(spec, old)
+    _check(spec)
+    _check_features(spec, options)
+    return spec
+
+
+def _with_own_model(spec: RunSpec, given: Task | None) -> RunSpec:
+    if given is not None and "sync" in given.model_fields_set and not given.is_sparse:
+        raise ConfigError(
+            "model= is for sparse rounds. In an all-reduce run only the peers have the model: leave it out."
+        )
+    task = spec.task.model_copy(update={"sync": SyncChoice(method="sparse"), "compression": "sparse"})
+    return spec.model_copy(update={"task": task, "own_model": True})
+
+
+def _with_schedule_length(spec: RunSpec, old: RunSpec | None) -> RunSpec:
+    """It is fixed when the run is created: peers that hold different schedules would drift apart."""
+    optimizer = spec.task.optimizer
+    if optimizer.schedule == "constant" or optimizer.total_steps is not None:
+        return spec
+    total_steps = (old.task.optimizer.total_steps if old else None) or spec.max_steps
+    if total_steps is None:
+        raise ConfigError(f"A {optimizer.schedule} schedule needs task.optimizer.total_steps or --max_steps.")
+    task = spec.task.model_copy(update={"optimizer": optimizer.model_copy(update={"total_steps": total_steps})})
+    return spec.model_copy(update={"task": task})
+
+
+def _check(spec: RunSpec) -> None:
+    if spec.time_limit is None and spec.pre_terminate_time:
+        raise ConfigError("--pre_terminate_time is a part of the time limit. Give --time_limit too.")
+    if spec.time_limit is not None and spec.pre_terminate_time >= spec.time_limit:
+        raise ConfigError(
+            f"--pre_terminate_time ({format_duration(spec.pre_terminate_time)}) leaves nothing of --time_limit "
+            f"({format_duration(spec.time_limit)}). Shorten it; a bare number is minutes."
+        )
+    if spec.stall_timeout is not None and spec.stall_timeout < 2 * spec.report_period:
+        raise ConfigError(
+            f"--stall_timeout ({spec.stall_timeout:g}s) would pass between two healthy reports. "
+            f"Make it at least twice --report_period ({spec.report_period:g}s)."
+        )
+    if len(encode(spec.task)) > _MAX_TASK_SIZE:
+        raise ConfigError("The task is larger than the limit of 30 kB. Put the model's config on the hub, and name it.")
+
+
+def _check_features(spec: RunSpec, options: CoordinatorOptions) -> None:
+    task = spec.task
+    wanted = {
+        "task.model.lora": task.model.lora,
+        'task.data.source = "organiser"': task.data.source == "organiser",
+        "task.evaluation": task.evaluation,
+        "--init_from": options.init_from,
+    }
+    for name in (name for name, value in wanted.items() if value):
+        if spec.own_model:
+            raise ConfigError(f"{name} is for the task's model, and this run trains your own. Leave one of them out.")
+        if not task.is_sparse:
+            raise ConfigError(
+                f'{name} needs sparse rounds. Put sync = {{ method = "sparse" }} in the config\'s [task].'
+            )
+    if task.evaluation and task.data.source == "files":
+        raise ConfigError('task.evaluation needs data that the coordinator has. Use source = "organiser".')
+    if task.evaluation is None and (spec.target_eval_loss is not None or spec.patience):
+        raise ConfigError("--target_eval_loss and --patience need task.evaluation, such as { every = 10 }.")
+    if options.repo and not task.is_sparse and not spec.checkpoint_every:
+        raise ConfigError("--repo publishes kept checkpoints, so an all-reduce run needs --checkpoint_every too.")

@@ -1,0 +1,45 @@
+"""Refusing a task on which every volunteer would fail, before its run is created."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from loguru import logger
+
+from swarmpulse.peers.data.files import find_files
+from swarmpulse.schemas.task import Task
+from swarmpulse.swarm.runtime.errors import ConfigError
+
+
+def check_task(task: Task, data_files: Sequence[Path]) -> int | None:
+    """Returns the number of parameters, if it has looked. A sparse run checks weights and data as it loads them."""
+    check_data_files(task, data_files)
+    if task.model == Task().model and task.data.source != "dataset":
+        return None
+    import torch
+
+    from swarmpulse.peers.data.hub_dataset import HubDataset  # these import transformers
+    from swarmpulse.peers.training.blueprint import Blueprint
+    from swarmpulse.peers.training.hub import HubUnreachable
+    from swarmpulse.peers.training.memory import main_memory
+
+    try:
+        blueprint = Blueprint(task)
+        if not task.is_sparse and task.data.source == "dataset":
+            HubDataset(task.data)
+        if not task.is_sparse and 8 * blueprint.parameters > main_memory():
+            logger.warning("The model is too large for this machine, so its weights are not checked.")
+        elif not task.is_sparse:
+            with torch.random.fork_rng(devices=[]):  # the caller's seed stays
+                blueprint.base()
+    except HubUnreachable as error:
+        if task.is_sparse:
+            raise
+        logger.warning("The task is not checked. Peers may reach the hub although we cannot. {}", error)
+        return None
+    return blueprint.parameters
+
+
+def check_data_files(task: Task, data_files: Sequence[Path]) -> list[Path]:
+    if task.data.source == "organiser" and not data_files:
+        raise ConfigError('source = "organiser" needs task.data.files, such as ["chats/*.jsonl"].')
+    return find_files(data_files)

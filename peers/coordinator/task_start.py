@@ -1,0 +1,100 @@
+"""The starting weights and the data of a sparse run that trains its task's model."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from loguru import logger
+
+from swarmpulse.peers.coordinator.options import CoordinatorOptions
+from swarmpulse.peers.coordinator.task_check import check_data_files
+from swarmpulse.peers.data.corpus import Reading, prepare_corpus
+from swarmpulse.peers.training.adapters import load_adapters, shared_part
+from swarmpulse.peers.training.architecture import hub_commit
+from swarmpulse.peers.training.blueprint import Blueprint
+from swarmpulse.peers.training.memory import RUNTIME, base_dtype, main_memory
+from swarmpulse.peers.training.needs import coordinator_needs
+from swarmpulse.peers.training.saved_model import SavedModel
+from swarmpulse.schemas.chain import Corpus, Start
+from swarmpulse.schemas.stored import ADAPTER_FOLDER
+from swarmpulse.schemas.task import Task
+from swarmpulse.swarm.protocol.blobs import BlobStore
+from swarmpulse.swarm.runtime.errors import ConfigError
+from swarmpulse.swarm.runtime.logs import adopt_library_logs
+from swarmpulse.swarm.runtime.progress_bar import format_size
+
+
+class TaskStart(NamedTuple):
+    shared: torch.nn.Module
+    files: dict[str, bytes]
+    start: Start
+
+
+def start_task(task: Task, options: CoordinatorOptions, store: BlobStore) -> TaskStart:
+    """The model comes first, since the data can take long."""
+    adopt_library_logs()
+    shared, blueprint, start = starting_model(task, options.init_from)
+    corpus = _corpus(blueprint, options.data_files, store)
+    return TaskStart(shared, Blueprint(blueprint.task, corpus).files(), start.model_copy(update={"corpus": corpus}))
+
+
+def starting_model(task: Task, init_from: Path | None) -> tuple[torch.nn.Module, Blueprint, Start]:
+    """Adapters that fit the task are trained on. Any others are merged into the base."""
+    saved = SavedModel.find(init_from) if init_from else None
+    commit = hub_commit(task.model)
+    if saved and (published := SavedModel(saved.folder / ADAPTER_FOLDER)).has_adapters_of(task.model, commit):
+        with suppress(ConfigError):  # if they are for other layers, the merged weights will do
+            return _model_from(task, published, commit)
+    return _model_from(task, saved, commit)
+
+
+def _model_from(task: Task, saved: SavedModel | None, commit: str | None) -> tuple[torch.nn.Module, Blueprint, Start]:
+    continues = saved is not None and saved.has_adapters_of(task.model, commit)
+    start = Start(commit=commit, own_weights=saved is not None and (not continues or saved.has_weights))
+    blueprint = Blueprint(start.pin(task))
+    _require_memory(blueprint)
+    choice = blueprint.task.model
+    with torch.random.fork_rng(devices=[]):  # the caller's seed stays
+        if saved is not None and start.own_weights:
+            base = saved.base(blueprint.config) if continues else saved.merged(blueprint.config)
+        else:
+            base = blueprint.base(base_dtype(choice, torch.bfloat16))  # a frozen one is only checked here
+        shared = shared_part(blueprint.with_adapters(base), choice)
+    if saved is not None and continues and not load_adapters(shared, saved.folder):
+        raise ConfigError(f"The adapters in {saved.folder} are for other layers. Give task.model.lora as it was then.")
+    return shared, blueprint, start
+
+
+def task_reading(blueprint: Blueprint, data_files: list[Path]) -> Reading:
+    return Reading(blueprint.task, check_data_files(blueprint.task, data_files), blueprint.tokenizer)
+
+
+def is_dealt(task: Task, reading: Reading) -> bool:
+    if not task.is_sparse or task.data.source == "files":
+        return False
+    if reading.dataset is None or reading.dataset.is_small():
+        return True
+    if task.evaluation:
+        raise ConfigError(
+            f"{task.data.name} is over 1 GiB, so each peer streams it, and nothing can be held out. Remove "
+            'task.evaluation, or download the files that you want and use source = "organiser".'
+        )
+    logger.info("{} is over 1 GiB, so each peer streams it by itself.", task.data.name)
+    return False
+
+
+def _corpus(blueprint: Blueprint, data_files: list[Path], store: BlobStore) -> Corpus | None:
+    reading = task_reading(blueprint, data_files)
+    return prepare_corpus(reading, blueprint.task, store) if is_dealt(blueprint.task, reading) else None
+
+
+def _require_memory(blueprint: Blueprint) -> None:
+    needed, _ = coordinator_needs(blueprint, 0, checks=blueprint.task.data.source != "files")
+    if RUNTIME + 8 * blueprint.trainable_parameters > main_memory():
+        raise ConfigError(
+            f"This model needs about {needed / 2**30:,.1f} GiB of main memory on its coordinator, and this machine "
+            f"allows {main_memory() / 2**30:.1f} GiB. Use task.model.lora, or a larger machine."
+        )
+    if needed > main_memory():
+        logger.warning("The coordinator may need {} of memory, which is more than it has.", format_size(needed))

@@ -1,0 +1,43 @@
+"""Lets open pages fetch a run's last figures before its coordinator's dashboard goes."""
+
+import asyncio
+import math
+import time
+from typing import Literal
+
+LINGERING = 3.0
+_HOLD = 25.0
+_TICK = 0.2
+_MOST_WAITING = 200
+
+
+class Farewell:
+    """Each page holds a request open, which is answered when the dashboard is about to close.
+
+    Polling would not do: a hidden tab's timers sleep.
+    """
+
+    def __init__(self) -> None:
+        self.is_due = False
+        self._waiting = 0
+        self._watched_at = -math.inf
+
+    @property
+    def has_visitors(self) -> bool:
+        return self._waiting > 0 or time.monotonic() - self._watched_at < LINGERING
+
+    def note_visit(self) -> None:
+        self._watched_at = time.monotonic()
+
+    async def wait(self) -> Literal["closing", "open", "crowded"]:
+        if self._waiting >= _MOST_WAITING:
+            return "crowded"
+        self._waiting += 1
+        give_up = time.monotonic() + _HOLD
+        try:
+            while not self.is_due and time.monotonic() < give_up:
+                await asyncio.sleep(_TICK)
+        finally:
+            self._waiting -= 1
+            self.note_visit()
+        return "closing" if self.is_due else "open"

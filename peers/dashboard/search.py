@@ -1,0 +1,30 @@
+"""Finding peers by what a visitor types."""
+
+import unicodedata
+
+from swarmpulse.schemas.status import PeerStatus
+
+_SHORTEST_ID_PART = 6  # among thousands of random IDs, some hold any shorter word
+
+
+def folded(text: str) -> str:
+    """Without case or accents."""
+    if text.isascii():
+        return text.lower()
+    return "".join(char for char in unicodedata.normalize("NFKD", text.casefold()) if not unicodedata.combining(char))
+
+
+def closeness(peer: PeerStatus, wanted: str) -> int:
+    """Higher for a better match, and 0 for none. `wanted` is folded."""
+    name = folded(peer.name or "")
+    id_part = wanted.lstrip(".\u2026")
+    in_id = len(id_part) >= _SHORTEST_ID_PART and id_part in peer.id.lower()
+    if in_id and peer.id.lower().endswith(id_part):  # first, since anyone can take another's ID as a name
+        return 6
+    if name == wanted:
+        return 5
+    if wanted in name:
+        return 4 if name.startswith(wanted) else 3
+    if wanted in folded(peer.device or ""):
+        return 2
+    return int(in_id)

@@ -1,0 +1,40 @@
+"""A run's task, in a few words for each part."""
+
+from swarmpulse.schemas.spec import RunSpec
+from swarmpulse.schemas.status import RunStatus
+from swarmpulse.schemas.task import DataChoice, ModelChoice, OptimizerChoice
+from swarmpulse.swarm.core.schedule import learning_rate_factor
+
+_SOURCES = {"builtin": "the built-in text", "files": "each volunteer's own files", "organiser": "the organiser's files"}
+
+
+def describe_task(spec: RunSpec, status: RunStatus) -> dict[str, str]:
+    task = spec.task
+    parts = {
+        "model": "the organiser's own" if spec.own_model else _model(task.model),
+        "data": "what the organiser's script reads" if spec.own_model else _data(task.data),
+        "learning_rate": _learning_rate(task.optimizer, status.model_step or 0),
+        "step": f"{task.target_batch_size:,} samples, by {'sparse rounds' if task.is_sparse else 'all-reduce'}",
+    }
+    if not task.is_sparse:
+        parts["note"] = "This is what `swarmpulse peer` trains. A peer that runs its own code may train something else."
+    return parts
+
+
+def _model(model: ModelChoice) -> str:
+    name = model.name or f"a new {model.config['model_type']}"
+    start = ", from scratch" if model.name and not model.pretrained else ""
+    return name + start + (f", with LoRA of rank {model.lora.rank}" if model.lora else "")
+
+
+def _data(data: DataChoice) -> str:
+    return _SOURCES.get(data.source) or ", ".join(filter(None, [data.name, data.subset, data.split]))
+
+
+def _learning_rate(choice: OptimizerChoice, step: int) -> str:
+    now = choice.learning_rate * learning_rate_factor(choice, step)
+    if now == choice.learning_rate:
+        return f"{now:g}"
+    return (
+        f"{now:.3g} now, of {choice.learning_rate:g} ({'warm-up' if step < choice.warmup_steps else choice.schedule})"
+    )

@@ -1,0 +1,187 @@
+"""The rows of one file, a few at a time.
+
+datasets reads Parquet. Its other loaders hold a whole line or array in memory, lose a file over one odd row, and let a
+stray quote mark swallow the rows after it, so the other formats are read as streams here.
+"""
+
+import csv
+import glob
+import io
+import itertools
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import ijson
+
+from swarmpulse.peers.data.compression import open_plain
+from swarmpulse.peers.data.files import format_of
+from swarmpulse.schemas.text import printable
+from swarmpulse.swarm.runtime.errors import ConfigError, gist
+
+LONGEST_ROW = 2**26
+_HEAD = 2**16
+_BLOCK = 2**20
+_ROWS_AT_ONCE = 256
+_JSON_LINES = (".jsonl", ".ndjson")
+
+
+class Text(NamedTuple):
+    """A part of a text file, which is one document."""
+
+    text: str
+    is_last: bool
+
+
+class Unreadable(NamedTuple):
+    """Stands for a row that could not be parsed."""
+
+    reason: str
+
+
+def read_rows(path: Path) -> Iterator[object]:
+    """Each is a `Text`, an `Unreadable`, or what JSON can hold. Raises `ConfigError`."""
+    try:
+        if (suffix := format_of(path)) == ".parquet":
+            yield from _parquet(path)
+            return
+        with open_plain(path) as raw:
+            head = raw.readline(LONGEST_ROW) if suffix in _JSON_LINES else b""
+            head += raw.read(_HEAD)
+        encoding = json.detect_encoding(head)  # it names a byte order only if it had to guess one
+        start = head.decode(encoding, errors="ignore")
+        if "\0" in start or encoding.endswith(("-le", "-be")):
+            raise ConfigError(
+                f"{path} holds NUL bytes, so it is binary or UTF-16 without a mark. Save it as UTF-8 text."
+            )
+        with io.TextIOWrapper(open_plain(path), encoding) as file:
+            read = _delimited if suffix in (".csv", ".tsv") else _rows_of_stream
+            yield from read(file, start.lstrip(" \r\n"), suffix)
+    except ConfigError:
+        raise
+    except UnicodeError as error:
+        near = getattr(error, "object", b"")[max(0, getattr(error, "start", 0) - 20) :][:30]
+        raise ConfigError(f"{path} is not UTF-8 text, near {near!r}. Save the file as UTF-8.") from None
+    except Exception as error:  # each format and each compression raises its own
+        raise ConfigError(printable(f"Cannot read {path}: {gist(error)} Check the file, or leave it out.")) from None
+
+
+def _parquet(path: Path) -> Iterator[object]:
+    """Not through `load_dataset`, which reports each use to a server."""
+    from datasets import IterableDataset  # which takes a second
+
+    with tempfile.TemporaryDirectory() as unused_cache:
+        table = IterableDataset.from_parquet(glob.escape(str(path)), cache_dir=unused_cache, batch_size=_ROWS_AT_ONCE)
+        for batch in table.iter(_ROWS_AT_ONCE):
+            yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
+
+
+def _delimited(file: IO[str], start: str, suffix: str) -> Iterator[object]:
+    """Every cell stays text, "007" and "NA" too."""
+    first_line = "".join(start.splitlines()[:1]).strip()
+    csv.field_size_limit(LONGEST_ROW)
+    separator = max("\t,;" if suffix == ".tsv" else ",;\t", key=first_line.count)
+    is_spaced = f"{separator} " in first_line
+    reader = csv.reader(_bounded_lines(file), delimiter=separator, skipinitialspace=is_spaced, strict=True)
+    header: list[str] = []
+    line = 1
+    try:
+        for cells in reader:
+            if not header:
+                header = _numbered_apart(cells) if "".join(cells).strip() else []
+            elif len(cells) > len(header):
+                raise ValueError(
+                    f"line {line:,} has more cells than its first, {first_line!r:.80}, which must be the header."
+                )
+            elif cells:
+                yield dict(itertools.zip_longest(header, cells))
+            line = reader.line_num + 1
+    except csv.Error:
+        raise ValueError(
+            f"a cell in line {line:,} begins with a quote mark, and does not end with the next. Put that cell in quote "
+            "marks and double those inside it, or use JSON Lines."
+        ) from None
+
+
+def _numbered_apart(names: list[str]) -> list[str]:
+    """Of columns with one name, the first keeps it."""
+    first = {name: place for place, name in reversed(list(enumerate(names)))}
+    return [name if first[name] == place else f"{name}.{place}" for place, name in enumerate(names)]
+
+
+def _rows_of_stream(file: IO[str], start: str, suffix: str) -> Iterator[object]:
+    start = start.lstrip()
+    first_line, _, rest = start.partition("\n")
+    first = _parsed(first_line)
+    begins_array = start.startswith("[") and (suffix == ".json" or start[1:].lstrip().startswith("{"))
+    if isinstance(first, dict) or (isinstance(first, list) and rest.lstrip().startswith("[{")):
+        return _lines(file, start)
+    if suffix == ".json" and _is_wrapped(start):
+        return _values(file, "data.item")
+    begins_object = first_line.strip() == "{" or isinstance(_parsed(start), dict)
+    if begins_array or (suffix in (".json", *_JSON_LINES) and begins_object):
+        return _values(file, "item" if begins_array else "")
+    return _lines(file, start) if suffix in (".json", *_JSON_LINES) else _text(file)
+
+
+def _is_wrapped(start: str) -> bool:
+    """Whether it breaks off among the rows of {"data": [...]}."""
+    places = [""]
+    with suppress(ijson.JSONError):
+        places.extend(place for place, _, _ in ijson.parse(start.encode()))
+    return places[-1].startswith("data.item")
+
+
+def _values(file: IO[str], place: str) -> Iterator[object]:
+    try:
+        yield from ijson.items(_Utf8(file), place, multiple_values=True, use_float=True)
+    except ijson.JSONError as error:
+        if "NaN" in str(error):  # Python writes it for an empty cell
+            raise ValueError("it holds NaN, which is not JSON. Write null instead, or use JSON Lines.") from None
+        raise
+
+
+class _Utf8(NamedTuple):
+    """Text as the bytes that ijson wants."""
+
+    file: IO[str]
+
+    def read(self, size: int) -> bytes:
+        return self.file.read(size).encode()
+
+
+def _lines(file: IO[str], start: str) -> Iterator[object]:
+    """An odd line is skipped. If most are odd, it is a broken array, of which a line or two parse by chance."""
+    first_lines = [line.strip() for line in start.split("\n")[:-1] if line.strip()]
+    odd = [line for line in first_lines if isinstance(_parsed(line), Unreadable)]
+    if len(odd) > max(1, len(first_lines) / 2):
+        raise ValueError(
+            f"most of its lines are not JSON, beginning with {odd[0]!r:.80}. It needs one row on each line, with no "
+            "comma after it, or one array of rows, with nothing before it."
+        )
+    return (_parsed(line) for line in _bounded_lines(file) if line.strip())
+
+
+def _bounded_lines(file: IO[str]) -> Iterator[str]:
+    while line := file.readline(LONGEST_ROW):
+        if len(line) == LONGEST_ROW:
+            raise ValueError(f"a line is longer than the limit of {LONGEST_ROW // 2**20} MiB.")
+        yield line
+
+
+def _parsed(line: str) -> object:
+    with suppress(ValueError, RecursionError):
+        return json.loads(line)
+    return Unreadable("not JSON")
+
+
+def _text(file: IO[str]) -> Iterator[Text]:
+    block = file.read(_BLOCK)
+    while block:
+        block += file.readline(_BLOCK)
+        following = file.read(_BLOCK)
+        yield Text(block, is_last=not following)
+        block = following

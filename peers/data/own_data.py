@@ -1,0 +1,74 @@
+"""The sequences of a peer to which nobody deals any: endless, and in an order of its own."""
+
+import pickle
+import random
+import tempfile
+from array import array
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from transformers import PreTrainedTokenizerFast
+
+from swarmpulse.peers.data.corpus import Reading
+from swarmpulse.peers.data.encoding import Piece, in_groups
+from swarmpulse.schemas.task import Task
+from swarmpulse.swarm.runtime.errors import ConfigError
+from swarmpulse.swarm.sync.sparse.shards import Sequences
+
+_POOL_TOKENS = 2**17  # sequences are drawn from a pool, so that a batch mixes documents
+_BLOCK = 2**14  # characters
+_MOST_EMPTY_GROUPS = 1000
+
+
+class OwnData:
+    """Files are read once into a nameless file in `folder`, and tokenized as they are needed."""
+
+    def __init__(
+        self, task: Task, files: Sequence[Path], tokenizer: PreTrainedTokenizerFast, folder: Path, rng: random.Random
+    ) -> None:
+        self._reading = reading = Reading(task, files, tokenizer)
+        self._rng = rng
+        if reading.dataset is not None:
+            pieces = reading.encoder.pieces(reading.dataset.sample_for_ever(rng))
+        else:
+            pieces = _shuffled_for_ever(reading.pieces(), folder, rng)
+        self._rows = self._rows_of(reading.encoder.sequences(pieces, rng.randrange(task.sequence_length), _BLOCK))
+        self._pool = [next(self._rows) for _ in range(max(1, _POOL_TOKENS // task.sequence_length))]
+        reading.tell_of_losses(is_sample=True)
+
+    def take(self, size: int) -> Sequences:
+        batch = []
+        for _ in range(size):
+            place = self._rng.randrange(len(self._pool))
+            batch.append(self._pool[place])
+            self._pool[place] = next(self._rows)
+        return np.stack(batch)
+
+    def _rows_of(self, groups: Iterator[Sequences]) -> Iterator[Sequences]:
+        empty = 0
+        for group in groups:
+            empty = 0 if len(group) else empty + 1
+            if empty > _MOST_EMPTY_GROUPS:
+                raise self._reading.nothing_fits()
+            yield from (row.copy() for row in group)
+
+
+def _shuffled_for_ever(pieces: Iterator[Piece], folder: Path, rng: random.Random) -> Iterator[Piece]:
+    with tempfile.TemporaryFile(dir=folder) as file:
+        offsets = array("q")
+        try:
+            for block in in_groups(pieces, _BLOCK):
+                offsets.append(file.tell())
+                pickle.dump(block, file)
+            file.flush()
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot keep a copy of the data in {folder}: {error.strerror}. Free some space."
+            ) from None
+        while True:
+            rng.shuffle(offsets)
+            for offset in offsets:
+                file.seek(offset)
+                block = pickle.load(file)
+                yield from rng.sample(block, len(block))

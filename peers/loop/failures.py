@@ -1,0 +1,21 @@
+"""What the swarm is told of an exception that has ended a loop."""
+
+import re
+import sys
+
+from swarmpulse.swarm.core.orders import Halt
+from swarmpulse.swarm.runtime.errors import gist
+
+# Folders may name their owner, and a URL may hold a token.
+_FOLDERS = re.compile(r"(?<![\w.])(?:~|[A-Za-z]:)?(?:[/\\][^/\\'\"]*[^/\\'\"\s])+[/\\]")
+_URLS = re.compile(r"\w+://[^\s'\"]+")
+
+
+def failure_of(error: Exception) -> Halt:
+    message = _FOLDERS.sub("", _URLS.sub("a URL", gist(error))) if str(error) else None
+    return Halt("failed", f"training raised {type(error).__name__}", detail=message)
+
+
+def uncaught_exception() -> BaseException | None:
+    """At exit: the one that is ending the program. An interactive session outlives its errors."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)

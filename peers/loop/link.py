@@ -1,0 +1,64 @@
+"""What a loop's controller exchanges with a swarm."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from swarmpulse.schemas.report import PeerState
+from swarmpulse.swarm.core.orders import Halt
+
+
+class Instructions(NamedTuple):
+    """What the swarm wants of the loop at one moment."""
+
+    halt: Halt | None = None
+    hold: str | None = None
+    """Why the loop must wait."""
+    checkpoint_request: int = 0
+    """The number of a request that has yet to be met."""
+    time_waited: float = 0.0
+    """Seconds so far that steps spent waiting for the swarm instead of computing."""
+
+
+class LoopState(NamedTuple):
+    """What the loop is doing, for the swarm to see."""
+
+    state: PeerState = "syncing"
+    hold: str | None = None
+    checkpoint_saved: int = 0
+
+
+class SwarmLink(Protocol):
+    """A controller's connection to a swarm. Only `instructions` may be called outside the training thread."""
+
+    def instructions(self) -> Instructions: ...
+
+    def update(self, loop: LoopState) -> None:
+        """Called between steps, once the loop has acted on the instructions."""
+
+    def meet_ranks(self) -> None:
+        """The process has turned out to be one of several ranks."""
+
+    def finish(self, halt: Halt) -> None:
+        """Training has ended. When this returns, the model holds the weights to save."""
+
+    def leave(self, halt: Halt | None, cut_short: Callable[[], bool]) -> None:
+        """The last call. It may wait for the swarm until `cut_short` says otherwise."""
+
+
+class NoLink:
+    """The link of a loop that is in no swarm: it wants nothing, and has nobody to tell."""
+
+    def instructions(self) -> Instructions:
+        return Instructions()
+
+    def update(self, loop: LoopState) -> None:
+        pass
+
+    def meet_ranks(self) -> None:
+        pass
+
+    def finish(self, halt: Halt) -> None:
+        pass
+
+    def leave(self, halt: Halt | None, cut_short: Callable[[], bool]) -> None:
+        pass

@@ -1,0 +1,117 @@
+"""From the arguments of `peer.optimizer` to a model that is in step with the swarm, on every rank."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from swarmpulse.peers.loop.controller import LoopController
+from swarmpulse.peers.loop.resting import working_time
+from swarmpulse.peers.peer.participant import Participant
+from swarmpulse.peers.peer.rank_broadcast import FollowingOptimizer, RankBroadcast
+from swarmpulse.peers.peer.shared_model import SharedModel
+from swarmpulse.swarm.network.membership import Membership
+from swarmpulse.swarm.protocol.addresses import peer_id_in
+from swarmpulse.swarm.runtime.errors import JoinError, SwarmpulseError
+from swarmpulse.swarm.sync.allreduce.sync import AllReduceSync
+from swarmpulse.swarm.sync.sparse.sync import SparseSync
+from swarmpulse.swarm.sync.step_driver import StepDriver, parameters_in
+from swarmpulse.swarm.sync.trained_set import TrainedSet
+from swarmpulse.swarm.sync.weight_sync import SyncContext, WeightSync
+
+_SPEC_TIMEOUT = 45.0
+
+
+class SyncRequest(NamedTuple):
+    """What the user has asked for."""
+
+    model: torch.nn.Module
+    params: Iterable[Any] | None
+    state_dict: Mapping[str, Any] | None
+    options: dict[str, Any]
+    """hivemind's keywords, with the factories `optimizer` and `scheduler`."""
+    of_task: bool
+    start_over: bool
+
+
+def share_model(request: SyncRequest, participant: Participant | None, controller: LoopController) -> SharedModel:
+    """Every rank must call this, and only rank 0 has a `participant`. A failure raises on all."""
+    ranks = controller.ranks
+    groups = _groups(request)
+    parameters = parameters_in(groups)
+    trained = TrainedSet(request.model, parameters)
+    batch_size = request.options.get("batch_size_per_step")
+    driver = StepDriver(trained, batch_size, ranks.size, working_time, controller.activities)
+    broadcast = RankBroadcast(ranks, parameters, request.model) if ranks.size > 1 else None
+    failure: SwarmpulseError | None = None
+    if participant is not None and participant.orders.spec is None:
+        failure = _await_sparse_spec(participant.member)
+    if failure := ranks.share(failure):
+        raise failure
+    if participant is None:
+        assert broadcast is not None
+        model = SharedModel(FollowingOptimizer(groups, broadcast, trained), driver, broadcast)
+    else:
+        try:
+            model = _join_weights(request, participant, _context(request, participant, groups, driver), broadcast)
+        except SwarmpulseError as error:
+            failure = error
+    if failure := ranks.share(failure):
+        raise failure
+    if broadcast is not None:
+        driver.after_step = lambda: broadcast.sync(model.optimizer.local_epoch)
+        driver.after_step()
+    return model
+
+
+def _await_sparse_spec(member: Membership) -> JoinError | None:
+    """Without a spec a peer would all-reduce, and so train for nothing if the run is sparse."""
+    hellos = (member.node.hello(peer_id_in(seed)) for seed in member.seeds)
+    is_sparse = any(hello is not None and member.run in hello.sparse_offers for hello in hellos)
+    if is_sparse and not member.subscriber.wait_for(lambda orders: orders.spec, _SPEC_TIMEOUT):
+        return JoinError(
+            f"Nobody has the spec of the sparse run {member.run.run_id}. Check that its coordinator is up."
+        )
+    return None
+
+
+def _groups(request: SyncRequest) -> list[Any]:
+    if request.params is None:
+        return [each for each in request.model.parameters() if each.requires_grad]
+    return [{**each, "params": list(each["params"])} if isinstance(each, dict) else each for each in request.params]
+
+
+def _context(request: SyncRequest, participant: Participant, groups: list[Any], driver: StepDriver) -> SyncContext:
+    return SyncContext(
+        member=participant.member,
+        model=request.model,
+        groups=groups,
+        driver=driver,
+        activities=participant.activities,
+        of_task=request.of_task,
+        start_over=request.start_over,
+        on_jump=participant.note_jump,
+        report_now=participant.report_now,
+    )
+
+
+def _join_weights(
+    request: SyncRequest, participant: Participant, context: SyncContext, broadcast: RankBroadcast | None
+) -> SharedModel:
+    sync: WeightSync
+    spec = participant.orders.spec
+    if spec is not None and spec.task.is_sparse:
+        sync = SparseSync(context, request.options)
+    else:
+        participant.claim_stock_records()
+        sync = AllReduceSync(context, request.options)
+    model = SharedModel(sync.optimizer, context.driver, broadcast, sync.dealt)
+    attached = participant.attach(model, sync)
+    try:
+        with context.activities.during("waiting"):
+            sync.load_weights(request.state_dict)
+    except SwarmpulseError:
+        participant.detach()
+        attached.close()
+        raise
+    return model

@@ -1,0 +1,57 @@
+"""A task's model before it has weights: its tokenizer, its config and its size."""
+
+import copy
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from swarmpulse.peers.training.adapters import add_adapters
+from swarmpulse.peers.training.architecture import empty_model, generation_settings, load_config
+from swarmpulse.peers.training.model import initial_model
+from swarmpulse.peers.training.tokenizer import load_tokenizer
+from swarmpulse.peers.training.versions import require_transformers_5
+from swarmpulse.schemas.chain import Corpus
+from swarmpulse.schemas.task import Task
+
+
+class Blueprint:
+    """Raises `ConfigError` for a model that no peer could build. It fetches only small files until `base`."""
+
+    def __init__(self, task: Task, corpus: Corpus | None = None) -> None:
+        require_transformers_5()
+        self.task = task
+        may_have_chats = corpus.has_chats if corpus else task.data.source in ("files", "dataset")
+        self.tokenizer = load_tokenizer(task.model, for_chats=may_have_chats)
+        self.longest_sequence = corpus.longest if corpus else task.sequence_length
+        self.config = load_config(task, self.tokenizer)
+        with torch.random.fork_rng(devices=[]):  # the caller's seed stays
+            empty = empty_model(copy.deepcopy(self.config))
+            self.parameters = sum(each.numel() for each in empty.parameters())
+            self._model_config = empty.config
+            self._model_config.architectures = [type(empty).__name__]
+            self._empty: Any = self.with_adapters(empty)
+        self.trained_tensor_sizes = [each.numel() for each in self._empty.parameters() if each.requires_grad]
+        self.trainable_parameters = sum(self.trained_tensor_sizes)
+
+    def base(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+        """With its starting weights."""
+        return initial_model(self.task, self.config, dtype)
+
+    def with_adapters(self, base: PreTrainedModel) -> torch.nn.Module:
+        return add_adapters(base, self.task.model, self.task.seed) if self.task.model.lora else base
+
+    def files(self) -> dict[str, bytes]:
+        """With these beside the weights, `from_pretrained` opens a folder. They come from the spec, never a peer."""
+        choice = self.task.model
+        with tempfile.TemporaryDirectory() as folder:
+            self.tokenizer.save_pretrained(folder)
+            generation_settings(choice, self.config).save_pretrained(folder)
+            if choice.lora:
+                self._empty.peft_config["default"].save_pretrained(folder)
+            if not choice.lora or not choice.has_hub_weights:  # or else it would be taken for a whole model
+                self._model_config.dtype = torch.float32
+                self._model_config.save_pretrained(folder)
+            return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}

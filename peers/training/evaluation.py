@@ -1,0 +1,51 @@
+"""A coordinator's process for evaluating: it gives the held-out loss of each checkpoint that it is asked about."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from swarmpulse.peers.training.adapters import shared_part
+from swarmpulse.peers.training.loss import summed_losses
+from swarmpulse.peers.training.service import serve, task_model
+from swarmpulse.schemas.spec import RunSpec
+from swarmpulse.swarm.sync.sparse.chain import blobs_in
+from swarmpulse.swarm.sync.sparse.shards import PADDING, unpack_shard
+
+_TOKENS_AT_ONCE = 512
+
+
+class HeldOutLoss:
+    """The task's model and its held-out sequences."""
+
+    def __init__(self, spec: RunSpec, steps: Path, device: str) -> None:
+        assert spec.corpus is not None and spec.corpus.held_out is not None
+        task = spec.task
+        sequences = unpack_shard(blobs_in(steps).get_payload(spec.corpus.held_out), task.sequence_length)
+        self._sequences = sequences[(sequences != PADDING).sum(axis=1).argsort()]  # so that batches need little padding
+        self._model = task_model(spec, device)
+        self._device = next(self._model.parameters()).device
+        self._shared = shared_part(self._model, task.model)
+
+    @torch.no_grad()
+    def loss_of(self, checkpoint: Path) -> float:
+        """The mean over all tokens that are learnt."""
+        for file in checkpoint.glob("*.safetensors"):
+            self._shared.load_state_dict(load_file(file), strict=False)
+        size = max(1, _TOKENS_AT_ONCE // self._sequences.shape[1])
+        total = tokens = 0.0
+        for start in range(0, len(self._sequences), size):
+            sums, counts = summed_losses(self._model, self._sequences[start : start + size], self._device)
+            total += float(sums.sum())
+            tokens += float(counts.sum())
+        return total / tokens
+
+
+def _start(spec: RunSpec, steps: Path, device: str) -> Callable[[Path], float]:
+    torch.set_num_threads(max(1, torch.get_num_threads() // 2))
+    return HeldOutLoss(spec, steps, device).loss_of
+
+
+if __name__ == "__main__":
+    serve(_start)

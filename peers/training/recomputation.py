@@ -1,0 +1,128 @@
+"""A coordinator's process for spot checks: it recomputes a sequence of an update, on the weights that its peer had."""
+
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from swarmpulse.peers.training.adapters import shared_part
+from swarmpulse.peers.training.loss import training_loss
+from swarmpulse.peers.training.service import serve, task_model
+from swarmpulse.peers.training.witness import InputGradients, agreement
+from swarmpulse.schemas.chain import ModelInfo, Snapshot
+from swarmpulse.schemas.checks import Check
+from swarmpulse.schemas.rounds import Head
+from swarmpulse.schemas.spec import RunSpec
+from swarmpulse.swarm.core.dealing import locate
+from swarmpulse.swarm.protocol.blobs import MissingBlob
+from swarmpulse.swarm.sync.sparse.candidates import Sample
+from swarmpulse.swarm.sync.sparse.catch_up import Link
+from swarmpulse.swarm.sync.sparse.chain import SNAPSHOT_EVERY, blobs_in, links_back_to
+from swarmpulse.swarm.sync.sparse.codec import UPDATE_KEEPS_ONE_IN, decode
+from swarmpulse.swarm.sync.sparse.shards import Sequences, shard_digests, unpack_shard
+from swarmpulse.swarm.sync.sparse.tensors import Weights, split_model
+
+_NEEDED = 1 / 3  # of the way from a guess's agreement to that of an honest peer
+_TELLING_AGREEMENT = 0.68
+_LEARNT = 1e-3  # below this loss, half precision rounds a gradient away
+_TELLING_SIZE = 64_000  # trained parameters
+
+
+class Recomputation:
+    """The task's `model`, which it moves along the chain in `steps`."""
+
+    def __init__(self, spec: RunSpec, steps: Path, model: torch.nn.Module) -> None:
+        assert spec.corpus is not None
+        self._task = spec.task
+        self._corpus = spec.corpus
+        self._store = blobs_in(steps)
+        self._shards = shard_digests(self._store, spec.corpus)
+        self._model = model
+        self._device = next(model.parameters()).device
+        self._inputs = InputGradients(model)
+        self._shared = shared_part(model, spec.task.model)
+        parts = split_model(self._shared, (each for each in self._shared.parameters() if each.requires_grad))
+        self._size = sum(each.tensor.numel() for each in parts.trained)
+        self._weights = Weights([each.tensor for each in parts.trained])
+        self._link: Link | None = None
+
+    def check(self, sample: Sample, head: Head) -> Check | None:
+        """None if the chain no longer has what it takes."""
+        if sample.step > head.step:
+            return Check(witnessed=False, alignment=None)
+        try:
+            self._go_to(sample.step, head)
+            shard, row = locate(self._corpus, self._task.seed, sample.position)
+            sequence = unpack_shard(self._store.get(self._shards[shard]), self._task.sequence_length)[row : row + 1]
+        except MissingBlob:
+            self._link = None
+            return None
+        loss, signs = self._backward(sequence, sample.position, noisy=False)
+        if not math.isfinite(loss):
+            return None
+        if loss < _LEARNT:
+            return Check(witnessed=True, alignment=None)
+        alignment = self._alignment(sample.gradients) if self._size >= _TELLING_SIZE else None
+        return Check(self._is_witnessed(sample, sequence, signs), alignment)
+
+    def _go_to(self, step: int, head: Head) -> None:
+        at, self._link = self._link, None
+        is_near = at is not None and at.step.step >= head.snapshot_step - SNAPSHOT_EVERY // 2
+        first = min(step, at.step.step if at and is_near else step, head.snapshot_step)
+        links = {link.step.step: link for link in links_back_to(self._store, head.digest, first)}
+        if step not in links:
+            raise MissingBlob(head.digest)
+        if at is None or links.get(at.step.step) != at:
+            at = links[head.snapshot_step]
+            constants = self._store.get_payload(self._store.get_message(at.step.model, ModelInfo).constants)
+            self._shared.load_state_dict(safetensors.torch.load(constants), strict=False)
+            self._weights.load(self._store.parts_of(self._store.get_message(head.snapshot, Snapshot).weights))
+        low, high = sorted([at.step.step, step])
+        for number in range(low + 1, high + 1):
+            change = links[number].step.change
+            assert change is not None
+            self._weights.apply(self._store.get_payload(change), 1 if step == high else -1)
+        self._link = links[step]
+
+    def _backward(self, sequence: Sequences, position: int, *, noisy: bool) -> tuple[float, bytes]:
+        """`noisy` is how a peer may have done it: with dropout, and in half precision."""
+        self._model.train(noisy).zero_grad()
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=noisy):
+            loss = training_loss(self._model, sequence, self._device)
+        torch.autograd.backward(loss)
+        return loss.item(), self._inputs.take_signs([position])[0]
+
+    def _is_witnessed(self, sample: Sample, sequence: Sequences, signs: bytes) -> bool:
+        """A low agreement counts only if we ourselves, with all of a peer's noise, do far better."""
+        lead = agreement(signs, sample.signs) - 0.5
+        if lead >= _NEEDED * 0.5:
+            return True
+        ours = agreement(signs, self._backward(sequence, sample.position, noisy=True)[1])
+        return ours < _TELLING_AGREEMENT or lead >= _NEEDED * (ours - 0.5)
+
+    def _alignment(self, gradients: bytes) -> float | None:
+        """Only the update's signs enter, so its scale does not matter."""
+        product = squares = 0.0
+        for block in decode(gradients, self._size, UPDATE_KEEPS_ONE_IN):
+            ours = self._weights.gradient_at(block.positions).double()
+            product += float(ours @ block.values.sign().double())
+            squares += float(ours @ ours)
+        return product / math.sqrt(squares or 1) if math.isfinite(squares) else None
+
+
+def _start(spec: RunSpec, steps: Path, device: str) -> Callable[[Sample, Head], tuple[Check | None, float]]:
+    torch.set_num_threads(1)
+    recomputation = Recomputation(spec, steps, task_model(spec, device))
+
+    def timed_check(sample: Sample, head: Head) -> tuple[Check | None, float]:
+        began = time.monotonic()
+        return recomputation.check(sample, head), time.monotonic() - began
+
+    return timed_check
+
+
+if __name__ == "__main__":
+    serve(_start)

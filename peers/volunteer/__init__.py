@@ -1,0 +1,1 @@
+"""`swarmpulse peer` as its volunteer sees it."""

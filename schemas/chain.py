@@ -1,0 +1,154 @@
+"""The documents that describe a run's weights. Each is a blob, named by its SHA-256, so any node may pass it on."""
+
+import math
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from swarmpulse.schemas.base import Count, Digest, Message, Positive, Timestamp, Token
+from swarmpulse.schemas.task import Task, Word
+
+PART_SIZE = 2**18  # a fifth of a second at 10 Mbit/s, so a report never waits long behind one
+
+MAX_SPANS = 16
+MAX_WITNESSES = 2**16
+
+Spans = tuple[tuple[Count, Count], ...]
+"""Positions in the order of dealing, each from the first number to before the second."""
+Shape = Annotated[list[Count], Field(max_length=16)]
+
+
+class Payload(Message):
+    """A long string of bytes, cut into blobs."""
+
+    size: Count
+    parts: list[Digest]
+
+    @property
+    def is_well_cut(self) -> bool:
+        return len(self.parts) == math.ceil(self.size / PART_SIZE)
+
+
+class Corpus(Message):
+    """Sequences of tokens that a coordinator deals out. They lie in shards, which are blobs."""
+
+    format: Literal[1] = 1
+    sequences: Positive
+    per_shard: Positive
+    """In each but the last."""
+    shards: Payload
+    """Their digests, 32 bytes each."""
+    held_out: Payload | None = None
+    """One long shard, which is never dealt."""
+    longest: Positive
+    """In tokens, without padding."""
+    has_chats: bool = False
+
+
+class Start(Message):
+    """What the owner settled when it made step 0 of the task's model."""
+
+    commit: Word | None = None
+    """Of the model on the hub, whose branches may move."""
+    own_weights: bool = False
+    """The starting weights are not the hub's, so they come from the coordinator."""
+    corpus: Corpus | None = None
+
+    def pin(self, task: Task) -> Task:
+        """The task as it is built: from one commit of the hub, and without weights that would be overwritten."""
+        model = task.model
+        pinned = {"revision": self.commit or model.revision, "pretrained": model.pretrained and not self.own_weights}
+        return task.model_copy(update={"model": model.model_copy(update=pinned)})
+
+
+class TensorInfo(Message):
+    """One tensor of a model, without its values."""
+
+    names: list[str]
+    """Its keys in the model's `state_dict`. A tied weight has several."""
+    shape: Shape
+    dtype: str
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class ModelInfo(Message):
+    """All that it takes to turn a sparse run's vector of weights into a checkpoint."""
+
+    parameters: list[TensorInfo]
+    """Those that are trained, in the vector's order."""
+    buffers: list[TensorInfo]
+    """Those that travel with each step, such as batch norm's."""
+    frozen: list[TensorInfo]
+    """The rest of the `state_dict`, which no step changes."""
+    frozen_digest: Digest
+    constants: Payload
+    """A safetensors file with those."""
+    files: dict[Annotated[str, Field(pattern=r"^[a-z_]{1,64}\.(json|jinja)$")], Payload] = {}
+    """For the task's model: its config and tokenizer."""
+    task: Digest
+    inputs: Digest | None = None
+    """Of the names, sizes and times of the organiser's files."""
+    start: Start | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(each.size for each in self.parameters)
+
+
+class Step(Message):
+    """One published step, signed by the coordinator that closed it. A chain's first has no parent and no change."""
+
+    instance: Token
+    step: Count
+    parent: Digest | None = None
+    closed_at: Timestamp
+    model: Digest
+    weights: Digest
+    """Of the vector after this step, as little-endian float32."""
+    change: Payload | None = None
+    buffers: Payload
+    credit: Payload | None = None
+    """The samples that each peer has in this step, as JSON. Only coordinators fetch it."""
+    returned: Payload | None = None
+    """The `Spans` that are in this step or an earlier one, as JSON. Only coordinators fetch it."""
+    rollback: Count = 0
+    """The revision of the spec that ordered the last rollback, or 0."""
+
+
+class Snapshot(Message):
+    """The whole vector at one step."""
+
+    step: Count
+    head: Digest
+    weights: Payload
+    credit: Payload
+    """The samples that each peer has in all steps so far."""
+
+
+class ModelCopy(Message):
+    """The weights of an all-reduce run, as a safetensors file."""
+
+    step: Count
+    names: list[str] | None = None
+    """In the order of the optimizer's parameters, if that is known."""
+    file: Payload
+    of_task: bool = False
+
+
+class UpdateInfo(Message):
+    """What a peer signs when it sends gradients. Its buffers, its witnesses and the encoded sum follow."""
+
+    session: Token
+    """The coordinator's, so that an update cannot be replayed to another, or after a restart."""
+    nonce: Token
+    base: Digest
+    """The step whose weights its oldest sample was computed on."""
+    samples: Positive
+    content: Digest
+    spans: Annotated[Spans, Field(max_length=MAX_SPANS)] = ()
+    """The dealt sequences that it was computed on."""
+    witnesses: Annotated[Count, Field(le=MAX_WITNESSES)] = 0
+    """How many follow the buffers: one for each of the first positions of `spans`."""

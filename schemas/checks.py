@@ -1,0 +1,47 @@
+"""What a sparse run's coordinator has found out about each peer's updates."""
+
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel
+
+from swarmpulse.schemas.stored import Stored
+
+Fault = Literal["non_finite", "zeros", "outsized", "copied", "undealt", "not_computed", "points_away", "noise"]
+
+FAILED_CHECKS = "failed_checks"
+EXPLANATIONS: dict[str, str] = {
+    "non_finite": "its gradients hold NaN or infinity",
+    "zeros": "its gradients are all zero",
+    "outsized": "its gradients are over a hundred times the size of the others'",
+    "copied": "its updates repeat earlier ones, as when peers seed their data alike",
+    "undealt": "its work is not on data that was dealt to it, as that of `swarmpulse peer` is",
+    "not_computed": "the coordinator gets other gradients from the sequences that it names",
+    "points_away": "its updates point away from the gradients of its sequences",
+    "noise": "its updates have nothing in common with the gradients of its sequences",
+}
+
+
+class Check(NamedTuple):
+    """One sequence of one update, recomputed."""
+
+    witnessed: bool
+    """False if the peer has clearly not computed the same."""
+    alignment: float | None
+    """How far the update points along that gradient. Noise gives a standard normal value. None if it is too small."""
+
+
+class Conduct(BaseModel):
+    """One peer's latest results, oldest first."""
+
+    screens: list[Fault | None] = []
+    witnesses: list[bool] = []
+    alignments: list[float] = []
+    left_out: Fault | None = None
+    proven: bool = False
+    clean_since: float | None = None
+
+
+class Conducts(Stored):
+    """As a run's database keeps them."""
+
+    peers: dict[str, Conduct] = {}

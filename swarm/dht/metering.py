@@ -1,0 +1,39 @@
+"""Puts what a forked process of hivemind's transfers on its node's `Traffic`."""
+
+import asyncio
+import time
+from typing import Any
+
+from hivemind.p2p import P2P
+
+from swarmpulse.swarm.runtime.traffic import Traffic
+
+_traffic = Traffic()
+
+
+def meter_this_process(traffic: Traffic) -> None:
+    """Averagers move tensors in streams, which all pass through two functions. The DHT's own calls do not."""
+    global _traffic
+    _traffic = traffic
+    send = P2P.send_raw_data
+    receive = P2P.receive_raw_data
+
+    async def metered_send(data: bytes, writer: asyncio.StreamWriter, **options: Any) -> None:
+        await turn_to_send(len(data))
+        await send(data, writer, **options)
+
+    async def metered_receive(reader: asyncio.StreamReader) -> bytes:
+        data: bytes = await receive(reader)
+        delay = traffic.down.delay
+        traffic.down.add(len(data), time.monotonic())
+        await asyncio.sleep(delay)  # the sender stalls once the buffers in between are full
+        return data
+
+    P2P.send_raw_data = staticmethod(metered_send)
+    P2P.receive_raw_data = staticmethod(metered_receive)
+
+
+async def turn_to_send(size: int) -> None:
+    delay = _traffic.up.delay
+    _traffic.up.add(size, time.monotonic())  # first, so that parts which wait together do not leave together
+    await asyncio.sleep(delay)

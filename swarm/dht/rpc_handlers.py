@@ -1,0 +1,151 @@
+"""What a node answers when other nodes ask: its run, whether they can be dialled, how they stand, and its model."""
+
+import asyncio
+import contextlib
+import time
+
+from hivemind.dht.node import DHTNode
+from hivemind.p2p import PeerID
+
+from swarmpulse.schemas.calls import (
+    DIAL_BACK,
+    HELLO,
+    LAYOUT,
+    LEDGER,
+    MAX_OFFERS,
+    STANDING,
+    STEER,
+    DialBack,
+    Dialled,
+    Hello,
+    Layout,
+    Offer,
+    Request,
+    Whose,
+)
+from swarmpulse.schemas.spec import RunSpec
+from swarmpulse.schemas.steering import Outcome
+from swarmpulse.swarm.dht.auth import Auth, Handler
+from swarmpulse.swarm.dht.mailbox import Mailbox, Question
+from swarmpulse.swarm.protocol.addresses import most_reachable
+from swarmpulse.swarm.protocol.identity import peer_id_of
+from swarmpulse.swarm.protocol.record_store import RecordStore
+from swarmpulse.swarm.protocol.records import Kind, Record, Rejected, encode
+from swarmpulse.swarm.protocol.standings import Standings
+from swarmpulse.swarm.runtime.version import VERSION
+
+DIAL_BACK_TIMEOUT = 3.0
+LEDGER_TIMEOUT = 10.0
+STEER_TIMEOUT = 150.0
+_DIAL_BACKS_AT_ONCE = 32
+
+
+class RpcHandlers:
+    """Answers the small calls, from facts that the main process has posted."""
+
+    def __init__(self, node: DHTNode, record_store: RecordStore, auth: Auth) -> None:
+        self._node = node
+        self._record_store = record_store
+        self._auth = auth
+        self._dialling = asyncio.Semaphore(_DIAL_BACKS_AT_ONCE)
+        self.offer: Offer | None = None
+        self.is_sparse = False
+        self.standings: Standings | None = None
+        self.layout: Layout | None = None
+        self.coordinators: set[PeerID] = set()
+        self.operators: set[str] = set()
+        self.mailboxes = {LEDGER: Mailbox(LEDGER_TIMEOUT), STEER: Mailbox(STEER_TIMEOUT)}
+
+    def handlers(self) -> dict[str, Handler]:
+        members = {DIAL_BACK: self._dial_back, STANDING: self._standing, LAYOUT: self._layout, LEDGER: self._ledger}
+        members[STEER] = self._steer
+        return {HELLO: self._hello} | {name: self._auth.guard(handler) for name, handler in members.items()}
+
+    def is_coordinator(self, caller: PeerID) -> bool:
+        return caller in self.coordinators
+
+    def knows_coordinator(self, contact: str) -> bool:
+        """Whether that node coordinates our run or, if we follow none, a run that was published here."""
+        if self.offer is not None:
+            return self.is_coordinator(PeerID.from_base58(contact))
+        for run, record in self._stored_runs():
+            with contextlib.suppress(Rejected):
+                spec = record.parse(RunSpec)
+                if contact in (spec.contact or run.owner, *spec.standbys):
+                    return True
+        return False
+
+    async def addresses(self) -> list[str]:
+        with contextlib.suppress(ValueError):  # hivemind's way of saying that there are none
+            if not self._node.protocol.client_mode:
+                return [str(address) for address in await self._node.get_visible_maddrs(latest=True)]
+        return []
+
+    async def _hello(self, request: bytes, caller: PeerID) -> bytes:
+        if refusal := self._auth.refusal(Request.model_validate_json(request).admission, caller):
+            return encode(Hello(refusal=refusal, version=VERSION, time=time.time()))
+        addresses = await self.addresses()
+        runs = (
+            {self.offer: self.is_sparse} if self.offer else {run: _is_sparse(spec) for run, spec in self._stored_runs()}
+        )
+        hello = Hello.offering(
+            [run for run, sparse in runs.items() if not sparse],
+            [run for run, sparse in runs.items() if sparse],
+            address=most_reachable(addresses) if addresses else None,
+            version=VERSION,
+            time=time.time(),
+        )
+        return encode(hello)
+
+    def _stored_runs(self) -> list[tuple[Offer, Record]]:
+        """Those whose specs were published here most lately."""
+        specs = [each for each in self._record_store if each.kind == Kind.SPEC]
+        runs = []
+        for spec in sorted(specs, key=lambda each: -each.expires_at)[:MAX_OFFERS]:
+            with contextlib.suppress(ValueError):
+                runs.append((Offer(run_id=spec.run_id, owner=peer_id_of(spec.signer)), spec))
+        return runs
+
+    async def _dial_back(self, request: bytes, caller: PeerID) -> bytes:
+        """Only the address that the call came from is dialled, and the caller is not told how that went.
+
+        It knows from whether its token arrives. So nobody can use us to reach or to scan another machine.
+        """
+        wish = DialBack.model_validate_json(request)
+        seen = [
+            str(each) for peer in await self._node.p2p.list_peers() if peer.peer_id == caller for each in peer.addrs
+        ]
+        hosts = [each.split("/")[2] for each in seen if each.startswith("/ip") and "/p2p-circuit" not in each]
+        if not hosts or self._dialling.locked():
+            return encode(Dialled())
+        async with self._dialling:
+            with contextlib.suppress(OSError):  # a timeout is one
+                _, writer = await asyncio.wait_for(asyncio.open_connection(hosts[0], wish.port), DIAL_BACK_TIMEOUT)
+                writer.write(wish.token.encode())
+                writer.close()
+                await writer.wait_closed()
+        return encode(Dialled(host=hosts[0]))
+
+    async def _standing(self, request: bytes, caller: PeerID) -> bytes:
+        peer_id = Whose.model_validate_json(request).peer_id
+        return self.standings.sign_for(peer_id, time.time()) if self.standings else b""
+
+    async def _layout(self, request: bytes, caller: PeerID) -> bytes:
+        return encode(self.layout) if self.layout else b""
+
+    async def _ledger(self, request: bytes, caller: PeerID) -> bytes:
+        if caller not in self.coordinators:
+            raise PermissionError("only the run's coordinators may ask")
+        return await self.mailboxes[LEDGER].ask(Question(caller.to_base58(), request))
+
+    async def _steer(self, request: bytes, caller: PeerID) -> bytes:
+        """libp2p has proved who calls, so an order needs no signature and cannot be replayed."""
+        if caller.to_base58() not in self.operators:
+            return encode(Outcome(authorised=False))
+        return await self.mailboxes[STEER].ask(Question(caller.to_base58(), request))
+
+
+def _is_sparse(spec: Record) -> bool:
+    with contextlib.suppress(Rejected):
+        return spec.parse(RunSpec).task.is_sparse
+    return False

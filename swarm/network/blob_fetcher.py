@@ -1,0 +1,96 @@
+"""Downloading blobs over a link of any speed, from a mirror where there is one."""
+
+import time
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from swarmpulse.schemas.chain import PART_SIZE
+from swarmpulse.swarm.protocol.blobs import BlobStore, MissingBlob
+from swarmpulse.swarm.runtime.errors import SwarmpulseError
+from swarmpulse.swarm.runtime.waiting import wait_until
+
+if TYPE_CHECKING:
+    from swarmpulse.swarm.dht.node import Node
+
+_MOST_AT_ONCE = 16
+_BATCH_TIME = 1.0  # longer batches would make reports and decisions queue behind them
+_FIRST_TIMEOUT = 10.0
+_LONGEST_TIMEOUT = 640.0
+_SHUNNED_FOR = 300.0
+
+
+class FetchFailed(SwarmpulseError):
+    """The source gave no answer, or the download was called off. What has come is kept, so a retry resumes."""
+
+
+class Patience:
+    """The time allowed for one part. It doubles when one takes longer, so no link is too slow while bytes flow."""
+
+    def __init__(self) -> None:
+        self.timeout = _FIRST_TIMEOUT
+
+    def note(self, seconds: float) -> None:
+        """How long the last attempt took, whether it succeeded or not."""
+        self.timeout = min(max(_FIRST_TIMEOUT, 2 * seconds, self.timeout / 2), _LONGEST_TIMEOUT)
+
+
+class BlobFetcher:
+    """Fetches into `store`, for one thread. `mirrors` names nodes to try first, and one that fails is left alone."""
+
+    def __init__(
+        self,
+        node: "Node",
+        store: BlobStore,
+        cancelled: Callable[[], bool],
+        mirrors: Callable[[], Iterable[str]] = tuple,
+    ) -> None:
+        self.bytes_received = 0
+        self.store = store
+        self._node = node
+        self._cancelled = cancelled
+        self._mirrors = mirrors
+        self._shunned_until: dict[str, float] = {}
+        self._at_once = 2
+        self._patience = Patience()
+
+    def fetch(self, digests: Iterable[str], origin: str, on_bytes: Callable[[int], object] = int) -> None:
+        """Raises `MissingBlob` if the coordinator `origin` lacks one, and `FetchFailed`."""
+        wanted = [digest for digest in dict.fromkeys(digests) if digest not in self.store]
+        while wanted:
+            flow = self._node.traffic.down
+            if wait_until(self._cancelled, flow.delay):
+                raise FetchFailed("The download was called off.")
+            if flow.bytes_per_second:
+                self._at_once = max(1, min(self._at_once, int(_BATCH_TIME * flow.bytes_per_second / PART_SIZE)))
+            batch = wanted[: self._at_once]
+            wanted = wanted[self._at_once :]
+            mirror = next(
+                (each for each in self._mirrors() if self._shunned_until.get(each, 0) < time.monotonic()), None
+            )
+            if mirror is not None:
+                try:
+                    self._fetch_batch(batch, mirror, origin, on_bytes)
+                    continue
+                except (MissingBlob, FetchFailed):
+                    batch = [digest for digest in batch if digest not in self.store]
+            self._fetch_batch(batch, origin, origin, on_bytes)
+            if mirror is not None:  # only now is it clear that the fault was the mirror's
+                self._shunned_until[mirror] = time.monotonic() + _SHUNNED_FOR
+
+    def _fetch_batch(self, batch: list[str], source: str, origin: str, on_bytes: Callable[[int], object]) -> None:
+        began = time.monotonic()
+        outcomes = self._node.fetch_blobs(source, origin, batch, self.store.folder, self._patience.timeout)
+        seconds = time.monotonic() - began
+        self._patience.note(seconds)
+        if seconds > 2 * _BATCH_TIME:
+            self._at_once = max(1, self._at_once // 2)
+        elif seconds < _BATCH_TIME / 2 and len(batch) == self._at_once:
+            self._at_once = min(2 * self._at_once, _MOST_AT_ONCE)
+        size = sum(each for each in outcomes if isinstance(each, int))
+        self.bytes_received += size
+        self._node.traffic.down.add(size, began)
+        on_bytes(size)
+        if "missing" in outcomes:
+            raise MissingBlob(f"{source} no longer has all of it.")
+        if "failed" in outcomes:
+            raise FetchFailed(f"{source} does not answer.")

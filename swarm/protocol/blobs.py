@@ -1,0 +1,100 @@
+"""Files that are named by their SHA-256, so that whoever passes one on cannot alter it."""
+
+import contextlib
+import hashlib
+import os
+import secrets
+from collections.abc import Iterable, Iterator, Set
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from swarmpulse.schemas.base import Message
+from swarmpulse.schemas.chain import PART_SIZE, Payload
+from swarmpulse.swarm.protocol.records import encode
+from swarmpulse.swarm.runtime.errors import SwarmpulseError
+from swarmpulse.swarm.runtime.files import flush_to_disk
+
+MessageT = TypeVar("MessageT", bound=Message)
+Bytes = bytes | memoryview
+
+
+class MissingBlob(SwarmpulseError):
+    """It is not in this store, or its source does not have it."""
+
+
+def digest_of(pieces: Iterable[Bytes]) -> str:
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+class BlobStore:
+    """A folder of blobs. Several threads and processes may use it, since each file appears whole."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def __contains__(self, digest: str) -> bool:
+        return (self.folder / digest).exists()
+
+    def put(self, content: Bytes) -> str:
+        digest = digest_of([content])
+        if digest not in self:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            draft = self.folder / f".{secrets.token_hex(8)}"
+            try:
+                draft.write_bytes(content)
+                draft.replace(self.folder / digest)
+            finally:
+                draft.unlink(missing_ok=True)
+        return digest
+
+    def get(self, digest: str) -> bytes:
+        """A damaged file, as a power cut leaves one, is removed, so that it can be fetched again."""
+        with contextlib.suppress(FileNotFoundError):
+            content = (self.folder / digest).read_bytes()
+            if digest_of([content]) == digest:
+                return content
+            self.remove(digest)
+        raise MissingBlob(f"{self.folder / digest} is missing or damaged.")
+
+    def put_message(self, message: Message) -> str:
+        return self.put(encode(message))
+
+    def get_message(self, digest: str, model: type[MessageT]) -> MessageT:
+        try:
+            return model.model_validate_json(self.get(digest))
+        except ValidationError:
+            raise SwarmpulseError(f"{self.folder / digest} is no {model.__name__}. Upgrade swarmpulse.") from None
+
+    def put_payload(self, content: Bytes) -> Payload:
+        view = memoryview(content).cast("B")
+        parts = [self.put(view[start : start + PART_SIZE]) for start in range(0, len(view), PART_SIZE)]
+        return Payload(size=len(view), parts=parts)
+
+    def parts_of(self, payload: Payload) -> Iterator[bytes]:
+        return map(self.get, payload.parts)
+
+    def get_payload(self, payload: Payload) -> bytes:
+        return b"".join(self.parts_of(payload))
+
+    def bytes_lacking(self, payload: Payload) -> int:
+        lacking = sum(part not in self for part in payload.parts)
+        return payload.size * lacking // max(1, len(payload.parts))
+
+    def flush(self, digests: Iterable[str]) -> None:
+        """After this they survive a power cut."""
+        for digest in digests:
+            flush_to_disk(self.folder / digest)
+        flush_to_disk(self.folder)
+
+    def remove(self, digest: str) -> None:
+        (self.folder / digest).unlink(missing_ok=True)
+
+    def keep_only(self, digests: Set[str]) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            for name in set(os.listdir(self.folder)) - digests:
+                self.remove(name)

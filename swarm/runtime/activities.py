@@ -1,0 +1,64 @@
+"""Where a training thread's time goes."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import get_args
+
+from swarmpulse.schemas.report import Activity
+
+
+class Activities:
+    """Any thread says what is going on, and each moment counts towards one activity.
+
+    The loop computes unless it rests or waits. It is transferring only when it waits while its bytes travel.
+    """
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._going_on: Counter[Activity] = Counter()
+        self._seconds: dict[Activity, float] = dict.fromkeys(get_args(Activity), 0.0)
+        self._counted_until: float | None = None
+
+    def begin(self) -> None:
+        """Start-up is none of the four, so nothing counts before the first call."""
+        if self._counted_until is None:
+            self._counted_until = self._clock()
+
+    @property
+    def current(self) -> Activity | None:
+        if self._counted_until is None:
+            return None
+        if self._going_on["resting"]:
+            return "resting"
+        if self._going_on["waiting"]:
+            return "transferring" if self._going_on["transferring"] else "waiting"
+        return "computing"
+
+    @contextmanager
+    def during(self, activity: Activity) -> Iterator[None]:
+        self.change(activity, +1)
+        try:
+            yield
+        finally:
+            self.change(activity, -1)
+
+    def change(self, activity: Activity, by: int) -> None:
+        """For what no block can enclose: 1 when it starts, and -1 when it ends."""
+        with self._lock:
+            self._count()
+            self._going_on[activity] += by
+
+    def seconds(self) -> dict[Activity, float]:
+        with self._lock:
+            self._count()
+            return dict(self._seconds)
+
+    def _count(self) -> None:
+        if (activity := self.current) is not None and self._counted_until is not None:
+            now = self._clock()
+            self._seconds[activity] += now - self._counted_until
+            self._counted_until = now

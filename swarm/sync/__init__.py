@@ -1,0 +1,1 @@
+"""How the peers of a run keep one set of weights."""

@@ -1,0 +1,1 @@
+"""Peers send sparse gradients to a coordinator, which steps the model and publishes sparse changes to it."""

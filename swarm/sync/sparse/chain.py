@@ -1,0 +1,299 @@
+"""A coordinator's chain of steps, and the weights at its head. A step is on disk before anybody hears of it."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import safetensors.torch
+import torch
+from pydantic import TypeAdapter
+
+from swarmpulse.schemas.base import MAX_COUNT, Count, PeerId
+from swarmpulse.schemas.chain import ModelInfo, Payload, Snapshot, Spans, Step
+from swarmpulse.schemas.rounds import Head
+from swarmpulse.schemas.stored import ChainHead
+from swarmpulse.swarm.protocol.blobs import BlobStore, MissingBlob
+from swarmpulse.swarm.protocol.documents import sign_document
+from swarmpulse.swarm.protocol.identity import Identity
+from swarmpulse.swarm.protocol.records import encode
+from swarmpulse.swarm.runtime.errors import ConfigError, SwarmpulseError
+from swarmpulse.swarm.runtime.files import load_stored, write_atomically
+from swarmpulse.swarm.sync.sparse.catch_up import Link, read_link
+from swarmpulse.swarm.sync.sparse.shards import shard_digests
+from swarmpulse.swarm.sync.sparse.tensors import (
+    ModelParts,
+    Weights,
+    as_bytes,
+    digest_of_values,
+    from_bytes,
+    join_values,
+)
+
+SNAPSHOT_EVERY = 32  # about as many steps as weigh one snapshot
+KEPT_SNAPSHOTS = 3
+_HEAD_FILE = "head.json"
+_SPANS: TypeAdapter[Spans] = TypeAdapter(Spans)
+_CREDIT = TypeAdapter(dict[PeerId, Count])
+
+
+def blobs_in(folder: Path) -> BlobStore:
+    return BlobStore(folder / "blobs")
+
+
+def stored_head(folder: Path) -> Step | None:
+    path = folder / _HEAD_FILE
+    return read_link(blobs_in(folder), load_stored(path, ChainHead).head).step if path.exists() else None
+
+
+def first_kept_step(folder: Path) -> int:
+    """From there to the head, `Chain.load` can make any step."""
+    return blobs_in(folder).get_message(load_stored(folder / _HEAD_FILE, ChainHead).snapshots[0], Snapshot).step
+
+
+def describe_model(store: BlobStore, parts: ModelParts, files: Mapping[str, bytes], task: str) -> ModelInfo:
+    constants = {
+        name: each.tensor.detach().to("cpu", copy=True).contiguous() for each in parts.frozen for name in each.names
+    }
+    return ModelInfo(
+        parameters=[each.describe() for each in parts.trained],
+        buffers=[each.describe() for each in parts.buffers],
+        frozen=[each.describe() for each in parts.frozen],
+        frozen_digest=digest_of_values(each.tensor for each in parts.frozen),
+        constants=store.put_payload(safetensors.torch.save(constants)),
+        files={name: store.put_payload(content) for name, content in files.items()},
+        task=task,
+    )
+
+
+def begin_chain(folder: Path, signer: Identity, instance: str, parts: ModelParts, info: ModelInfo, now: float) -> None:
+    """Make the model's weights step 0."""
+    store = blobs_in(folder)
+    vector = join_values([each.tensor.cpu() for each in parts.trained])
+    if not vector.isfinite().all():
+        raise ConfigError("The model's weights are not finite. Start from others.")
+    step = Step(
+        instance=instance,
+        step=0,
+        closed_at=now,
+        model=store.put_message(info),
+        weights=digest_of_values([vector]),
+        buffers=store.put_payload(as_bytes(join_values([each.tensor for each in parts.buffers]))),
+    )
+    link = Link(store.put(sign_document(signer, step)), step)
+    Chain(folder, link, vector, Counter()).save_as_new()
+
+
+class StepWeights(NamedTuple):
+    """All that a checkpoint of one step takes."""
+
+    link: Link
+    info: ModelInfo
+    store: BlobStore
+    vector: torch.Tensor
+    buffers: torch.Tensor
+    credit: Mapping[str, int]
+    returned: Spans
+
+
+class Chain:
+    """It belongs to one thread. After any error, drop it and `load` again: the disk holds the last whole step."""
+
+    def __init__(self, folder: Path, link: Link, vector: torch.Tensor, credit: Counter[str]) -> None:
+        self.store = blobs_in(folder)
+        self.info = self.store.get_message(link.step.model, ModelInfo)
+        self.link = link
+        self.vector = vector
+        self.credit = credit
+        """Each peer's samples in all steps."""
+        self._folder = folder
+        self._snapshots: dict[str, int] = {}  # their steps, oldest first
+
+    @classmethod
+    def load(cls, folder: Path, at_step: int = MAX_COUNT) -> Self:
+        """From the newest snapshot that is whole. `at_step` is for a rollback."""
+        stored = load_stored(folder / _HEAD_FILE, ChainHead)
+        store = blobs_in(folder)
+        problem = None
+        for digest in reversed(stored.snapshots):
+            try:
+                snapshot = store.get_message(digest, Snapshot)
+                if snapshot.step > at_step:
+                    continue
+                chain = cls.from_snapshot(folder, snapshot)
+                for link in reversed(list(links_back_to(store, stored.head, snapshot.step + 1))):
+                    if link.step.step <= at_step:
+                        chain._advance(link)
+                chain._check_weights()
+            except MissingBlob as error:
+                problem = error
+                continue
+            chain._snapshots = {
+                each: store.get_message(each, Snapshot).step for each in stored.snapshots if each in store
+            }
+            if problem is not None and at_step == MAX_COUNT:
+                chain.save_as_new()
+            return chain
+        raise ConfigError(f"The run's steps cannot be read: {problem} Restore {folder} from a copy or from a standby.")
+
+    @classmethod
+    def from_snapshot(cls, folder: Path, snapshot: Snapshot) -> Self:
+        store = blobs_in(folder)
+        vector = torch.empty(snapshot.weights.size // 4)
+        Weights([vector]).load(store.parts_of(snapshot.weights))
+        return cls(folder, read_link(store, snapshot.head), vector, _read_credit(store, snapshot.credit))
+
+    @property
+    def head(self) -> Head:
+        step = self.link.step
+        snapshot, snapshot_step = next(reversed(self._snapshots.items()))
+        return Head(
+            digest=self.link.digest,
+            step=step.step,
+            closed_at=step.closed_at,
+            snapshot=snapshot,
+            snapshot_step=snapshot_step,
+            rollback=step.rollback,
+        )
+
+    @property
+    def first_step(self) -> int:
+        """The oldest that is kept."""
+        return min(self._snapshots.values())
+
+    @property
+    def returned(self) -> Spans:
+        """The dealt sequences that have gone into its steps."""
+        payload = self.link.step.returned
+        return _SPANS.validate_json(self.store.get_payload(payload)) if payload else ()
+
+    def weights(self) -> StepWeights:
+        """Its vector and its credit are the chain's own, which the next step changes."""
+        buffers = from_bytes(self.store.get_payload(self.link.step.buffers))
+        return StepWeights(self.link, self.info, self.store, self.vector, buffers, self.credit, self.returned)
+
+    def recent_steps(self, count: int) -> dict[str, int]:
+        """The head and the `count` steps before it, by digest, as far as they are kept."""
+        first = max(self.link.step.step - count, self.first_step)
+        return {link.digest: link.step.step for link in links_back_to(self.store, self.link.digest, first)}
+
+    def close_step(
+        self,
+        signer: Identity,
+        change: bytes,
+        buffers: torch.Tensor,
+        credit: Mapping[str, int],
+        now: float,
+        returned: Spans = (),
+    ) -> None:
+        Weights([self.vector]).apply(change)
+        self.credit.update(credit)
+        last = self.link.step
+        step = Step(
+            instance=last.instance,
+            step=last.step + 1,
+            parent=self.link.digest,
+            closed_at=now,
+            model=last.model,
+            weights=digest_of_values([self.vector]),
+            change=self.store.put_payload(change),
+            buffers=self.store.put_payload(as_bytes(buffers)),
+            credit=self._put_credit(credit),
+            returned=put_spans(self.store, returned),
+            rollback=last.rollback,
+        )
+        self.link = Link(self.store.put(sign_document(signer, step)), step)
+        self._save()
+
+    def branch(self, signer: Identity, step: Step) -> None:
+        """Make `step`, which describes our weights, the folder's head. All that came after it is dropped."""
+        self.link = Link(self.store.put(sign_document(signer, step)), step)
+        self._snapshots = {digest: at for digest, at in self._snapshots.items() if at < step.step}
+        self._save()
+
+    def append(self, link: Link) -> None:
+        """Another coordinator's step, whose blobs are in the store."""
+        self._advance(link)
+        self._check_weights()
+        self._save()
+
+    def save_as_new(self) -> None:
+        """Make this the folder's chain, in the place of any other. Until `prune`, no blob is removed."""
+        self._check_weights()
+        self._snapshots = {}
+        self.store.flush(self._lasting_blobs())
+        self._save()
+
+    def prune(self) -> None:
+        """Remove all blobs but those of the kept snapshots, and of the steps since the oldest."""
+        needed = set(self._lasting_blobs())
+        for digest in self._snapshots:
+            needed.update(_blobs_of_snapshot(digest, self.store.get_message(digest, Snapshot)))
+        for link in links_back_to(self.store, self.link.digest, self.first_step):
+            needed.update(blobs_of_step(link))
+        self.store.keep_only(needed)
+
+    def _lasting_blobs(self) -> list[str]:
+        return [*blobs_of_model(self.link.step.model, self.info), *shards_of(self.store, self.info)]
+
+    def _advance(self, link: Link) -> None:
+        assert link.step.change is not None and link.step.credit is not None
+        Weights([self.vector]).apply(self.store.get_payload(link.step.change))
+        self.credit += _read_credit(self.store, link.step.credit)
+        self.link = link
+
+    def _check_weights(self) -> None:
+        if digest_of_values([self.vector]) != self.link.step.weights:
+            raise SwarmpulseError(f"The weights of step {self.link.step.step} are not those that were signed.")
+
+    def _save(self) -> None:
+        step = self.link.step.step
+        written = list(blobs_of_step(self.link))
+        if step % SNAPSHOT_EVERY == 0 or not self._snapshots:
+            weights = self.store.put_payload(as_bytes(self.vector))
+            snapshot = Snapshot(step=step, head=self.link.digest, weights=weights, credit=self._put_credit(self.credit))
+            digest = self.store.put_message(snapshot)
+            written += _blobs_of_snapshot(digest, snapshot)
+            self._snapshots = dict([*self._snapshots.items(), (digest, step)][-KEPT_SNAPSHOTS:])
+        self.store.flush(written)
+        stored = ChainHead(head=self.link.digest, snapshots=list(self._snapshots))
+        write_atomically(self._folder / _HEAD_FILE, encode(stored))
+
+    def _put_credit(self, credit: Mapping[str, int]) -> Payload:
+        return self.store.put_payload(_CREDIT.dump_json(dict(sorted(credit.items()))))
+
+
+def blobs_of_step(link: Link) -> Iterator[str]:
+    yield link.digest
+    for payload in filter(None, [link.step.change, link.step.buffers, link.step.credit, link.step.returned]):
+        yield from payload.parts
+
+
+def blobs_of_model(digest: str, info: ModelInfo) -> Iterator[str]:
+    yield digest
+    corpus = info.start and info.start.corpus
+    for payload in info.constants, *info.files.values(), corpus and corpus.shards, corpus and corpus.held_out:
+        yield from payload.parts if payload else ()
+
+
+def shards_of(store: BlobStore, info: ModelInfo) -> list[str]:
+    """Once the `blobs_of_model` are in the store."""
+    return shard_digests(store, info.start.corpus) if info.start and info.start.corpus else []
+
+
+def _blobs_of_snapshot(digest: str, snapshot: Snapshot) -> list[str]:
+    return [digest, *snapshot.weights.parts, *snapshot.credit.parts]
+
+
+def links_back_to(store: BlobStore, digest: str | None, first_step: int) -> Iterator[Link]:
+    while digest is not None and (link := read_link(store, digest)).step.step >= first_step:
+        yield link
+        digest = link.step.parent if link.step.step > first_step else None
+
+
+def put_spans(store: BlobStore, positions: Spans) -> Payload | None:
+    return store.put_payload(_SPANS.dump_json(positions)) if positions else None
+
+
+def _read_credit(store: BlobStore, payload: Payload) -> Counter[str]:
+    return Counter(_CREDIT.validate_json(store.get_payload(payload)))

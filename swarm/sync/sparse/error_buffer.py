@@ -1,0 +1,89 @@
+"""The sum of a peer's gradients, less all that it has sent."""
+
+import threading
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from swarmpulse.schemas.chain import Spans
+from swarmpulse.swarm.core.spans import union
+from swarmpulse.swarm.sync.sparse.catch_up import Link
+from swarmpulse.swarm.sync.sparse.codec import UPDATE_KEEPS_ONE_IN, take_largest
+from swarmpulse.swarm.sync.sparse.updates import Update, Witness
+
+_OLDEST_WITNESS = 255  # such an update is refused anyway
+
+
+class Pending(NamedTuple):
+    """The samples that have been added and not sent."""
+
+    samples: int
+    base: Link
+    """The step on which the oldest was computed."""
+    buffers: torch.Tensor
+
+
+class ErrorBuffer:
+    """The training thread adds to it, and the uploader takes from it, so that an update need not wait for a batch."""
+
+    def __init__(self, parameters: list[torch.Tensor]) -> None:
+        self.pending: Pending | None = None
+        self.last_taken = 0
+        """The samples of the last update, until the weights next change."""
+        self.in_flight: Spans = ()
+        """Those of the last update. Whoever took it empties them at its verdict."""
+        self._parameters = parameters
+        self._witnesses: dict[int, tuple[int, bytes]] = {}  # steps and signs, by position
+        self._sizes = [each.numel() for each in parameters]
+        self._sum: torch.Tensor | None = None  # made at the first batch: a framework may move the model until then
+        self._lock = threading.Lock()
+
+    @property
+    def pending_samples(self) -> int:
+        pending = self.pending
+        return pending.samples if pending else 0
+
+    def unjudged_spans(self) -> Spans:
+        with self._lock:
+            return union(self._pending_spans(), self.in_flight)
+
+    @torch.no_grad()
+    def add(self, samples: int, base: Link, buffers: torch.Tensor, signs: Mapping[int, bytes]) -> None:
+        """The parameters hold the mean gradient of `samples`. If those were dealt, each position has `signs`."""
+        with self._lock:
+            if self._sum is None:
+                self._sum = torch.zeros(sum(self._sizes), dtype=torch.float32, device=self._parameters[0].device)
+            for parameter, part in zip(self._parameters, self._sum.split(self._sizes), strict=True):
+                if parameter.grad is not None:
+                    part.view(parameter.shape).add_(parameter.grad.to(part.device), alpha=samples)
+            old = self.pending or Pending(0, base, buffers)
+            self.pending = Pending(old.samples + samples, old.base, buffers)
+            self._witnesses |= {position: (base.step.step, each) for position, each in signs.items()}
+
+    def take(self) -> Update | None:
+        with self._lock:
+            pending = self.pending
+            if pending is None or self._sum is None:
+                return None
+            self.last_taken = pending.samples
+            self.in_flight = self._pending_spans()
+            witnesses = [
+                Witness(max(0, min(step - pending.base.step.step, _OLDEST_WITNESS)), signs)
+                for _, (step, signs) in sorted(self._witnesses.items())
+            ]
+            self.pending = None
+            self._witnesses = {}
+            gradients = take_largest(self._sum, UPDATE_KEEPS_ONE_IN)
+            return Update(pending.base.digest, pending.samples, gradients, pending.buffers, self.in_flight, witnesses)
+
+    def clear(self) -> None:
+        """What it holds belongs to weights that are long gone, or has failed checks."""
+        with self._lock:
+            self.pending = None
+            self._witnesses = {}
+            if self._sum is not None:
+                self._sum.zero_()
+
+    def _pending_spans(self) -> Spans:
+        return union((each, each + 1) for each in self._witnesses)

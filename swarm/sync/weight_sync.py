@@ -1,0 +1,112 @@
+"""What a peer needs of a method that keeps its weights shared. Nothing outside `sync/` knows which one it holds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from swarmpulse.schemas.report import Averaging
+from swarmpulse.swarm.core.orders import Halt
+from swarmpulse.swarm.network.membership import Membership
+from swarmpulse.swarm.runtime.activities import Activities
+
+if TYPE_CHECKING:
+    import torch
+
+    from swarmpulse.swarm.sync.sparse.shards import Sequences
+    from swarmpulse.swarm.sync.step_driver import ParamGroup, StepDriver
+
+
+class SyncStatus(NamedTuple):
+    """One moment of a sync, for any thread to read."""
+
+    step: int
+    """The global step of the weights that the model holds."""
+    downloading: bool = False
+    has_weights: bool = True
+    """False while the model is known not to hold the run's weights, so that its step means nothing."""
+    hold: str | None = None
+    """Why training must rest."""
+    failure: Halt | None = None
+    """Why training cannot go on."""
+    ends_with_others: bool = False
+    """Final weights are agreed among the peers that train, so one that rests by itself cannot get them."""
+
+
+@dataclass(frozen=True)
+class SyncContext:
+    """What a peer gives its sync."""
+
+    member: Membership
+    model: "torch.nn.Module"
+    groups: "list[torch.Tensor | ParamGroup]"
+    """The parameters to train, as an optimizer takes them."""
+    driver: "StepDriver"
+    activities: Activities
+    """Tell it when the training thread waits outside a step, and when bytes travel."""
+    of_task: bool
+    """Whether the model is the one that the run's task describes."""
+    start_over: bool
+    """Train from step 0 if the run's weights are lost."""
+    on_jump: Callable[[], None]
+    """Call it when the step has changed by a download, and not by training."""
+    report_now: Callable[[], None]
+
+
+class SharedOptimizer(Protocol):
+    """What the user's loop steps: a `torch.optim.Optimizer` that also knows the swarm's step."""
+
+    @property
+    def local_epoch(self) -> int: ...
+
+    @property
+    def param_groups(self) -> "Sequence[ParamGroup]": ...
+
+
+class SequenceSource(Protocol):
+    """Training data, for the training thread."""
+
+    def take(self, size: int) -> "Sequences | None":
+        """Up to so many sequences, or None if there are none just now."""
+
+
+class DealtSequences(SequenceSource, Protocol):
+    """The coordinator's, which may check the work on them."""
+
+    def witness(self, signs_of: Callable[[list[int]], list[bytes]]) -> None:
+        """Between the backward pass and the step. `signs_of` gets the positions of the last that were taken."""
+
+
+class WeightSync(Protocol):
+    """Keeps a model's weights equal to the swarm's. The training thread owns it, except where a method says so."""
+
+    @property
+    def optimizer(self) -> SharedOptimizer: ...
+
+    @property
+    def dealt(self) -> DealtSequences | None:
+        """This peer's share of the spec's corpus, if the method can deal one."""
+
+    def status(self) -> SyncStatus:
+        """From any thread."""
+
+    def describe(self) -> Averaging:
+        """From any thread: the part of a report that is about weights."""
+
+    def load_weights(self, state_dict: Mapping[str, object] | None) -> None:
+        """Resume from the optimizer's saved state, or from the swarm. Raises `ConfigError` for another model."""
+
+    def pause(self, *, alone: bool) -> None:
+        """From any thread: end the waits of a step in progress. Nobody waits for a peer that rests `alone`."""
+
+    def resume(self) -> None: ...
+
+    def interrupt(self, *, at_once: bool) -> None:
+        """From any thread: take no further step. `at_once` also ends downloads, and `finalize`."""
+
+    def finalize(self, timeout: float) -> bool:
+        """The run has ended: take its final weights. Returns whether they are known to be those."""
+
+    def hand_over(self, halt: Halt | None, cut_short: Callable[[], bool]) -> None:
+        """Before leaving, give the swarm what only this peer has."""
+
+    def close(self) -> None: ...
