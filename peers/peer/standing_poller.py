@@ -25,12 +25,13 @@ class StandingPoller:
 
     def __init__(self, member: Membership, log_period: float) -> None:
         self.standing: Standing | None = None
+        self.is_banned = False
         self._member = member
         self._log_period = log_period
         self._began = time.monotonic()
         self._logged_at = -math.inf
         self._silences = 0
-        self._clock_is_off = self._banned = False
+        self._clock_is_off = False
         self._worker = Worker("standing poller", self._turn)
         self._worker.start(after=self._period())
 
@@ -39,7 +40,7 @@ class StandingPoller:
 
     def receipt(self, samples: int, delivered: bool) -> str:
         text = f"Receipt: {samples:,} samples in {format_duration(time.monotonic() - self._began)}"
-        if self._banned:
+        if self.is_banned:
             return f"{text}. They do not count, because the organiser has banned this peer."
         text += ", all reported." if delivered else ". No node confirmed the last report, so its part may go uncounted."
         if self.standing is None or self.standing.rank is None:
@@ -53,9 +54,9 @@ class StandingPoller:
     def _turn(self) -> float:
         self._align_clock()
         spec = self._member.subscriber.orders.spec
-        was_banned = self._banned
-        self._banned = spec is not None and self._member.identity.id in spec.banned
-        if self._banned:
+        was_banned = self.is_banned
+        self.is_banned = spec is not None and self._member.identity.id in spec.banned
+        if self.is_banned:
             self.standing = None
             if not was_banned:
                 logger.warning(

@@ -80,6 +80,7 @@ class LiveView:
     def _with_peer(self, moment: Moment, peer: Peer) -> Moment:
         assert peer.participant is not None
         report = peer.participant.preview()
+        poller = peer.participant.poller
         now = time.monotonic()
         self._totals.append((now, report.bytes_sent or 0, report.bytes_received or 0))
         (began, sent_before, received_before), (_, sent, received) = self._totals[0], self._totals[-1]
@@ -89,6 +90,7 @@ class LiveView:
             run_id=peer.run_id,
             report=report,
             standing=peer.standing,
+            is_banned=poller is not None and poller.is_banned,
             speeds=((sent - sent_before) / seconds, (received - received_before) / seconds),
             keys=f"P {verb} · " * self._keyboard.is_ours + "Ctrl-C saves and leaves",
         )

@@ -25,6 +25,7 @@ class Moment(NamedTuple):
     run_id: str | None = None
     report: Report | None = None
     standing: Standing | None = None
+    is_banned: bool = False
     speeds: tuple[float, float] = (0.0, 0.0)
     """Bytes a second, up and down."""
     keys: str = ""
@@ -42,7 +43,7 @@ def panel(moment: Moment) -> RenderableType:
         if standing.progress is not None:
             facts.add_row("", ProgressBar(1.0, standing.progress, width=40))
     if report is not None:
-        facts.add_row("You", Text(place_of(standing) if standing else "not counted by a coordinator yet"))
+        facts.add_row("You", _credit(moment))
         facts.add_row("Machine", Text(_machine(report)))
     if report is not None and report.bytes_sent is not None:
         up, down = (f"{8 * each / 1e6:.2f} Mbit/s" for each in moment.speeds)
@@ -67,6 +68,12 @@ def _now(moment: Moment) -> Text:
     return Text.assemble(
         ("Training", "green"), "".join(f", {part}" for part in parts), (f" · {doing}" if doing else "", "dim")
     )
+
+
+def _credit(moment: Moment) -> Text:
+    if moment.is_banned:
+        return Text("banned by the organiser, so this work is not counted", "red")
+    return Text(place_of(moment.standing) if moment.standing else "not counted by a coordinator yet")
 
 
 def _machine(report: Report) -> str:

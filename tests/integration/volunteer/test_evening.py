@@ -84,6 +84,8 @@ def test_the_panel_says_what_goes_on_a_key_pauses_and_the_terminal_is_given_back
     wait_until(lambda: states(coordinator) == [("paused", "paused by its volunteer")])
     os.write(terminal.keyboard, b"p")
     wait_until(lambda: states(coordinator) == [("training", None)])
+    coordinator.ban(coordinator.status().peers[0].id)
+    terminal.shows("You +banned by the organiser")
 
     if interrupts == 2:  # so that the goodbye takes long enough to be interrupted
         for child in psutil.Process(terminal.process.popen.pid).children():
