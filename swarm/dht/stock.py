@@ -39,6 +39,11 @@ def key_of(run_id: str, name: str) -> bytes:
     return bytes(DHTID.generate(source=f"{run_id}_{name}").to_bytes())
 
 
+def state_prefix(run_id: str) -> str:
+    """What hivemind's optimizer calls the averager that serves its weights."""
+    return f"{run_id}_state_averager"
+
+
 def signer_of(subkey: bytes) -> str:
     """An ID for the RSA key that owns a subkey, in the form of a hashed peer ID. Stock records give no other."""
     owners = RSASignatureValidator._PUBLIC_KEY_RE.findall(subkey[:_MAX_SIZE])

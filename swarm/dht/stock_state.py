@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from swarmpulse.schemas.stored import OPTIMIZER_FILE, WEIGHTS_FILE
 from swarmpulse.swarm.dht.state_download import receive_tensors
-from swarmpulse.swarm.dht.stock import StockEntry, key_of
+from swarmpulse.swarm.dht.stock import StockEntry, key_of, state_prefix
 from swarmpulse.swarm.protocol.fingerprint import fingerprint
 
 
@@ -34,7 +34,7 @@ def donors_among(entries: set[StockEntry]) -> list[str]:
 async def download_state(p2p: P2P, peer: PeerID, run_id: str, folder: Path, room: int) -> tuple[int, str, list[str]]:
     """Write it to `folder`, and return its step, fingerprint and names. It sends no names, so we number them."""
     torch.set_num_threads(1)  # OpenMP's threads do not survive the fork
-    metadata, tensors = await receive_tensors(p2p, peer, f"{run_id}_state_averager", room)
+    metadata, tensors = await receive_tensors(p2p, peer, state_prefix(run_id), room)
     layout = metadata.get("optimizer_metadata", [])
     count = len(tensors) - sum(each.get("type") == "tensor" for each in layout)
     step = metadata.get("epoch")

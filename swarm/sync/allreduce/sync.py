@@ -15,6 +15,7 @@ from swarmpulse.schemas.task import Task
 from swarmpulse.swarm.core.health import keep_sketch
 from swarmpulse.swarm.core.orders import Halt
 from swarmpulse.swarm.dht.fork_safety import tied_to_this_process
+from swarmpulse.swarm.dht.stock import state_prefix
 from swarmpulse.swarm.protocol.fingerprint import Sketcher, fingerprint
 from swarmpulse.swarm.runtime.errors import NodeDown
 from swarmpulse.swarm.runtime.worker import Worker
@@ -168,7 +169,7 @@ class AllReduceSync:
         self._built_in = self._namespace
         prefix = self._built_in or self._context.member.run.run_id.replace(".", "_")  # hivemind forbids dots
         settings = {"run_id": prefix} | self._settings
-        self._post_layout(f"{settings['run_id']}_state_averager", initial)
+        self._post_layout(state_prefix(settings["run_id"]), initial)
         with tied_to_this_process(self._node.socket_folder, self._node.traffic):
             optimizer = SwarmOptimizer(callbacks, dht=self._node.dht, **settings)
         self._sketcher = Sketcher(optimizer.weights.copies)
