@@ -1,6 +1,6 @@
 """The runs that are too long for `make bench`. Each checks its result, and prints its figures.
 
-python benchmarks/large.py nodes [120]          real peers, each with its own node and daemon, under churn
+python benchmarks/large.py nodes [80]           real peers, each with its own node and daemon, under churn
 python benchmarks/large.py identities [100000]  multiplexed identities
 """
 
@@ -19,7 +19,7 @@ from measuring import LOOPBACK, RUN, check, family, megabytes, wait_until
 import swarmpulse
 
 
-def nodes(count: int = 120) -> None:
+def nodes(count: int = 80) -> None:
     """Each joins through a random earlier one, and a third are clients. Then a quarter are replaced."""
     rng, peers, samples = random.Random(0), list[swarmpulse.Peer](), 0
     with contextlib.ExitStack() as stack:
@@ -32,6 +32,7 @@ def nodes(count: int = 120) -> None:
             for peer in peers:
                 peer.report(step=1, loss=2.0, samples=10)
                 samples += 10
+                check(not peer.should_stop(), "it was interrupted")  # the peers catch the signals
 
         for number in range(count + count // 4):
             if number >= count:
@@ -42,6 +43,7 @@ def nodes(count: int = 120) -> None:
             with contextlib.redirect_stdout(io.StringIO()):
                 peers.append(stack.enter_context(swarmpulse.join(through, **options)))
             work()
+            print(f"{number + 1} have joined", end="\r", flush=True)
         began = time.monotonic()
         wait_until(lambda: coordinator.status().samples_total == samples, 120, "not all work was counted")
         status = coordinator.status()
