@@ -15,8 +15,11 @@ _FAILED_SCREENS = 4
 _FAILED_WITNESSES = 3
 _ALIGNMENTS = 32
 _EVIDENCE = 7.0  # a log-likelihood ratio
-_NOISE_WINDOW = 10
-_NOISE_CEILING = 28.0  # so many squares of standard normal values stay below it 998 times in 1,000
+_LEAST_UNEXPLAINED = 0.05  # checks of one update can agree almost exactly, and that is no evidence
+_HONEST_SPREAD = 3.0  # honest alignments drift, and can stay a little below zero for several updates
+_NOISE_WINDOW = 24  # a small model's honest alignments can stay near zero for ten checks
+_NOISE_CEILING = 49.0  # so many squares of standard normal values stay below it 998 times in 1,000
+_CLEAR_SIGNAL = 28.0  # a sum of a few squares that noise does not reach
 _PROVING_CHECKS = 3
 _PROVING_TIME = 60.0
 _RECOVERY_CHECKS = 6
@@ -136,28 +139,29 @@ def _fault_in_checks(conduct: Conduct) -> Fault | None:
     alignments = conduct.alignments
     if conduct.witnesses.count(False) >= _FAILED_WITNESSES:
         return "not_computed"
-    if any(_evidence_of_direction(alignments[start:]) <= -_EVIDENCE for start in range(len(alignments) - 2)):
+    stretches = (alignments[start:] for start in range(len(alignments)))
+    if any(_evidence_of_direction(each, _HONEST_SPREAD) <= -_EVIDENCE for each in stretches):
         return "points_away"
-    if len(alignments) >= _NOISE_WINDOW and _is_like_noise(alignments):
+    # Gradients of one model share a few directions, so real updates give large values, of either sign.
+    if len(alignments) >= _NOISE_WINDOW and _sum_of_squares(alignments[-_NOISE_WINDOW:]) < _NOISE_CEILING:
         return "noise"
     return None
 
 
-def _evidence_of_direction(alignments: Sequence[float]) -> float:
+def _evidence_of_direction(alignments: Sequence[float], added_spread: float = 0.0) -> float:
     """The log-likelihood ratio of Student's test against a mean of zero, with the sign of the mean."""
     count = len(alignments)
-    explained = sum(alignments) ** 2 / (count * sum(each**2 for each in alignments) or 1)
-    return math.copysign((count - 1) / 2 * math.log(max(1 - explained, 1e-3)), sum(alignments))
+    explained = sum(alignments) ** 2 / (count * (_sum_of_squares(alignments) + count * added_spread**2) or 1)
+    return math.copysign((count - 1) / 2 * math.log(max(1 - explained, _LEAST_UNEXPLAINED)), sum(alignments))
 
 
-def _is_like_noise(alignments: Sequence[float]) -> bool:
-    """Gradients of one model share a few directions, so any real update gives large values, of either sign."""
-    return sum(each**2 for each in alignments[-_NOISE_WINDOW:]) < _NOISE_CEILING
+def _sum_of_squares(alignments: Sequence[float]) -> float:
+    return sum(each**2 for each in alignments)
 
 
 def _looks_well(conduct: Conduct) -> bool:
     recent = conduct.alignments[-_PROVING_CHECKS:]
-    points_well = not recent or (sum(recent) > 0 and not _is_like_noise(recent))
+    points_well = not recent or (sum(recent) > 0 and _sum_of_squares(recent) >= _CLEAR_SIGNAL)
     return points_well and all(conduct.witnesses[-_PROVING_CHECKS:]) and not any(conduct.screens[-_PROVING_CHECKS:])
 
 
@@ -165,4 +169,4 @@ def _has_recovered(conduct: Conduct) -> bool:
     if conduct.witnesses[-_RECOVERY_CHECKS:] != [True] * _RECOVERY_CHECKS or any(conduct.screens[-_PROVING_CHECKS:]):
         return False
     recent = conduct.alignments[-_RECOVERY_CHECKS:]
-    return not recent or (_evidence_of_direction(recent) >= _EVIDENCE / 2 and not _is_like_noise(recent))
+    return not recent or (_evidence_of_direction(recent) >= _EVIDENCE / 2 and _sum_of_squares(recent) >= _CLEAR_SIGNAL)

@@ -37,6 +37,24 @@ def test_a_peer_is_left_out_only_while_it_is_bad(fault, seed):
     assert checks_until(trust, "honest", rng, lambda: not trust.left_out, 40)
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_an_honest_peer_with_faint_alignments_stays_in(seed):
+    trust, rng = Trust(recomputes=True), random.Random(seed)
+    for _ in range(300):
+        trust.checked("peer", Check(True, rng.gauss(2, 2.5)))
+        assert not trust.left_out
+
+
+@pytest.mark.parametrize(
+    "stretch", [[-28.6, -28.2, -28.4, -27.9, -28.8], [-2.7, -3.0, -3.7, -3.1, -3.4, -2.9, -3.3, -4.1, -3.0, -3.5]]
+)
+def test_a_few_like_results_against_an_honest_peer_do_not_leave_it_out(stretch):
+    trust = Trust(recomputes=True)
+    for alignment in 9.0, 12.0, *stretch:
+        trust.checked("peer", Check(True, alignment))
+        assert not trust.left_out
+
+
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_screens_alone_prove_a_peer_and_bring_it_back_only_where_nothing_is_recomputed(recomputes):
     trust = Trust(recomputes=recomputes)
