@@ -12,20 +12,26 @@ from swarmpulse.swarm.core.orders import Halt
 TASK = {"target_batch_size": 32, "optimizer": {"learning_rate": 0.003}}
 
 
+def seeded_linear(inputs, outputs, generator):
+    layer = torch.nn.Linear(inputs, outputs)
+    for parameter in layer.parameters():
+        torch.nn.init.uniform_(parameter, -(inputs**-0.5), inputs**-0.5, generator=generator)
+    return layer
+
+
 class Net(torch.nn.Module):
     """It has batch norm, a tied weight, a frozen layer and a constant table. It learns the sum of its inputs."""
 
     def __init__(self, seed=0, width=96):
         super().__init__()
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
-            self.frozen = torch.nn.Linear(4, width).requires_grad_(False)
-            self.norm = torch.nn.BatchNorm1d(width)
-            self.first = torch.nn.Linear(width, width)
-            self.second = torch.nn.Linear(width, width)
-            self.second.weight = self.first.weight
-            self.out = torch.nn.Linear(width, 1)
-            self.register_buffer("table", torch.randperm(9))
+        generator = torch.Generator().manual_seed(seed)  # trainees' threads draw from the global one meanwhile
+        self.frozen = seeded_linear(4, width, generator).requires_grad_(False)
+        self.norm = torch.nn.BatchNorm1d(width)
+        self.first = seeded_linear(width, width, generator)
+        self.second = seeded_linear(width, width, generator)
+        self.second.weight = self.first.weight
+        self.out = seeded_linear(width, 1, generator)
+        self.register_buffer("table", torch.randperm(9, generator=generator))
 
     def forward(self, points):
         hidden = self.norm(self.frozen(points))
