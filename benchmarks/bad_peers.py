@@ -268,14 +268,16 @@ def measure(rows: list[Trial], seeds: tuple[int, ...], jobs: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("setting", choices=["kinds", "honest"])
-    parser.add_argument("--defences", nargs="+", choices=DEFENCES, default=DEFENCES)
+    parser.add_argument("--defences", nargs="+", choices=DEFENCES, help="by default all, or for `honest` the first two")
     parser.add_argument("--jobs", type=int, default=2, help="trials at once")
     parser.add_argument("--tiny", action="store_true", help="only check that it works; the figures mean nothing")
     args = parser.parse_args()
     first = Trial(2, False) if args.tiny else Trial(80, True) if args.setting == "kinds" else Trial(600, False)
     if args.setting == "kinds":
-        trials = [first, *(replace(first, defence=each, kind=kind, bad=2) for each in args.defences for kind in KINDS)]
+        defences = args.defences or DEFENCES
+        trials = [first, *(replace(first, defence=each, kind=kind, bad=2) for each in defences for kind in KINDS)]
     else:
         speeds = tuple(100 ** (n / 7) for n in range(8))
-        trials = [replace(first, speeds=speeds, mixed_precision=True, defence=each) for each in DEFENCES[:2]]
+        defences = args.defences or DEFENCES[:2]
+        trials = [replace(first, speeds=speeds, mixed_precision=True, defence=each) for each in defences]
     measure(trials, SEEDS[:1] if args.tiny else SEEDS, args.jobs)

@@ -114,6 +114,8 @@ def test_the_fine_tuning_benchmark_works(machine):
 def test_the_simulation_of_bad_peers_works(machine):
     bench = machine.python(ROOT / "benchmarks/bad_peers.py", "kinds", "--tiny", "--jobs", 1)
     assert bench.wait(300) == 0 and bench.result["defence"] == "none" and bench.result["ratio"] > 0
+    bench = machine.python(ROOT / "benchmarks/bad_peers.py", "honest", "--defences", "median", "--tiny", "--jobs", 1)
+    assert bench.wait(300) == 0 and bench.result["defence"] == "median"
 
 
 @pytest.mark.slow
