@@ -77,8 +77,9 @@ def flags_in_words(
             no_credit,
         ),
         FAILED_CHECKS: (
-            f"The coordinator has found that {EXPLANATIONS.get(fault or '', 'its updates fail the checks')}. Of its "
-            f"{_figure(account.samples)} samples, {_figure(peer.samples_accepted)} are in the model.",
+            f"The coordinator has found that {EXPLANATIONS.get(fault or '', 'its updates fail the checks')}. It has "
+            f"{_figure(peer.samples_accepted)} samples in the model, and its last report told of "
+            f"{_figure(account.samples)}.",
             "Its updates go into no step until they pass again.",
         ),
         "straggler": (f"It is at step {own_step}, and the run at {_figure(status.step)}.", _ONLY_A_NOTICE),

@@ -26,6 +26,10 @@ def flags(coordinator, member):
     return row.flags if row else []
 
 
+def shows_work_left_out(status):
+    return any("failed_checks" in row["flags"] and row["samples_total"] for row in status["peers"])
+
+
 # An honest peer's error buffer has built up, so a newcomer's first update can be a tenth of its factor times as large.
 @pytest.mark.slow
 @pytest.mark.parametrize(("factor", "why"), [(-100_000, "over a hundred times"), (0, "all zero")])
@@ -42,8 +46,12 @@ def test_without_the_data_a_wild_peer_is_left_out_told_why_and_comes_back(
     assert why in wait_until(lambda: lines_with(log, "This peer has failed the coordinator's checks"))[0]
     assert accepted(coordinator, bad) == 0 and not flags(coordinator, good)
     for where in ["--state_dir", coordinator.state_dir], ["--initial_peers", *coordinator.addresses]:
-        status = wait_until(lambda where=where: (found := machine.status(*where))["flagged"] and found)
-        assert status["flagged"] == {"failed_checks": 1} and status["samples_accepted"] < status["samples_total"]
+        status = wait_until(lambda where=where: shows_work_left_out(found := machine.status(*where)) and found)
+        assert status["flagged"] == {"failed_checks": 1}
+        good_row, bad_row = status["peers"]
+        assert (bad_row["id"], bad_row["samples_accepted"]) == (bad.peer.id, 0)
+        assert status["samples_accepted"] == good_row["samples_accepted"] > 0
+        assert status["samples_total"] == good_row["samples_total"] + bad_row["samples_total"]
     mended.set()
     wait_until(lambda: accepted(coordinator, bad) and not flags(coordinator, bad))
     assert lines_with(log, "This peer passes the coordinator's checks again")
