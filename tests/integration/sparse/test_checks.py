@@ -62,7 +62,7 @@ def test_a_restart_does_not_let_a_bad_peer_back_in(sparse_run, trainee):
         good = trainee(coordinator)
         wait_until(lambda: good.step >= 3)
         bad = trainee(coordinator, (model := Net(), spoil(model, 0))[0])
-        wait_until(lambda: flags(coordinator, bad))
+        wait_until(lambda: flags(coordinator, bad) == ["failed_checks"])  # a latecomer may be a straggler at first
     assert sparse_run().status().flagged == {"failed_checks": 1}
 
 
