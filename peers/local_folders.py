@@ -20,6 +20,7 @@ from swarmpulse.swarm.runtime.state_folder import default_root, is_in_use
 # A state folder may be one that its user also keeps other things in.
 _OUR_FILES = (
     "identity.key",
+    "join_line",
     "node.json",
     "invitation",
     "lock",
@@ -46,15 +47,18 @@ def list_folders(place: Path | None) -> list[LocalFolder]:
     return [_describe(path) for path in candidates if any((path / mark).is_file() for mark in marks)]
 
 
-def remove_folder(folders: list[LocalFolder], name: str) -> LocalFolder:
+def find_idle_folder(folders: list[LocalFolder], name: str) -> LocalFolder:
     found = [each for each in folders if name in (each.name, str(each.path))]
     if len(found) != 1:
         choices = [str(each.path) for each in found] or [each.name for each in folders]
         problem = "Several folders are" if found else "No run or peer is"
         raise ConfigError(printable(f"{problem} called {name}. {suggest(name, choices) if choices else ''}".strip()))
-    path = found[0].path
-    if is_in_use(path):
+    if is_in_use(found[0].path):
         raise ConfigError(f"{name} is in use. End its process first.")
+    return found[0]
+
+
+def remove_folder(path: Path) -> None:
     checkpoints = path / "checkpoints"
     of_peer = {each.parent.parent for each in checkpoints.glob(f"*/latest/{CHECKPOINT_INFO_FILE}")}
     kept = [each for pattern in _OUR_CHECKPOINTS for each in checkpoints.glob(pattern) if (path / FILE_NAME).exists()]
@@ -70,7 +74,6 @@ def remove_folder(folders: list[LocalFolder], name: str) -> LocalFolder:
             folder.rmdir()
     if path.exists():
         logger.info("{} stays, for the files in it that are not swarmpulse's.", path)
-    return found[0]
 
 
 def _describe(path: Path) -> LocalFolder:

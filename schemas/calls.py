@@ -20,15 +20,17 @@ ROUND = "swarmpulse/2/round"
 UPLOAD = "swarmpulse/2/upload"
 DEAL = "swarmpulse/2/deal"
 STEER = "swarmpulse/2/steer"
+MEMBER = "swarmpulse/3/member"
 MAX_OFFERS = 16
 
 Refusal = Literal["uninvited", "foreign", "expired", "revoked", "observer"]
 
 
 class Request(Message):
-    """The base of all calls. In an invite-only run, each carries the caller's pass."""
+    """The base of all calls. Each carries the caller's pass, or its proof that it has the run's key."""
 
     admission: Pass | None = None
+    key_proof: Digest | None = None
 
 
 class Offer(Message):

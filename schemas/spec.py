@@ -70,6 +70,8 @@ class RunSpec(Message):
     max_speed_ratio: Annotated[Rate, Field(ge=2)] = DEFAULT_SPEED_RATIO
     checkpoint_every: Positive | None = None
     invite_only: bool = False
+    key_mark: Token | None = None
+    """Of the key in the join line. A public or an invite-only run has none."""
     standbys: Annotated[list[SignerId], Field(max_length=MAX_STANDBYS)] = []
     operators: Annotated[list[SignerId], Field(max_length=MAX_OPERATORS)] = []
     """Keys with which the run may be steered from other machines."""

@@ -27,6 +27,9 @@ class Memory(Stored):
     host_maddrs: list[str] = []
     announce_maddrs: list[str] = []
     join_line: str | None = None
+    """Without the run's key, since the dashboard reads it."""
+    run_key: str | None = None
+    """Of a standby or a bootstrap node."""
     initial_peers: list[str] = []
     neighbours: list[str] = []
     owners: dict[RunId, PeerId] = {}

@@ -164,6 +164,9 @@ class Task(Message):
         """What may change while a sparse run trains."""
         return {"learning_rate": self.optimizer.learning_rate, "target_batch_size": self.target_batch_size}
 
+    def as_sparse(self) -> Self:
+        return self.model_copy(update={"sync": SyncChoice(method="sparse"), "compression": "sparse"})
+
     def tuned(self, tunables: Mapping[str, float]) -> Self:
         new = self.tunables | dict(tunables)
         optimizer = self.optimizer.model_copy(update={"learning_rate": new["learning_rate"]})

@@ -12,6 +12,7 @@ from loguru import logger
 
 import swarmpulse
 from support import FAST, LOOPBACK, ROOT, Loop, Machine
+from swarmpulse.swarm.protocol.run_key import split_key
 
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or datasets tells a server of each load
 gc.set_threshold(100_000)  # as in site/sitecustomize.py
@@ -89,8 +90,10 @@ def start_node(stack):
     def start_node(seeds=(), client_mode=False, invitation=None):
         network = Network(host_maddrs=[] if client_mode else [LOOPBACK])
         node = stack.enter_context(closing(Node(network, invitation=invitation)))
+        seeds, key = split_key(seeds)
+        node.use_key(key)
         if seeds:
-            enter(node, list(seeds), timeout=30)
+            enter(node, seeds, timeout=30)
         return node
 
     return start_node
@@ -102,7 +105,7 @@ def start_plain_node(stack):
     from swarmpulse.swarm.dht import hivemind
 
     def start_plain_node(seeds=(), **options):
-        dht = hivemind.DHT(list(seeds), host_maddrs=[LOOPBACK], nat_port_map=False, start=True, **options)
+        dht = hivemind.DHT(split_key(seeds)[0], host_maddrs=[LOOPBACK], nat_port_map=False, start=True, **options)
         stack.callback(dht.shutdown)
         dht.addresses = [str(address) for address in dht.get_visible_maddrs()]
         return dht

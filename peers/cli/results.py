@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from typing import Any, Literal
 
 from loguru import logger
@@ -13,7 +14,7 @@ from rich.text import Text
 
 from swarmpulse.peers.cli.flags import as_flag
 from swarmpulse.peers.coordinator.store.run_store import RunStoreOptions
-from swarmpulse.peers.local_folders import list_folders, remove_folder
+from swarmpulse.peers.local_folders import LocalFolder, find_idle_folder, list_folders, remove_folder
 from swarmpulse.schemas.task import HubName
 from swarmpulse.schemas.text import printable
 from swarmpulse.swarm.runtime.errors import ConfigError
@@ -34,6 +35,7 @@ class RunsOptions(Options):
         None, description="a state folder, or a folder of them (default: the usual place)"
     )
     remove: str | None = Field(None, description="delete this one, with its key and its checkpoints")
+    yes: bool = Field(False, description="with --remove: do not ask")
 
 
 def publish(flags: dict[str, Any]) -> int:
@@ -63,7 +65,11 @@ def runs(flags: dict[str, Any]) -> int:
     options = RunsOptions.parse(flags, as_flag)
     folders = list_folders(options.state_dir)
     if options.remove is not None:
-        removed = remove_folder(folders, options.remove)
+        removed = find_idle_folder(folders, options.remove)
+        if not options.yes and not _is_confirmed(removed):
+            print("Nothing was removed.")
+            return 1
+        remove_folder(find_idle_folder(folders, options.remove).path)  # it may have been started meanwhile
         print(printable(f"Removed {removed.path}, which held {format_size(removed.size_bytes)}."))
     elif options.as_json:
         print(json.dumps([each._asdict() for each in folders], default=str))
@@ -77,3 +83,13 @@ def runs(flags: dict[str, Any]) -> int:
             table.add_row(*(Text(printable(cell)) for cell in cells))
         Console().print(table)
     return 0
+
+
+def _is_confirmed(folder: LocalFolder) -> bool:
+    deed = printable(f"This deletes {folder.path} for good, with its key and its model ({folder.result}).")
+    if not sys.stdin.isatty():
+        raise ConfigError(f"{deed} Add --yes if you mean that.")
+    try:
+        return input(f"{deed} Go on? [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        return False

@@ -17,7 +17,7 @@ from swarmpulse.schemas.text import printable
 from swarmpulse.swarm.core.extension import extended
 from swarmpulse.swarm.core.policy import decide
 from swarmpulse.swarm.protocol.admission import Invitation
-from swarmpulse.swarm.protocol.credentials import Credentials
+from swarmpulse.swarm.protocol.credentials import JOIN_LINE_FILE, Credentials
 from swarmpulse.swarm.protocol.identity import Identity
 from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.runtime.options import Duration
@@ -160,7 +160,10 @@ class Commands:
         options = InviteOptions.parse({"name": name, "expires": expires}, "--{}".format)
         spec = self._database.spec()
         if not spec.invite_only:
-            raise ConfigError("Anyone can join this run, so it has no invitations. Start a new one with --invite_only.")
+            raise ConfigError(
+                f"This run has no invitations: all join with the line in {self._folder.path / JOIN_LINE_FILE}. "
+                "For one each, start a new run with --invite_only."
+            )
         now = time.time()
         expires_at = None if options.expires is None else now + options.expires
         invitation = Invitation.issue(self._own_key("invite"), spec, options.name, expires_at, observer)

@@ -11,7 +11,7 @@ run_id = "{run_id}"
 max_steps = 200
 patience = 5  # stop early, after so many evaluations that are not the best
 # time_limit = "8h"
-# invite_only = true  # otherwise anyone with the join line can read the data and the weights
+# invite_only = true  # a line for each volunteer, which you can revoke. Otherwise all share one
 
 [task]
 sync = {{ method = "sparse" }}  # volunteers need no open port

@@ -41,6 +41,7 @@ def coordinate(
     webhook: str | None = None,
     alert: str | Sequence[str] | None = None,
     invite_only: bool | None = None,
+    public: bool | None = None,
     standby: bool | None = None,
     invitation: str | PathLike[str] | None = None,
     initial_peers: str | Sequence[object] | None = None,

@@ -15,6 +15,7 @@ from swarmpulse.peers.dashboard.host import DashboardHost
 from swarmpulse.peers.dashboard.listening import OFF, listen
 from swarmpulse.schemas.status import RunStatus
 from swarmpulse.swarm.network.connect import announce
+from swarmpulse.swarm.protocol.credentials import Credentials
 from swarmpulse.swarm.runtime.closing import before_exit
 from swarmpulse.swarm.runtime.options import Duration
 
@@ -41,14 +42,14 @@ class Coordinator:
             self.id = context.identity.id
             self.run_id = context.run.run_id
             self.state_dir = context.folder.path
-            self.addresses = context.node.addresses()
+            self.addresses = context.node.join_addresses()
             self.join_line = ""
             self.dashboard_url = None
             self._refresh = RefreshLoop(context, options, stack, deliver_only=deliver_only)
             self._commands = Commands(context.folder, context.database, self.status, self._refresh.note_order)
             if not deliver_only:
                 self.join_line = announce(context.node, use_ipfs=options.use_ipfs)
-                context.folder.remember(join_line=self.join_line)
+                Credentials(context.folder).keep_join_line(self.join_line)
             if not deliver_only and options.dashboard != OFF:
                 self._dashboard = stack.enter_context(closing(DashboardHost(options.dashboard, self.state_dir)))
                 self.dashboard_url = self._dashboard.url

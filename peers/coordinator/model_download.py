@@ -50,6 +50,8 @@ class ModelDownload:
     def run(self, source: Source, draft: Path) -> Downloaded:
         if source is STOCK_TRAINERS:
             return self._pull_from_stock_trainers(draft)
+        if not self._context.node.is_member(source.contact):
+            raise SwarmpulseError("It does not answer, or is no member of the run.")
         size = 4 * source.parameters
         if 3 * size > psutil.virtual_memory().available or 3 * size > shutil.disk_usage(draft).free:
             raise SwarmpulseError(f"This machine lacks the memory or disk space for a model of {size / 2**30:.1f} GiB.")
@@ -67,6 +69,7 @@ class ModelDownload:
         context = self._context
         with closing(start_visitor_node(context.invitation)) as visitor:
             self._visitor = visitor
+            visitor.use_key(context.node.key)
             enter(visitor, [local_address(context.folder.memory.host_maddrs, context.node.id)], JOIN_TIMEOUT)
             yield visitor
 
@@ -85,9 +88,12 @@ class ModelDownload:
 
         run_id = self._context.spec.namespace or self._context.run.run_id
         room = min(psutil.virtual_memory().available, shutil.disk_usage(draft).free) // 3
-        problem = f"None offers its state. That takes a hivemind.Optimizer with the run_id {run_id}, and an open port."
+        problem = (
+            f"None offers its state. That takes a hivemind.Optimizer with the run_id {run_id}, an open port, "
+            "and a run that is --public."
+        )
         with self._visiting() as visitor:
-            for donor in stock_donors(visitor, run_id)[:_STOCK_DONORS]:
+            for donor in filter(visitor.is_member, stock_donors(visitor, run_id)[:_STOCK_DONORS]):
                 try:
                     found = download_stock_state(visitor, donor, run_id, draft, room, _LONGEST_STOCK_DOWNLOAD)
                     return Downloaded(*found, of_task=False)

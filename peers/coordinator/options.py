@@ -67,6 +67,9 @@ class CoordinatorOptions(SinkOptions, NodeOptions):
         None, description="do not believe a peer that is this many times faster than the median one (default: 200)"
     )
     invite_only: bool | None = Field(None, description="admit only peers with an invitation; fixed for the whole run")
+    public: bool | None = Field(
+        None, description="give the weights and the data to anybody who finds the port; fixed for the whole run"
+    )
     standby: bool = Field(False, description="stand by for the run at --initial_peers, to carry on if its owner fails")
     dashboard: Endpoint | None = Field(None, description="where to serve it, or off (default: 127.0.0.1:8765)")
     keep_serving: bool = Field(False, description="stay up after the run has ended")

@@ -6,7 +6,7 @@ from typing import Any
 
 from swarmpulse.peers.coordinator.options import CoordinatorOptions
 from swarmpulse.schemas.spec import RunSpec
-from swarmpulse.schemas.task import SyncChoice, Task
+from swarmpulse.schemas.task import Task
 from swarmpulse.swarm.core.durations import format_duration
 from swarmpulse.swarm.core.time_limit import default_pre_terminate_time
 from swarmpulse.swarm.protocol.records import encode
@@ -25,6 +25,7 @@ def next_spec(
     given = {key: value for key, value in options.spec_settings().items() if given_before.get(key) != value}
     if old is not None and given.get("invite_only", old.invite_only) != old.invite_only:
         raise ConfigError("--invite_only is fixed when a run is created. Start a new run with another --run_id.")
+    _check_admission(options, old)
     if options.time_limit and not (old and old.time_limit):
         given.setdefault("pre_terminate_time", default_pre_terminate_time(options.time_limit))
     spec = old or RunSpec(run_id=run_id, instance=secrets.token_hex(8), revision=1, started_at=now)
@@ -34,6 +35,8 @@ def next_spec(
     if old is not None and options.task is not None:
         unchanged = [name for name, value in options.task.tunables.items() if given_before.get(name) == value]
         given["task"] = options.task.tuned({name: old.task.tunables[name] for name in unchanged})
+    if options.task is not None:
+        given["task"] = _with_method(given["task"], old.task if old else None)
     spec = spec.model_copy(update=given)
     if options.model is not None or spec.own_model:
         spec = _with_own_model(spec, options.task)
@@ -43,13 +46,31 @@ def next_spec(
     return spec
 
 
+def _check_admission(options: CoordinatorOptions, old: RunSpec | None) -> None:
+    if options.public and (options.invite_only or (old and old.invite_only)):
+        raise ConfigError("--public and --invite_only contradict each other. Give one.")
+    if old is not None and not old.invite_only and options.public not in (None, old.key_mark is None):
+        raise ConfigError(
+            f"Run {old.run_id} was created {'with a key' if old.key_mark else 'public'}, and --public is fixed then. "
+            "Start a new run with another --run_id, and --init_from this one."
+        )
+
+
+def _with_method(task: Task, old: Task | None) -> Task:
+    """A task that names a model or data uses sparse rounds unless it says otherwise, or its run is not sparse."""
+    if "sync" in task.model_fields_set:
+        return task
+    if old is not None and (old.model, old.data) == (task.model, task.data):
+        return task.as_sparse() if old.is_sparse else task
+    return task.as_sparse() if task.model_fields_set & {"model", "data"} else task
+
+
 def _with_own_model(spec: RunSpec, given: Task | None) -> RunSpec:
     if given is not None and "sync" in given.model_fields_set and not given.is_sparse:
         raise ConfigError(
             "model= is for sparse rounds. In an all-reduce run only the peers have the model: leave it out."
         )
-    task = spec.task.model_copy(update={"sync": SyncChoice(method="sparse"), "compression": "sparse"})
-    return spec.model_copy(update={"task": task, "own_model": True})
+    return spec.model_copy(update={"task": spec.task.as_sparse(), "own_model": True})
 
 
 def _with_schedule_length(spec: RunSpec, old: RunSpec | None) -> RunSpec:

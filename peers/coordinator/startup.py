@@ -25,6 +25,7 @@ from swarmpulse.swarm.network.subscriber import Subscriber, adopt
 from swarmpulse.swarm.protocol.admission import Invitation
 from swarmpulse.swarm.protocol.credentials import Credentials
 from swarmpulse.swarm.protocol.identity import Identity
+from swarmpulse.swarm.protocol.run_key import RunKey, key_problem
 from swarmpulse.swarm.runtime.closing import quietly_closing
 from swarmpulse.swarm.runtime.errors import ConfigError, JoinError
 from swarmpulse.swarm.runtime.file_systems import require_shared_locks
@@ -93,14 +94,15 @@ def _own(options: CoordinatorOptions, stack: ExitStack) -> RunContext:
         start = _prepare_model(folder, database, identity, database.spec() if resumed else draft, options)
     with database.writing():  # an organiser may have revised the spec while the node started
         draft = _draft(options, database) if resumed else draft
-        contact = None if node.id == identity.id else node.id
-        _store_spec(
-            database,
-            options,
-            draft.model_copy(
-                update={"contact": contact, "start": (start or draft.start) if draft.task.is_sparse else None}
-            ),
-        )
+        key = RunKey.of(identity, draft.instance)
+        has_key = draft.key_mark is not None if resumed else not (options.public or draft.invite_only)
+        settled = {
+            "contact": None if node.id == identity.id else node.id,
+            "start": (start or draft.start) if draft.task.is_sparse else None,
+            "key_mark": key.mark if has_key else None,
+        }
+        _store_spec(database, options, draft.model_copy(update=settled))
+    node.use_key(key if has_key else None)
     # Only now: mistyped seeds must not stick.
     folder.remember(initial_peers=seeds, owners={run.run_id: identity.id}, birthmark=folder.birthmark())
     former_address = memory.join_line.split()[3] if is_copy and memory.join_line else None
@@ -128,12 +130,11 @@ def _prepare_model(
 def _open_run(options: CoordinatorOptions, stack: ExitStack) -> tuple[StateFolder, Database, RunSpec]:
     """The spec is checked but not stored yet. Settings that do not fit together leave no folder behind."""
     path = options.state_dir or (default_folder(options.run_id) if options.run_id else None)
-    if path is None or not (path / FILE_NAME).exists():
-        _draft(options, None)
-    assert path is not None
     parameters = None
-    if (is_new := not (path / FILE_NAME).exists()) and options.task is not None and options.model is None:
-        parameters = check_task(options.task, options.data_files)
+    if is_new := path is None or not (path / FILE_NAME).exists():
+        spec = _draft(options, None)
+        parameters = None if spec.own_model else check_task(spec.task, options.data_files)
+    assert path is not None
     require_shared_locks(path)
     folder = stack.enter_context(closing(StateFolder.claim(path, "coordinator")))
     database = stack.enter_context(closing(Database(path)))
@@ -155,6 +156,9 @@ def _open_run(options: CoordinatorOptions, stack: ExitStack) -> tuple[StateFolde
         parameters = check_task(spec.task, options.data_files)
     if parameters is not None and not spec.task.is_sparse:
         tell_upload(spec.task, parameters)
+    if spec.task.is_sparse and options.task is not None and "sync" not in options.task.model_fields_set:
+        for name in sorted(options.task.model_fields_set & {"compression", "timing"}):
+            logger.warning('This run uses sparse rounds, and task.{} needs sync = {{ method = "allreduce" }}.', name)
     return folder, database, spec
 
 
@@ -207,6 +211,7 @@ def _stand_by(options: CoordinatorOptions, stack: ExitStack) -> RunContext:
         logger.warning("A standby takes the run's settings from its owner, so it ignores {}.", ", ".join(ignored))
     identity = Credentials(folder).identity(options.identity_path)
     invitation = Credentials(folder).invitation(options.invitation, [] if spec else options.initial_peers)
+    key = Credentials(folder).run_key(options.run_key, [] if spec else options.initial_peers)
     options = options.model_copy(update={"invitation": invitation})
     node, seeds = start_fixed_node(folder, options, invitation)
     stack.enter_context(quietly_closing(node, "the DHT node"))
@@ -218,8 +223,12 @@ def _stand_by(options: CoordinatorOptions, stack: ExitStack) -> RunContext:
         run = Offer(run_id=spec.run_id, owner=folder.memory.owners[spec.run_id])
         adopt(node, run, spec)
         reenter(node, folder, seeds)
+    if problem := key_problem(database.spec(), key):
+        raise JoinError(problem)
+    node.use_key(key if database.spec().key_mark else None)
     folder.remember(initial_peers=seeds)
     Credentials(folder).keep_invitation(invitation, seeds)
+    Credentials(folder).keep_run_key(node.key)
     return RunContext(folder, database, identity, node, run, invitation, resumed=spec is not None)
 
 

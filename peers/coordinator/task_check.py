@@ -7,7 +7,7 @@ from loguru import logger
 
 from swarmpulse.peers.data.files import find_files
 from swarmpulse.schemas.task import Task
-from swarmpulse.swarm.runtime.errors import ConfigError
+from swarmpulse.swarm.runtime.errors import ConfigError, HubUnreachable
 
 
 def check_task(task: Task, data_files: Sequence[Path]) -> int | None:
@@ -19,7 +19,6 @@ def check_task(task: Task, data_files: Sequence[Path]) -> int | None:
 
     from swarmpulse.peers.data.hub_dataset import HubDataset  # these import transformers
     from swarmpulse.peers.training.blueprint import Blueprint
-    from swarmpulse.peers.training.hub import HubUnreachable
     from swarmpulse.peers.training.memory import main_memory
 
     try:

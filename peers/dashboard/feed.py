@@ -68,7 +68,8 @@ class Feed:
             "peers_matching": len(matching),
             "stale": self.is_stale(status),
             "now": time.time(),
-            "join_line": self._store.folder.recall().join_line,
+            "join_line": None if spec.key_mark else self._store.folder.recall().join_line,
+            "has_key": spec.key_mark is not None,
             "task": describe_task(spec, status),
             **spec.model_dump(include={"started_at", "invite_only", *_TARGETS}),
         }

@@ -2,18 +2,20 @@
 
 import os
 import random
+import socket
 import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 
 from huggingface_hub import HfFileSystem
+from huggingface_hub.errors import HfHubHTTPError
 from loguru import logger
 
 from swarmpulse.peers.data.documents import Skipped, documents_in
 from swarmpulse.peers.data.rows import Document, Skip, document_of
 from swarmpulse.schemas.task import DataChoice
-from swarmpulse.swarm.runtime.errors import ConfigError, gist
+from swarmpulse.swarm.runtime.errors import ConfigError, HubUnreachable, gist
 
 LARGEST_DEALT = 2**30
 _SHUFFLE_BUFFER = 1000
@@ -85,4 +87,16 @@ class HubDataset:
                 raise ConfigError(f"The column {self._choice.text_field} of {self._choice.name} holds no text.")
 
     def _failure(self, error: Exception) -> ConfigError:
-        return ConfigError(f"Cannot stream the dataset {self._choice.name}: {gist(error)}")
+        kind = HubUnreachable if _is_outage(error) else ConfigError
+        return kind(f"Cannot stream the dataset {self._choice.name}: {gist(error)}")
+
+
+def _is_outage(error: BaseException | None) -> bool:
+    """datasets wraps the hub's errors, and those wrap the network's."""
+    while error is not None:
+        if isinstance(error, HfHubHTTPError):
+            return error.response.status_code not in (401, 403, 404)
+        if isinstance(error, ConnectionError | TimeoutError | socket.gaierror):
+            return True
+        error = error.__cause__ or error.__context__
+    return False

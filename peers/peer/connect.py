@@ -26,6 +26,7 @@ from swarmpulse.swarm.protocol.addresses import Reach, peer_id_in, reach_of
 from swarmpulse.swarm.protocol.admission import REFUSALS
 from swarmpulse.swarm.protocol.credentials import Credentials
 from swarmpulse.swarm.protocol.identity import Identity
+from swarmpulse.swarm.protocol.run_key import key_problem
 from swarmpulse.swarm.runtime.clock import SwarmClock
 from swarmpulse.swarm.runtime.closing import quietly_closing
 from swarmpulse.swarm.runtime.errors import JoinError
@@ -68,6 +69,11 @@ def join_run(options: PeerOptions, stack: ExitStack, on_change: Callable[[], Non
             f"Coordinator {run.owner} has published no run {run.run_id}. "
             "Check --run_id and --coordinator, and that the coordinator is up."
         )
+    spec = subscriber.orders.spec
+    if spec is None or spec.key_mark is not None:
+        node.use_key(options.run_key)
+    if spec is not None and (need_spec or node.key) and (problem := key_problem(spec, node.key)):
+        raise JoinError(problem)
     admission = invitation.pass_for(identity.id) if invitation else None
     member = Membership(folder, identity, admission, SwarmClock(), node, run, seeds, subscriber)
     _tell_whom_we_obey(member)
@@ -77,7 +83,7 @@ def join_run(options: PeerOptions, stack: ExitStack, on_change: Callable[[], Non
 def announce_peer(member: Membership, *, use_ipfs: bool) -> str:
     """Print the join line. Nobody can dial a client, so its line leads to its own initial peers."""
     if member.node.client_mode:
-        return print_join_line(member.seeds, *flags_for(member.run), *(["--use_ipfs"] if use_ipfs else []))
+        return print_join_line(member.node, member.seeds, *flags_for(member.run), *["--use_ipfs"] * use_ipfs)
     return announce(member.node, use_ipfs=use_ipfs)
 
 

@@ -88,7 +88,7 @@ class PeerLink:
                 id=member.identity.id,
                 run_id=member.run.run_id,
                 state_dir=member.folder.path,
-                addresses=tuple(member.node.addresses()),
+                addresses=tuple(member.node.join_addresses()),
                 join_line=participant.join_line,
                 spec=member.orders.spec,
                 already_ended=participant.already_ended,

@@ -12,6 +12,7 @@ from swarmpulse.peers.peer.rank_broadcast import FollowingOptimizer, RankBroadca
 from swarmpulse.peers.peer.shared_model import SharedModel
 from swarmpulse.swarm.network.membership import Membership
 from swarmpulse.swarm.protocol.addresses import peer_id_in
+from swarmpulse.swarm.protocol.run_key import key_problem
 from swarmpulse.swarm.runtime.errors import JoinError, SwarmpulseError
 from swarmpulse.swarm.sync.allreduce.sync import AllReduceSync
 from swarmpulse.swarm.sync.sparse.sync import SparseSync
@@ -46,6 +47,8 @@ def share_model(request: SyncRequest, participant: Participant | None, controlle
     failure: SwarmpulseError | None = None
     if participant is not None and participant.orders.spec is None:
         failure = _await_sparse_spec(participant.member)
+    if participant is not None and (spec := participant.orders.spec) is not None:
+        failure = JoinError(problem) if (problem := key_problem(spec, participant.member.node.key)) else None
     if failure := ranks.share(failure):
         raise failure
     if participant is None:

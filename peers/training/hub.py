@@ -11,14 +11,10 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from swarmpulse.swarm.runtime.errors import ConfigError, gist
+from swarmpulse.swarm.runtime.errors import ConfigError, HubUnreachable, gist
 from swarmpulse.swarm.runtime.progress_bar import library_bar
 
 WEIGHTS_INDEX = "model.safetensors.index.json"
-
-
-class HubUnreachable(ConfigError):
-    """The hub gave no verdict, so others may still get the files."""
 
 
 def fetch(name: str, revision: str | None, wanted: str, *also: str) -> Path:

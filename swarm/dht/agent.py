@@ -16,7 +16,20 @@ from hivemind.p2p import PeerID
 from hivemind.utils.crypto import RSAPrivateKey
 
 from swarmpulse.schemas.admission import Pass
-from swarmpulse.schemas.calls import BLOB, CHANGES, DEAL, HELLO, ROUND, UPLOAD, WATCH, Hello, Layout, Offer, Request
+from swarmpulse.schemas.calls import (
+    BLOB,
+    CHANGES,
+    DEAL,
+    HELLO,
+    MEMBER,
+    ROUND,
+    UPLOAD,
+    WATCH,
+    Hello,
+    Layout,
+    Offer,
+    Request,
+)
 from swarmpulse.swarm.core.load import Load
 from swarmpulse.swarm.dht.auth import Auth, Handler
 from swarmpulse.swarm.dht.blob_service import BlobService, Outcome
@@ -24,6 +37,7 @@ from swarmpulse.swarm.dht.broadcast_tree import BroadcastTree
 from swarmpulse.swarm.dht.channel import serve
 from swarmpulse.swarm.dht.fork_safety import LiveCalls
 from swarmpulse.swarm.dht.mailbox import Question
+from swarmpulse.swarm.dht.members import Members
 from swarmpulse.swarm.dht.replicas import Replicas
 from swarmpulse.swarm.dht.report_fetcher import REPORT_REPLICAS, Cursors, Fetched, ReportFetcher
 from swarmpulse.swarm.dht.round_service import RoundService
@@ -35,6 +49,7 @@ from swarmpulse.swarm.dht.storage import install_record_store
 from swarmpulse.swarm.protocol.addresses import parse_addresses, peer_id_in
 from swarmpulse.swarm.protocol.admission import AdmissionPolicy
 from swarmpulse.swarm.protocol.records import Kind, Record
+from swarmpulse.swarm.protocol.run_key import RunKey
 from swarmpulse.swarm.protocol.standings import Standings
 
 CONTROL_REPLICAS = 8  # they are few and small, and must outlast their writer
@@ -62,6 +77,7 @@ class Agent:
         self._handlers = RpcHandlers(node, self._record_store, self._auth)
         self._fetcher = ReportFetcher(node, self._replicas, self._record_store, self._auth)
         self._blobs = BlobService(self._auth, self.ask, self._handlers.knows_coordinator)
+        self._members = Members(node, self._auth, self.ask)
         self.rounds = RoundService(self._auth, self._handlers.is_coordinator)
         self._load = Load()
         self._followed: list[bytes] = []
@@ -70,6 +86,15 @@ class Agent:
 
     async def require_passes(self, policy: AdmissionPolicy, own_pass: Pass) -> None:
         self._auth.require_passes(policy, own_pass)
+        await self._show_credentials()
+
+    async def use_key(self, key: RunKey | None) -> None:
+        self._auth.key = key
+        if key is not None:
+            await self._show_credentials()
+
+    async def is_member(self, peer_id: str) -> bool:
+        return await self._members.includes(PeerID.from_base58(peer_id))
 
     async def revoke(self, invitations: list[str]) -> None:
         self._auth.revoke(invitations)
@@ -204,6 +229,10 @@ class Agent:
 
     async def hand_back(self, records: list[Record]) -> None:
         await self._hand_to(self._reachable_coordinators(), records)
+
+    async def _show_credentials(self) -> None:
+        """A client too: whomever it calls can ask over the same line."""
+        await self._add_handler(MEMBER, self._auth.guard(self._members.answer))
 
     async def _hand_to(self, coordinators: list[PeerID], records: list[Record]) -> None:
         if self._auth.may_write:

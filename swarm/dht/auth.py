@@ -1,4 +1,6 @@
-"""In an invite-only run, every DHT call and every answer carries a pass, in the fields of hivemind's authorizer.
+"""Who may call. Calls about the model need the run's key, if it has one.
+
+In an invite-only run, every DHT call and every answer carries a pass, in the fields of hivemind's authorizer.
 
 A serving node's authorizer is not told who is calling, so hivemind's own has each call signed with RSA, and needs
 clocks that agree. We check the pass where the caller is known instead: libp2p has already proved its peer ID.
@@ -19,6 +21,7 @@ from swarmpulse.schemas.admission import Pass
 from swarmpulse.schemas.calls import Refusal, Request
 from swarmpulse.swarm.protocol.admission import AdmissionPolicy
 from swarmpulse.swarm.protocol.records import encode
+from swarmpulse.swarm.protocol.run_key import RunKey
 
 Handler = Callable[[bytes, PeerID], Awaitable[bytes]]
 
@@ -31,12 +34,13 @@ _MAX_PASS_SIZE = 2048
 
 
 class Auth:
-    """Checks the pass of each caller and each callee. It lets everyone through until `require_passes`."""
+    """Checks the pass of each caller and each callee. It lets everyone through until `require_passes`, or a `key`."""
 
     def __init__(self, protocol: DHTProtocol) -> None:
         self._protocol = protocol
         self.policy: AdmissionPolicy | None = None
         self.own_pass: Pass | None = None
+        self.key: RunKey | None = None
 
     @property
     def may_write(self) -> bool:
@@ -59,15 +63,20 @@ class Auth:
             self.policy = replace(self.policy, revoked=frozenset(invitations))
 
     def stamp(self, request: Request) -> bytes:
-        return encode(request.model_copy(update={"admission": self.own_pass}))
+        proof = self.key and self.key.proof_for(self._protocol.p2p.peer_id.to_base58())
+        return encode(request.model_copy(update={"admission": self.own_pass, "key_proof": proof}))
 
     def refusal(self, shown: Pass | None, caller: PeerID, *, writing: bool = False) -> Refusal | None:
         return self.policy.refusal(shown, caller.to_base58(), time.time(), writing=writing) if self.policy else None
 
+    def is_member(self, shown: Request, peer: PeerID) -> bool:
+        """Whether it may have the weights and the data, which an observer may not."""
+        has_key = self.key is None or self.key.admits(shown.key_proof, peer.to_base58())
+        return has_key and self.refusal(shown.admission, peer, writing=True) is None
+
     def admit_member(self, request: Request, caller: PeerID) -> None:
-        """For calls about weights, which an observer may not make."""
-        if refusal := self.refusal(request.admission, caller, writing=True):
-            raise PermissionError(refusal)
+        if not self.is_member(request, caller):
+            raise PermissionError("only the run's members may ask")
 
     def guard(self, handler: Handler) -> Handler:
         """For our own calls, which only read."""

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -59,10 +59,15 @@ def raise_open_files_limit() -> int:
 
 
 @contextlib.contextmanager
-def tied_to_this_process(socket_folder: Path, traffic: Traffic) -> Iterator[None]:
-    """Processes that this thread forks in the block keep their sockets in `socket_folder`, and die when we do."""
+def tied_to_this_process(
+    socket_folder: Path, traffic: Traffic, prepare: Callable[[], None] | None = None
+) -> Iterator[None]:
+    """Processes that this thread forks in the block keep their sockets in `socket_folder`, and die when we do.
+
+    Each begins by calling `prepare`.
+    """
     raise_open_files_limit()
-    _forking.plan = os.getpid(), socket_folder, _multiprocessing_folder(), traffic
+    _forking.plan = os.getpid(), socket_folder, _multiprocessing_folder(), traffic, prepare
     try:
         yield
     finally:
@@ -87,7 +92,7 @@ def _after_fork() -> None:
     _forking.plan = None
     if plan is None:
         return
-    parent, socket_folder, multiprocessing_folder, traffic = plan
+    parent, socket_folder, multiprocessing_folder, traffic, prepare = plan
     # In a group of their own, they miss the terminal's Ctrl-C, and are still there to carry the goodbye.
     os.setpgid(0, 0)
     gc.freeze()  # or the collector would search, and so copy, all that the parent has
@@ -97,6 +102,8 @@ def _after_fork() -> None:
     P2P._UNIX_SOCKET_PREFIX = f"/unix{socket_folder}/"
     _mend_daemon_client()
     meter_this_process(traffic)
+    if prepare is not None:
+        prepare()
     threading.Thread(target=_outlast, args=(parent, [socket_folder, multiprocessing_folder]), daemon=True).start()
 
 

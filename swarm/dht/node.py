@@ -4,7 +4,7 @@ import contextlib
 import shutil
 import threading
 from collections.abc import Awaitable, Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar, TypeVarTuple
 
@@ -29,8 +29,9 @@ from swarmpulse.schemas.report import Connection
 from swarmpulse.swarm.core.load import Load
 from swarmpulse.swarm.dht.agent import Agent
 from swarmpulse.swarm.dht.blob_service import Outcome
-from swarmpulse.swarm.dht.fork_safety import make_socket_folder
+from swarmpulse.swarm.dht.fork_safety import make_socket_folder, tied_to_this_process
 from swarmpulse.swarm.dht.mailbox import Question
+from swarmpulse.swarm.dht.members import keep_streams_among_members
 from swarmpulse.swarm.dht.process import DhtProcess, Network
 from swarmpulse.swarm.dht.report_fetcher import Cursors, Fetched
 from swarmpulse.swarm.dht.rpc_handlers import DIAL_BACK_TIMEOUT, LEDGER_TIMEOUT, STEER_TIMEOUT
@@ -38,6 +39,7 @@ from swarmpulse.swarm.dht.seeds import SeedState
 from swarmpulse.swarm.dht.stock import StockEntry, StockSigner, new_stock_key
 from swarmpulse.swarm.protocol.admission import Invitation
 from swarmpulse.swarm.protocol.records import Record
+from swarmpulse.swarm.protocol.run_key import RunKey, with_key
 from swarmpulse.swarm.protocol.standings import Standings
 from swarmpulse.swarm.runtime.errors import JoinError
 from swarmpulse.swarm.runtime.traffic import Traffic
@@ -85,6 +87,7 @@ class Node:
         self.client_mode: bool = self.dht.client_mode
         self.relayed = bool(network and network.relays)
         self.invite_only = invitation is not None
+        self.key: RunKey | None = None
         if invitation is not None:
             self.call_lastingly(Agent.require_passes, invitation.policy, invitation.pass_for(self.id))
 
@@ -132,6 +135,25 @@ class Node:
         """For `P2P.replicate`."""
         return self.call(Agent.daemon_address)
 
+    @property
+    def is_private(self) -> bool:
+        """Whether its run's model is for members only."""
+        return self.invite_only or self.key is not None
+
+    def use_key(self, key: RunKey | None) -> None:
+        """From now on, show it in each call, and refuse calls about the model that lack it."""
+        self.key = key
+        self.call_lastingly(Agent.use_key, key)
+
+    def is_member(self, peer_id: str) -> bool:
+        """Whether that node may have our weights, and give us its own."""
+        return not self.is_private or self.call(Agent.is_member, peer_id)
+
+    def forking_averagers(self) -> contextlib.AbstractContextManager[None]:
+        """Those that start in the block are tied to this process, and deal only with members."""
+        guard = partial(keep_streams_among_members, self.dht) if self.is_private else None
+        return tied_to_this_process(self.socket_folder, self.traffic, guard)
+
     def revoke(self, invitations: list[str]) -> None:
         self.call_lastingly(Agent.revoke, invitations)
 
@@ -151,6 +173,10 @@ class Node:
     def addresses(self) -> list[str]:
         """Our visible multiaddrs; none in client mode."""
         return self.call(Agent.addresses)
+
+    def join_addresses(self) -> list[str]:
+        """Our `addresses`, each with the run's key."""
+        return with_key(self.addresses(), self.key)
 
     def neighbours(self) -> list[str]:
         """The addresses of a few other swarmpulse nodes."""

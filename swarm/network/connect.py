@@ -12,6 +12,7 @@ from swarmpulse.swarm.network.ports import listening_addresses
 from swarmpulse.swarm.protocol.addresses import Reach, join_line, most_reachable, reach_of
 from swarmpulse.swarm.protocol.admission import Invitation
 from swarmpulse.swarm.protocol.credentials import Credentials
+from swarmpulse.swarm.protocol.run_key import with_key
 from swarmpulse.swarm.runtime.errors import JoinError
 from swarmpulse.swarm.runtime.logs import adopt_library_logs
 from swarmpulse.swarm.runtime.state_folder import StateFolder
@@ -135,18 +136,18 @@ def announce(node: "Node", *flags: str, use_ipfs: bool = False) -> str:
     addresses = node.addresses()
     if node.relayed and not any("/p2p-circuit" in each for each in addresses):
         logger.warning("No relay has taken this peer. It needs a coordinator or bootstrap node with a public address.")
-    logger.info("Visible multiaddrs: {}", " ".join(addresses))
+    logger.info("Visible multiaddrs: {}", " ".join(with_key(addresses, node.key)))
     if node.invite_only:
         logger.info("The run is invite-only, so the join line needs an --invitation, from `swarmpulse invite`.")
     if use_ipfs:
-        return print_join_line([f"/p2p/{node.id}"], "--use_ipfs", *flags)
+        return print_join_line(node, [f"/p2p/{node.id}"], "--use_ipfs", *flags)
     best = most_reachable(addresses)
     if warning := _REACH_WARNINGS.get(reach_of(best)):
         logger.warning(warning)
-    return print_join_line([best], *flags)
+    return print_join_line(node, [best], *flags)
 
 
-def print_join_line(addresses: list[str], *flags: str) -> str:
-    line = join_line(addresses, *flags)
+def print_join_line(node: "Node", addresses: list[str], *flags: str) -> str:
+    line = join_line(with_key(addresses, node.key), *flags)
     print(line, flush=True)
     return line

@@ -7,13 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf, PlainValidator, model_validator
 
 from swarmpulse.schemas.base import RunId
 from swarmpulse.schemas.text import visible
-from swarmpulse.swarm.protocol.addresses import parse_addresses, port_of
+from swarmpulse.swarm.protocol.addresses import parse_addresses, peer_id_in, port_of
 from swarmpulse.swarm.protocol.admission import Invitation
 from swarmpulse.swarm.protocol.identity import public_key_of
+from swarmpulse.swarm.protocol.run_key import RunKey, split_key
 from swarmpulse.swarm.runtime.files import read_text
 from swarmpulse.swarm.runtime.options import Options, Seconds, UserPath
 
@@ -66,6 +67,8 @@ class NetworkOptions(Options):
     state_dir: UserPath | None = Field(None, description="the folder for the identity and all other state")
     use_ipfs: bool = Field(False, description="find nodes through the public IPFS network")
     join_timeout: Seconds = Field(45.0, description="how long to keep trying the initial peers (default: 45s)")
+    run_key: InstanceOf[RunKey] | None = None
+    """`parse` takes it off the initial peers' addresses."""
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], name_of: Callable[[str], str] = str) -> Self:
@@ -75,7 +78,9 @@ class NetworkOptions(Options):
             if given.get(name) is None and variable in os.environ and not cls._is_local(given)
         }
         given = {**given, **{name: os.environ[variable] for name, variable in variables.items()}}
-        return super().parse(given, lambda name: variables.get(name) or name_of(name))
+        options = super().parse(given, lambda name: variables.get(name) or name_of(name))
+        addresses, key = split_key(options.initial_peers)
+        return options.model_copy(update={"initial_peers": addresses, "run_key": key})
 
     @property
     def pinned_owner(self) -> str | None:
@@ -98,7 +103,7 @@ class NetworkOptions(Options):
     def _can_dial(self) -> Self:
         for address in self.initial_peers:
             if address.startswith("/p2p/") and not self.use_ipfs:
-                raise ValueError(f"{address} has no host. Give the whole address, or add --use_ipfs")
+                raise ValueError(f"/p2p/{peer_id_in(address)} has no host. Give the whole address, or add --use_ipfs")
         return self
 
 

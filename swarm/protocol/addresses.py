@@ -10,6 +10,7 @@ from multiaddr import Multiaddr
 from multiaddr.exceptions import Error as MultiaddrError
 
 from swarmpulse.schemas.text import visible
+from swarmpulse.swarm.protocol.run_key import SEPARATOR, split_key
 
 MAX_ADDRESSES = 64
 _MAX_LENGTH = 512
@@ -28,7 +29,10 @@ class Reach(IntEnum):
 
 
 def parse_addresses(value: object, *, of_peers: bool) -> list[str]:
-    """Addresses from a string or a list, however they are separated or quoted. Those `of_peers` end in a peer ID."""
+    """Addresses from a string or a list, however they are separated or quoted.
+
+    Those `of_peers` end in a peer ID, or in that and a run's key, which `split_key` takes off.
+    """
     items = value if isinstance(value, list | tuple | set) else [value]
     text = " ".join(str(item) for item in items)
     if len(text) > MAX_ADDRESSES * _MAX_LENGTH:
@@ -43,11 +47,16 @@ def parse_addresses(value: object, *, of_peers: bool) -> list[str]:
         raise ValueError("it is empty; " + (_WHERE if of_peers else "give an address like /ip4/0.0.0.0/tcp/31337"))
     if len(words) > MAX_ADDRESSES:
         raise ValueError(f"it has {len(words)} addresses; give at most {MAX_ADDRESSES}")
-    return [_check(word, of_peers) for word in words]
+    parts = [word.rstrip("/.").partition(SEPARATOR) if SEPARATOR in word else (word, "", "") for word in words]
+    addresses = [_check(address, of_peers) + separator + key for address, separator, key in parts]
+    split_key(addresses)  # which checks the keys
+    return addresses
 
 
 def _check(address: str, of_peers: bool) -> str:
     address = address.rstrip("/.") or address
+    if re.search(r"/p2p/\w+/k(ey?)?$", address):
+        raise ValueError(f"{address!r:.200} is cut short before its key; {_WHERE}")
     shown = f"{address!r:.200}"
     if not _is_multiaddr(address):
         corrected = _correct(address)
@@ -104,7 +113,7 @@ def port_of(address: str) -> int | None:
 
 def peer_id_in(address: str) -> str:
     """The last ID. On a relay address the first one is the relay's."""
-    return address.rsplit("/", 1)[-1]
+    return address.partition(SEPARATOR)[0].rsplit("/", 1)[-1]
 
 
 def reach_of(address: str) -> Reach:

@@ -1,14 +1,16 @@
-"""The key and the invitation that a role keeps in its state folder."""
+"""The keys and the invitation that a role keeps in its state folder."""
 
 from pathlib import Path
 
 from swarmpulse.swarm.protocol.addresses import join_line
 from swarmpulse.swarm.protocol.admission import Invitation
 from swarmpulse.swarm.protocol.identity import Identity, is_rsa_identity
+from swarmpulse.swarm.protocol.run_key import RunKey, without_keys
 from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.runtime.files import read_text, write_atomically
 from swarmpulse.swarm.runtime.state_folder import StateFolder
 
+JOIN_LINE_FILE = "join_line"
 _INVITATION_FILE = "invitation"
 
 
@@ -44,6 +46,22 @@ class Credentials:
                 f"cannot be read: {error}" if "newer" in str(error) else "is damaged. Give your --invitation again"
             )
             raise ConfigError(f"{path} {problem}. It was left as it is.") from None
+
+    def run_key(self, given: RunKey | None, initial_peers: list[str]) -> RunKey | None:
+        """The one that is given or else, if we are going back the same way, the one that was given before."""
+        memory = self._folder.memory
+        same_way = not initial_peers or set(initial_peers) & set(memory.initial_peers)
+        return given or (RunKey(memory.run_key) if memory.run_key and same_way else None)
+
+    def keep_run_key(self, key: RunKey | None) -> None:
+        self._folder.remember(run_key=key and key.secret)
+
+    def keep_join_line(self, line: str) -> None:
+        """The whole line is for the organiser. The dashboard, which may be published, gets it without the key."""
+        path = self._folder.path / JOIN_LINE_FILE
+        if not path.exists() or path.read_bytes() != line.encode() + b"\n":
+            write_atomically(path, line.encode() + b"\n")
+        self._folder.remember(join_line=without_keys(line))
 
     def keep_invitation(self, invitation: Invitation | None, initial_peers: list[str]) -> None:
         if invitation is not None:

@@ -15,6 +15,12 @@ class ConfigError(SwarmpulseError, ValueError):
     exit_code = 2
 
 
+class HubUnreachable(ConfigError):
+    """The hub gave no verdict, so others may still get the files, and so may a later start."""
+
+    exit_code = 3  # a service manager does not start again after 2
+
+
 class JoinError(SwarmpulseError):
     """The swarm, or the run in it, could not be reached."""
 

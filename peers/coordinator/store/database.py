@@ -30,7 +30,9 @@ from swarmpulse.swarm.runtime.files import refuse_newer
 
 FILE_NAME = "run.db"
 FORMAT = 1
-SPARSE_FORMAT = 2  # the tables are the same, but a swarmpulse without sparse rounds must not resume such a run
+# The tables are the same. But a swarmpulse without sparse rounds, or without keys, must not resume such a run.
+SPARSE_FORMAT = 2
+KEYED_FORMAT = 3
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE specs (revision INTEGER PRIMARY KEY, spec TEXT NOT NULL);
@@ -80,7 +82,7 @@ class Database:
 
     def _prepare(self) -> None:
         (found,) = self._db.execute("PRAGMA user_version").fetchone()
-        refuse_newer(self.path, found, SPARSE_FORMAT)
+        refuse_newer(self.path, found, KEYED_FORMAT)
         self._db.execute("PRAGMA wal_autocheckpoint = 256")  # 4 MB
         if found == 0:
             if self._db.execute("SELECT 1 FROM sqlite_master").fetchone():
@@ -203,8 +205,8 @@ class Database:
     def add_spec(self, spec: RunSpec) -> None:
         with self.writing():
             self.write("INSERT OR IGNORE INTO specs VALUES (?, ?)", [(spec.revision, spec.model_dump_json())])
-            if spec.task.is_sparse:
-                self.query(f"PRAGMA user_version = {SPARSE_FORMAT}")
+            if spec.key_mark or spec.task.is_sparse:
+                self.query(f"PRAGMA user_version = {KEYED_FORMAT if spec.key_mark else SPARSE_FORMAT}")
 
     def revise(self, spec: RunSpec, change: str) -> None:
         self.add_spec(spec.revised(change[:MAX_SENTENCE], time.time()))

@@ -37,9 +37,16 @@ export function showOverview(status) {
   fillFacts(byId("task"), [["Model", task.model], ["Data", task.data], ["Learning rate", task.learning_rate], ["A step", task.step]]);
   write("task-note", task.note?.replaceAll("`", "") ?? "");
 
-  byId("join").hidden = hasEnded(status) || !status.join_line;
+  byId("join").hidden = hasEnded(status) || !(status.join_line || status.has_key);
+  byId("join-line").hidden = byId("copy").hidden = status.has_key;
   write("join-line", status.join_line ?? "");
-  write("join-note", status.invite_only ? "This run is invite-only. Ask the organiser for a line with an invitation." : "");
+  write("join-note", joinNote(status));
+}
+
+function joinNote(status) {
+  if (status.invite_only) return "This run is invite-only. Ask the organiser for a line with an invitation.";
+  if (!status.has_key) return "";
+  return "Ask the organiser for the join line. It holds the run's key, so it is not shown here. The coordinator prints it, and keeps it in its state folder as join_line.";
 }
 
 function showProgress(status, live) {

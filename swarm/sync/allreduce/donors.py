@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
+from itertools import compress
 
 import torch
 from hivemind.optim.state_averager import TrainingStateAverager, dump_optimizer_state
@@ -26,6 +27,7 @@ from swarmpulse.swarm.sync.allreduce.outsiders import is_outsider
 from swarmpulse.swarm.sync.shapes import OtherModel, check_shapes
 
 _MOST_DONORS = 8
+_MOST_ASKED = 32
 _TICK = 0.1
 
 
@@ -75,8 +77,11 @@ class Donors:
             for peer, step in listed.items()
             if isinstance(peer, bytes) and isinstance(step, int | float) and step >= least_step
         ]
-        best = [each for each in sorted(found, reverse=True) if each[2] != self._member.node.id][:_MOST_DONORS]
-        return {peer: step for step, _, peer in best}
+        node = self._member.node
+        best = {peer: step for step, _, peer in sorted(found, reverse=True)[:_MOST_ASKED] if peer != node.id}
+        with ThreadPoolExecutor(_MOST_ASKED) as pool:
+            members = list(compress(best, pool.map(node.is_member, best)))
+        return {peer: best[peer] for peer in members[:_MOST_DONORS]}
 
     def _with_our_model(self, steps: dict[str, float]) -> dict[str, tuple[float, Layout | None]]:
         """A stock trainer names no layout, and is tried. It is an error if all who name one have another model."""

@@ -1,4 +1,4 @@
-"""Peers of another run with the same ID. hivemind lists them among ours until the coordinator sets the run apart."""
+"""Those whom hivemind lists among our peers: strangers without the run's key, and peers of another run with its ID."""
 
 import time
 
@@ -31,6 +31,7 @@ class Outsiders:
             self._verdicts.clear()
             self._cleared_at = time.monotonic()
         if contact not in self._verdicts:
-            layout = self._member.node.ask_layout(contact, patient=False)
-            self._verdicts[contact] = is_outsider(layout, self.own_instance)
+            node = self._member.node
+            layout = node.ask_layout(contact, patient=False)
+            self._verdicts[contact] = is_outsider(layout, self.own_instance) or not node.is_member(contact)
         return self._verdicts[contact]

@@ -14,7 +14,6 @@ from swarmpulse.schemas.report import Averaging, CopyOffer
 from swarmpulse.schemas.task import Task
 from swarmpulse.swarm.core.health import keep_sketch
 from swarmpulse.swarm.core.orders import Halt
-from swarmpulse.swarm.dht.fork_safety import tied_to_this_process
 from swarmpulse.swarm.dht.stock import state_prefix
 from swarmpulse.swarm.protocol.fingerprint import Sketcher, fingerprint
 from swarmpulse.swarm.runtime.errors import NodeDown
@@ -170,7 +169,7 @@ class AllReduceSync:
         prefix = self._built_in or self._context.member.run.run_id.replace(".", "_")  # hivemind forbids dots
         settings = {"run_id": prefix} | self._settings
         self._post_layout(state_prefix(settings["run_id"]), initial)
-        with tied_to_this_process(self._node.socket_folder, self._node.traffic):
+        with self._node.forking_averagers():
             optimizer = SwarmOptimizer(callbacks, dht=self._node.dht, **settings)
         self._sketcher = Sketcher(optimizer.weights.copies)
         return optimizer

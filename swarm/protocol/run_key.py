@@ -1,0 +1,79 @@
+"""The secret in a run's join line, without which nobody gets its weights, its data or a say in its steps.
+
+It never travels. A node shows an HMAC of its own peer ID, which libp2p has proved, so overhearing one is of no use.
+"""
+
+import hashlib
+import hmac
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Self
+
+from swarmpulse.schemas.spec import RunSpec
+from swarmpulse.swarm.protocol.identity import Identity
+
+SEPARATOR = "/key/"
+_DIGITS = 32
+
+
+@dataclass(frozen=True)
+class RunKey:
+    """128 bits, in hexadecimal."""
+
+    secret: str = field(repr=False)
+
+    @classmethod
+    def of(cls, owner: Identity, instance: str) -> Self:
+        """It follows from the owner's key and the run's random instance, so a run that is recovered keeps it."""
+        return cls(hashlib.sha256(owner.sign(f"run-key/1/{instance}".encode())).hexdigest()[:_DIGITS])
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """The error never quotes the text: a damaged key is still most of a secret."""
+        if not re.fullmatch(f"[0-9a-f]{{{_DIGITS}}}", text.lower()):
+            raise ValueError(f"the key after {SEPARATOR} is cut short or altered. Copy the whole join line again")
+        return cls(text.lower())
+
+    @property
+    def mark(self) -> str:
+        """What the spec may say of it."""
+        return self._tag("mark/1")[:16]
+
+    def proof_for(self, holder: str) -> str:
+        return self._tag(f"member/1/{holder}")
+
+    def admits(self, proof: str | None, holder: str) -> bool:
+        return hmac.compare_digest(proof or "", self.proof_for(holder))
+
+    def _tag(self, message: str) -> str:
+        return hmac.new(self.secret.encode(), message.encode(), "sha256").hexdigest()
+
+
+def with_key(addresses: Iterable[str], key: RunKey | None) -> list[str]:
+    return [address + (SEPARATOR + key.secret if key else "") for address in addresses]
+
+
+def split_key(addresses: Iterable[str]) -> tuple[list[str], RunKey | None]:
+    """The plain multiaddrs, and the key that any of them carries."""
+    parts = [address.partition(SEPARATOR) for address in addresses]
+    keys = {RunKey.parse(text) for _, separator, text in parts if separator}
+    if len(keys) > 1:
+        raise ValueError("these addresses carry the keys of different runs. Give those of one join line")
+    return list(dict.fromkeys(address for address, _, _ in parts)), next(iter(keys), None)
+
+
+def key_problem(spec: RunSpec, key: RunKey | None) -> str | None:
+    """Why the holder of `key` can have no part in this run's model, if that is so."""
+    if spec.key_mark is None or (key is not None and key.mark == spec.key_mark):
+        return None
+    if key is None:
+        return (
+            f"Run {spec.run_id} shares its model only with those who have its join line, whose address ends in "
+            f"{SEPARATOR}... Ask the organiser for the whole line."
+        )
+    return f"The key in this address is not that of run {spec.run_id}. Ask the organiser for the present join line."
+
+
+def without_keys(line: str) -> str:
+    return re.sub(rf"{SEPARATOR}\w*", "", line)
