@@ -15,7 +15,7 @@ from swarmpulse.swarm.network.subscriber import Subscriber
 from swarmpulse.swarm.network.supervisor import Supervisor
 from swarmpulse.swarm.protocol.blobs import BlobStore
 from swarmpulse.swarm.protocol.credentials import Credentials
-from swarmpulse.swarm.protocol.run_key import key_problem
+from swarmpulse.swarm.protocol.run_key import key_for_run, key_problem
 from swarmpulse.swarm.runtime.errors import ConfigError, JoinError
 from swarmpulse.swarm.runtime.state_folder import StateFolder
 
@@ -38,15 +38,12 @@ def serve(options: BootstrapOptions) -> None:
         folder = stack.enter_context(closing(StateFolder.claim(options.state_dir, "bootstrap")))
         Credentials(folder).identity(options.identity_path)
         invitation = Credentials(folder).invitation(options.invitation, options.initial_peers)
-        key = Credentials(folder).run_key(options.run_key, options.initial_peers)
         node, seeds = start_fixed_node(folder, options, invitation)
         stack.callback(node.close)
-        node.use_key(key)
         if options.initial_peers and not folder.memory.neighbours:
             enter(node, seeds, options.join_timeout)
         folder.remember(initial_peers=seeds)
         Credentials(folder).keep_invitation(invitation, seeds)
-        Credentials(folder).keep_run_key(key)
         reenter(node, folder, seeds)
         run: Offer | None = None
         try:
@@ -54,21 +51,26 @@ def serve(options: BootstrapOptions) -> None:
         except JoinError:
             if options.run_id or options.coordinator:
                 raise
+        spec = None
         if run is not None and run.owner is not None:
             subscriber = stack.enter_context(closing(Subscriber(node, run)))
             subscriber.start()
-            if (spec := subscriber.orders.spec) is not None and (problem := key_problem(spec, key)):
-                logger.warning("This node passes no steps or data on. {}", problem)
-                node.use_key(None)  # or its own join line would spread the wrong key
+            spec = subscriber.orders.spec
             logger.info("Serving run {} of coordinator {}.", run.run_id, run.owner)
         else:
             logger.info(
                 "Serving whichever run is started with this node as an initial peer. To have it pass on the steps of "
                 "a run with a key, start it again with that run's address as --initial_peers."
             )
+        key = key_for_run(spec, Credentials(folder).run_keys(options.run_keys))
+        if spec is not None and (problem := key_problem(spec, key)):
+            logger.warning("This node passes no steps or data on. {}", problem)
+            key = None  # or its own join line would spread the wrong one
+        node.use_key(key)
+        Credentials(folder).keep_run_key(key)
         mirror = BlobStore(folder.path / "mirror")
         stack.callback(mirror.keep_only, set())
-        node.serve_blobs(mirror.folder, min(_MIRROR_CAPACITY, shutil.disk_usage(folder.path).free // 2))
+        node.serve_blobs(mirror, min(_MIRROR_CAPACITY, shutil.disk_usage(folder.path).free // 2))
         announce(node, use_ipfs=options.use_ipfs)
         stack.callback(Supervisor(node, folder).close)
         threading.Event().wait()

@@ -23,7 +23,7 @@ from swarmpulse.swarm.network.subscriber import Subscriber
 from swarmpulse.swarm.protocol.addresses import peer_id_in
 from swarmpulse.swarm.protocol.credentials import Credentials
 from swarmpulse.swarm.protocol.identity import Identity
-from swarmpulse.swarm.protocol.run_key import key_problem
+from swarmpulse.swarm.protocol.run_key import key_for_run, key_problem
 from swarmpulse.swarm.runtime.errors import JoinError, SwarmpulseError
 from swarmpulse.swarm.runtime.state_folder import StateFolder
 from swarmpulse.swarm.runtime.traffic import Traffic
@@ -138,7 +138,7 @@ def _run(visitor: "Node", seeds: list[str], options: TrainerOptions) -> tuple[Of
             Finding("FAIL", "run", f"{run.run_id} has no spec that we can read. Is its coordinator up?", 3),
             version,
         ]
-    if problem := key_problem(subscriber.orders.spec, options.run_key):
+    if problem := key_problem(subscriber.orders.spec, key_for_run(subscriber.orders.spec, options.run_keys)):
         return run, [Finding.failure("run", JoinError(problem)), version]
     if state in ("stopped", "timed_out"):
         return run, [Finding("warn", "run", f"{run.run_id} has ended ({reason}). Ask for a new join line"), version]

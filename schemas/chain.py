@@ -5,12 +5,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from swarmpulse.schemas.base import Count, Digest, Message, Positive, Timestamp, Token
-from swarmpulse.schemas.task import Task, Word
+from swarmpulse.schemas.base import Count, Digest, Message, Positive, Rate, Timestamp, Token
+from swarmpulse.schemas.task import OptimizerWish, Task, Word
 
 PART_SIZE = 2**18  # a fifth of a second at 10 Mbit/s, so a report never waits long behind one
 
-MAX_SPANS = 16
+# What one update can name. A peer sends what it has before it gets that far.
+MAX_SPANS = 1024
 MAX_WITNESSES = 2**16
 
 Spans = tuple[tuple[Count, Count], ...]
@@ -68,6 +69,10 @@ class TensorInfo(Message):
     """Its keys in the model's `state_dict`. A tied weight has several."""
     shape: Shape
     dtype: str
+    rate_factor: Rate | None = None
+    """Of a trained parameter with a learning rate of its own: how many times the task's that is."""
+    weight_decay: Rate | None = None
+    """Of one that has its own."""
 
     @property
     def size(self) -> int:
@@ -144,6 +149,7 @@ class UpdateInfo(Message):
     session: Token
     """The coordinator's, so that an update cannot be replayed to another, or after a restart."""
     nonce: Token
+    """It stays the same when the update is sent again."""
     base: Digest
     """The step whose weights its oldest sample was computed on."""
     samples: Positive
@@ -152,3 +158,4 @@ class UpdateInfo(Message):
     """The dealt sequences that it was computed on."""
     witnesses: Annotated[Count, Field(le=MAX_WITNESSES)] = 0
     """How many follow the buffers: one for each of the first positions of `spans`."""
+    wish: OptimizerWish | None = None

@@ -6,13 +6,16 @@ from pydantic import BaseModel
 
 from swarmpulse.schemas.stored import Stored
 
-Fault = Literal["non_finite", "zeros", "outsized", "copied", "undealt", "not_computed", "points_away", "noise"]
+Fault = Literal[
+    "non_finite", "zeros", "outsized", "undersized", "copied", "undealt", "not_computed", "points_away", "noise"
+]
 
 FAILED_CHECKS = "failed_checks"
 EXPLANATIONS: dict[str, str] = {
     "non_finite": "its gradients hold NaN or infinity",
     "zeros": "its gradients are all zero",
     "outsized": "its gradients are over a hundred times the size of the others'",
+    "undersized": "its gradients are under a hundredth of the size that the coordinator and other peers get",
     "copied": "its updates repeat earlier ones, as when peers seed their data alike",
     "undealt": "its work is not on data that was dealt to it, as that of `swarmpulse peer` is",
     "not_computed": "the coordinator gets other gradients from the sequences that it names",
@@ -28,6 +31,7 @@ class Check(NamedTuple):
     """False if the peer has clearly not computed the same."""
     alignment: float | None
     """How far the update points along that gradient. Noise gives a standard normal value. None if it is too small."""
+    gradient_norm: float | None = None
 
 
 class Conduct(BaseModel):

@@ -21,6 +21,7 @@ from swarmpulse.schemas.base import (
     Token,
 )
 from swarmpulse.schemas.decision import Cause
+from swarmpulse.schemas.work import Work
 
 PeerState = Literal["syncing", "training", "paused", "stopping", "left"]
 
@@ -153,6 +154,7 @@ class Report(Message):
     metrics: LocalMetrics | None = None
     samples_total: Count = 0
     tokens_total: Count | None = None
+    work: Work | None = None
     steps_per_second: Rate | None = None
     tokens_per_second: Rate | None = None
     busy_share: Share | None = None

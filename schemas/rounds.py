@@ -6,10 +6,13 @@ from pydantic import Field
 
 from swarmpulse.schemas.base import Count, Digest, Label, Message, PeerId, Positive, Rate, Timestamp, Token
 from swarmpulse.schemas.calls import Request
-from swarmpulse.schemas.chain import Spans
+from swarmpulse.schemas.chain import MAX_SPANS, Spans
 
-Duty = Literal["leading", "paused", "standing_by", "final"]
-"""Whether a coordinator takes updates. `final` means that the run has ended at its head."""
+MAX_HELD_SPANS = 4 * MAX_SPANS  # an update on its way, the next one, and what is ready
+
+Duty = Literal["leading", "paused", "closing", "standing_by", "final"]
+"""`closing` means that the run has ended, and what peers hold makes a last step. `final` means that it has been made."""
+TAKES_UPDATES = ("leading", "paused", "closing")
 
 
 class Head(Message):
@@ -44,6 +47,7 @@ class RoundState(Message):
     """For a newcomer: how many samples to compute before it waits for a call. With 0, it answers none."""
     left_out: Label | None = None
     """Why the caller's updates go into no step. It is never called, and sends one now and then to be checked."""
+    anyone_works: bool = True
 
 
 class RoundPoll(Request):
@@ -54,6 +58,10 @@ class RoundPoll(Request):
     working: bool = False
     pending: Count | None = None
     """The samples that the caller has computed and not sent."""
+    has_work: bool = False
+    """It has samples that have had no verdict."""
+    finished: bool = False
+    """Its data has run out, and it waits for a step with its work."""
     holds: Digest | None = None
     """From another coordinator: the head that it has on disk."""
 
@@ -73,12 +81,14 @@ class UploadState(Message):
     """Where the next part must begin."""
     verdict: Label | None = None
     """`accepted`, or the reason for refusing. It comes once the whole update has been judged."""
+    counted: Count = 0
+    """The samples that have been taken. If some have not, `verdict` names the cause."""
 
 
 class DealRequest(Request):
     """Asks for sequences, and renews the caller's claim to those that it has."""
 
-    holding: Annotated[Spans, Field(max_length=64)]
+    holding: Annotated[Spans, Field(max_length=MAX_HELD_SPANS)]
     """What it has been dealt and not yet had a verdict on. The rest of its hand is dealt again."""
     wanted: Count
 

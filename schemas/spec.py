@@ -1,6 +1,7 @@
 """The owner's description of a run."""
 
-from typing import Annotated, Self
+from collections.abc import Container
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
@@ -19,7 +20,7 @@ from swarmpulse.schemas.base import (
     Token,
 )
 from swarmpulse.schemas.chain import Corpus, Start
-from swarmpulse.schemas.task import Task
+from swarmpulse.schemas.task import OptimizerChoice, Task, WeightDecay
 
 DEFAULT_REPORT_PERIOD = 10.0
 DEFAULT_SPEED_RATIO = 200.0
@@ -79,6 +80,10 @@ class RunSpec(Message):
     revoked: Annotated[list[Token], Field(max_length=MAX_REVOKED)] = []
     """The IDs of invitations."""
     task: Task = Task()
+    left_open: dict[Literal["learning_rate", "weight_decay"], WeightDecay | None] = {}
+    """The optimizer's settings that the organiser has not chosen, each with what a peer's script has, if any."""
+    schedule_end: Positive | None = None
+    """It replaces the task's `total_steps` once `max_steps` has been raised beyond that."""
     own_model: bool = False
     """The owner has given its sparse run a model of its own, in place of the task's."""
     start: Start | None = None
@@ -89,6 +94,12 @@ class RunSpec(Message):
     @property
     def pinned_task(self) -> Task:
         return self.start.pin(self.task) if self.start else self.task
+
+    @property
+    def optimizer(self) -> OptimizerChoice:
+        """The task's, as it holds now."""
+        changes = {"total_steps": self.schedule_end, **{str(name): value for name, value in self.left_open.items()}}
+        return self.task.optimizer.model_copy(update={name: each for name, each in changes.items() if each is not None})
 
     @property
     def corpus(self) -> Corpus | None:
@@ -118,6 +129,10 @@ class RunSpec(Message):
     def longest_turn(self) -> float:
         """A coordinator that has not looked for this long was asleep or cut off."""
         return 2 * self.refresh_period + self.report_period
+
+    def chosen(self, names: Container[str]) -> Self:
+        """The organiser has now set these settings of the optimizer."""
+        return self.model_copy(update={"left_open": {k: v for k, v in self.left_open.items() if k not in names}})
 
     def revised(self, change: str, now: float) -> Self:
         return self.model_copy(update={"revision": self.revision + 1, "change": change, "revised_at": now})

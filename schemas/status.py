@@ -55,6 +55,10 @@ class PeerStatus:
     failure: Sentence | None = None
     volunteer: PeerId | None = None
     """Peers with the same one have proved that they are one person's."""
+    samples_delivered: int | None = None
+    """Those that it says a coordinator or an all-reduce step has taken."""
+    samples_pending: int | None = None
+    samples_dropped: dict[Label, int] | None = None
 
     @property
     def label(self) -> str:
@@ -89,6 +93,8 @@ class OpenRound(Message):
     awaited: list[PeerId] = []
     """The first few peers whose updates have been called for and have not come."""
     awaited_count: int = 0
+    lacks_data: bool = False
+    """Every shard is damaged."""
 
 
 class RunStatus(Message):
@@ -116,6 +122,10 @@ class RunStatus(Message):
     """Those in a sparse run's steps."""
     tokens_accepted: int | None = None
     """Estimated from those, and from how many tokens each peer reports for a sample."""
+    samples_pending: int | None = None
+    """Computed and on their way into a step: with their peers, or in the open step."""
+    samples_dropped: dict[Label, int] = {}
+    """By cause."""
     totals_estimated: bool = False
     progress: float | None = None
     eta_seconds: float | None = None
@@ -127,6 +137,8 @@ class RunStatus(Message):
     """One sentence: what the step waits for, and what limits the run."""
     alerts: list[Sentence] = []
     """Those that have begun and not ended."""
+    warnings: list[Sentence] = []
+    """What the coordinator has found wrong with the run's files or its peers' updates."""
     deadline: float | None = None
     stop_at_step: int | None = None
     active_peers: int = 0

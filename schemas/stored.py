@@ -9,6 +9,7 @@ CHECKPOINT_INFO_FILE = "swarmpulse.json"
 CHAIN_STATE_FILE = "chain.json"
 WEIGHTS_FILE = "model.safetensors"
 OPTIMIZER_FILE = "optimizer.safetensors"
+RULE_STATE_FILE = "adamw.safetensors"
 ADAPTER_FOLDER = "adapter"
 ADAPTER_FILE = "adapter_model.safetensors"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
@@ -57,6 +58,20 @@ class ChainState(Stored):
     rollback: Count
     credit: dict[PeerId, Count]
     returned: Spans
+    description: bytes | None = None
+    """A copy of the chain's `ModelInfo`, without which no step could be read."""
+
+
+class TakenUpdate(Stored):
+    """How an update has gone into the open step. The update follows it."""
+
+    step: Count
+    weights: Digest
+    """Both are those of the head that the open step follows."""
+    counted: Count
+    scale: Rate
+    returned: Spans
+    is_old: bool
 
 
 class SavedTrainState(Message):

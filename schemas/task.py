@@ -23,6 +23,8 @@ HubName = Annotated[str, Field(pattern=rf"^{_PART}(/{_PART})?$")]
 Word = Annotated[str, Field(pattern=rf"^{_PART}$")]
 Revision = Annotated[str, Field(pattern=rf"^{_PART}(/{_PART}){{0,3}}$")]
 Seconds = Annotated[float, Field(gt=0, le=86400)]
+LearningRate = Annotated[float, Field(gt=0, le=10)]
+WeightDecay = Annotated[float, Field(ge=0, le=10)]
 
 _LOADER_KEYS = ("auto_map", "custom_pipelines", "quantization_config", "transformers_weights", "trust_remote_code")
 
@@ -108,16 +110,24 @@ class EvaluationChoice(Message):
     """At most, and from a tenth of the documents at most."""
 
 
+class OptimizerWish(Message):
+    """What a peer's own script has set. It holds where the organiser has set nothing."""
+
+    learning_rate: LearningRate | None = None
+    weight_decay: WeightDecay | None = None
+
+
 class OptimizerChoice(Message):
     """AdamW and its schedule, in global steps."""
 
-    learning_rate: Annotated[float, Field(gt=0, le=10)] = 1e-3
-    weight_decay: Annotated[float, Field(ge=0, le=10)] = 0.01
+    learning_rate: LearningRate = 1e-3
+    weight_decay: WeightDecay = 0.01
+    """Norms and biases have none."""
     max_grad_norm: Annotated[float, Field(gt=0)] = 1.0
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: Count = 0
     total_steps: Positive | None = None
-    """Where a decaying schedule reaches zero. The default is the run's `max_steps`."""
+    """Where a decaying schedule ends. The default is the run's `max_steps`."""
 
 
 class Timing(Message):

@@ -12,7 +12,7 @@ from loguru import logger
 
 import swarmpulse
 from support import FAST, LOOPBACK, ROOT, Loop, Machine
-from swarmpulse.swarm.protocol.run_key import split_key
+from swarmpulse.swarm.protocol.run_key import key_for_run, split_keys
 
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or datasets tells a server of each load
 gc.set_threshold(100_000)  # as in site/sitecustomize.py
@@ -90,8 +90,8 @@ def start_node(stack):
     def start_node(seeds=(), client_mode=False, invitation=None):
         network = Network(host_maddrs=[] if client_mode else [LOOPBACK])
         node = stack.enter_context(closing(Node(network, invitation=invitation)))
-        seeds, key = split_key(seeds)
-        node.use_key(key)
+        seeds, keys = split_keys(seeds)
+        node.use_key(key_for_run(None, keys))
         if seeds:
             enter(node, seeds, timeout=30)
         return node
@@ -105,7 +105,7 @@ def start_plain_node(stack):
     from swarmpulse.swarm.dht import hivemind
 
     def start_plain_node(seeds=(), **options):
-        dht = hivemind.DHT(split_key(seeds)[0], host_maddrs=[LOOPBACK], nat_port_map=False, start=True, **options)
+        dht = hivemind.DHT(split_keys(seeds)[0], host_maddrs=[LOOPBACK], nat_port_map=False, start=True, **options)
         stack.callback(dht.shutdown)
         dht.addresses = [str(address) for address in dht.get_visible_maddrs()]
         return dht

@@ -10,22 +10,28 @@ import torch
 from loguru import logger
 
 from swarmpulse.peers.coordinator.recorder import Recorder
-from swarmpulse.peers.coordinator.store.kept_models import KeptModels
+from swarmpulse.peers.coordinator.salvage import note_damage
+from swarmpulse.peers.coordinator.store.kept_models import CHAIN_FOLDER, KeptModels, step_of
 from swarmpulse.schemas.chain import TensorInfo
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.stored import (
     ADAPTER_CONFIG_FILE,
     ADAPTER_FILE,
     CHAIN_STATE_FILE,
+    RULE_STATE_FILE,
     WEIGHTS_FILE,
     ChainState,
     CheckpointInfo,
 )
+from swarmpulse.schemas.task import OptimizerChoice
 from swarmpulse.swarm.core.orders import Orders
+from swarmpulse.swarm.protocol.blobs import MissingBlob
 from swarmpulse.swarm.protocol.fingerprint import fingerprint
-from swarmpulse.swarm.runtime.errors import gist
-from swarmpulse.swarm.runtime.files import load_stored
-from swarmpulse.swarm.sync.sparse.chain import Chain, StepWeights
+from swarmpulse.swarm.runtime.errors import ConfigError, gist
+from swarmpulse.swarm.runtime.files import NewerFormat, load_stored, set_aside
+from swarmpulse.swarm.sync.sparse.chain import DAMAGED_FOLDER, Chain, StepWeights
+from swarmpulse.swarm.sync.sparse.rule_state import load_rule_state, save_rule_state
+from swarmpulse.swarm.sync.sparse.step_rule import StepRule
 
 _TIME_SHARE = 0.005
 _LEAST_PERIOD = 1.0
@@ -35,19 +41,34 @@ _RETRY_PERIOD = 10.0
 class ChainCheckpoints:
     """No step depends on them, so while steps come, `latest` is written only as often as is cheap."""
 
-    def __init__(self, state_dir: Path, recorder: Recorder, request: int) -> None:
+    def __init__(self, state_dir: Path, recorder: Recorder, orders: Orders) -> None:
         self.final: str | None = None
         """The digest of the step that `final` is known to hold."""
         self._models = KeptModels(state_dir)
         self._recorder = recorder
         self._written: str | None = None
-        state = self._models.latest / CHAIN_STATE_FILE
-        self.rollback = load_stored(state, ChainState).rollback if state.exists() else 0
+        self._state_dir = state_dir
+        self.rollback = self._rollback_of_latest(orders.spec)
         """That of the step in `latest`."""
-        self._request = request
+        self._request = orders.checkpoint_number
         self._due_at = self._retry_at = -math.inf
 
-    def review(self, chain: Chain, orders: Orders, *, at_rest: bool, final: bool) -> None:
+    def restore_rule(self, chain: Chain, choice: OptimizerChoice) -> StepRule:
+        """With the optimizer's state from the furthest checkpoint that has one and is not beyond the head."""
+        rule = StepRule(chain.vector, choice, chain.info.parameters)
+        head = chain.link.step
+        for path in self._models.files_up_to(head.step, RULE_STATE_FILE):
+            try:
+                if load_rule_state(rule, head.model, path):
+                    break
+            except NewerFormat:
+                raise
+            except ConfigError:
+                set_aside(path, self._state_dir / CHAIN_FOLDER / DAMAGED_FOLDER)
+                note_damage(self._state_dir, f"The optimizer's state of step {step_of(path.parent):,} was damaged.")
+        return rule
+
+    def review(self, chain: Chain, rule: StepRule | None, orders: Orders, *, at_rest: bool, final: bool) -> None:
         """`at_rest` says that no further step is on its way."""
         assert orders.spec is not None
         digest = chain.link.digest
@@ -59,19 +80,31 @@ class ChainCheckpoints:
         is_due = digest != self._written and (is_urgent or time.monotonic() >= self._due_at)
         if (is_due or is_ordered or (final and digest != self.final)) and time.monotonic() >= self._retry_at:
             try:
-                self._keep(chain, orders.spec, final=final, asked=asked)
-            except (OSError, safetensors.SafetensorError) as error:
+                self._keep(chain, rule, orders.spec, final=final, asked=asked)
+            except (OSError, MissingBlob, safetensors.SafetensorError) as error:
                 self._retry_at = time.monotonic() + _RETRY_PERIOD
                 problem = f"Cannot write the model to {self._models.folder}: {gist(error)}."
                 logger.warning("{} No step is lost, and it is tried again. Check the free space.", problem)
         self._request = orders.checkpoint_number
 
-    def _keep(self, chain: Chain, spec: RunSpec, *, final: bool, asked: bool) -> None:
+    def _rollback_of_latest(self, spec: RunSpec | None) -> int:
+        """If that is damaged it is written anew, and must not set off a rollback that has been carried out."""
+        path = self._models.latest / CHAIN_STATE_FILE
+        try:
+            return load_stored(path, ChainState).rollback if path.exists() else 0
+        except NewerFormat:
+            raise
+        except ConfigError:
+            return spec.rollback.revision if spec and spec.rollback else 0
+
+    def _keep(self, chain: Chain, rule: StepRule | None, spec: RunSpec, *, final: bool, asked: bool) -> None:
         step = chain.link.step.step
         if chain.link.digest != self._written:
             began = time.monotonic()
             with self._models.draft() as draft:
                 weights = write_checkpoint(chain.weights(), draft)
+                if rule is not None:
+                    save_rule_state(rule, chain.link.step.model, draft / RULE_STATE_FILE)
                 if chain.link.step.rollback != self.rollback:
                     self._models.undo_after(min(step, spec.rollback.to_step if spec.rollback else step))
                 info = CheckpointInfo(run_id=spec.run_id, step=step, fingerprint=weights)
@@ -110,7 +143,11 @@ def write_checkpoint(weights: StepWeights, folder: Path) -> str:
         safetensors.torch.save_file(files[name], folder / name, metadata={"format": "pt"})
     for name, content in info.files.items():
         (folder / name).write_bytes(weights.store.get_payload(content))
-    state = ChainState(rollback=weights.link.step.rollback, credit=dict(weights.credit), returned=weights.returned)
+    step = weights.link.step
+    description = weights.store.get(step.model)
+    state = ChainState(
+        rollback=step.rollback, credit=dict(weights.credit), returned=weights.returned, description=description
+    )
     (folder / CHAIN_STATE_FILE).write_text(state.model_dump_json())
     return fingerprint(parameters)
 

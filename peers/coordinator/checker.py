@@ -17,9 +17,11 @@ from swarmpulse.swarm.runtime.worker import Worker
 from swarmpulse.swarm.sync.sparse.candidates import Candidates, Sample
 
 _PROCESS = "swarmpulse.peers.training.recomputation"
+_BROKEN = "Updates cannot be recomputed, so for now they are only screened, and newcomers stay newcomers."
 _IDLE = 5.0
 _SAVED_UP = 10.0  # seconds of checking that a quiet spell can leave for later
-_RETRY_PERIOD = 300.0
+_FIRST_PAUSE = 5.0
+_LONGEST_PAUSE = 300.0
 
 
 class Checker:
@@ -34,7 +36,7 @@ class Checker:
         self._asked: tuple[Sample, Head] | None = None
         self._answers: queue.SimpleQueue[tuple[str, Check]] = queue.SimpleQueue()
         self._due_at = time.monotonic()
-        self._broken_until = 0.0
+        self._broken_until = self._pause = 0.0
         steps = context.folder.path / CHAIN_FOLDER
         self._process = ModelProcess(_PROCESS, lambda: (context.spec, steps, device))
         self._worker = Worker("checker", self._turn)
@@ -44,6 +46,10 @@ class Checker:
     def candidates(self) -> Candidates | None:
         """None if this run's updates cannot be recomputed."""
         return self._candidates if self._share and self._context.spec.corpus else None
+
+    @property
+    def warnings(self) -> list[str]:
+        return [_BROKEN] * bool(self._pause)
 
     def review(self, head: Head, *, leading: bool) -> None:
         now = time.monotonic()
@@ -81,14 +87,16 @@ class Checker:
         sample, head = self._asked
         try:
             check, seconds = self._process.ask(sample, head)
+            self._pause = 0.0
             began = time.monotonic() - seconds
             self._due_at = max(self._due_at, began - _SAVED_UP / self._share) + seconds / self._share
             if check is not None:
                 self._answers.put((sample.peer, check))
         except (SwarmpulseError, OSError) as error:
-            if not self._worker.closing and not self._broken_until:
-                logger.warning("Updates cannot be recomputed, so for now they are only screened. {}", gist(error))
-            self._broken_until = time.monotonic() + _RETRY_PERIOD
+            if not self._worker.closing and not self._pause:
+                logger.warning("{} {}", _BROKEN, gist(error))
+            self._pause = min(max(_FIRST_PAUSE, 2 * self._pause), _LONGEST_PAUSE)
+            self._broken_until = time.monotonic() + self._pause
         finally:
             self._asked = None
         return _IDLE

@@ -102,9 +102,6 @@ class Commands:
                 self._decide("resume", "the run is reopened", status)
             decision = self._decide("extend", reason or change, status)
         self._on_order()
-        schedule = spec.task.optimizer
-        if schedule.schedule != "constant" and (schedule.total_steps or 0) < (options.max_steps or 0):
-            logger.warning("The task's learning rate still falls to zero at step {:,}.", schedule.total_steps)
         return decision
 
     def tune(
@@ -119,12 +116,14 @@ class Commands:
             spec = self._database.spec()
             if not spec.task.is_sparse:
                 raise ConfigError("Only a sparse run can be tuned: all-reduce peers each step their own optimizer.")
-            old = spec.task.tunables
+            old = spec.task.tunables | {"learning_rate": spec.optimizer.learning_rate}
             if change := ", ".join(
                 f"{name} {old[name]:g} to {new:g}" for name, new in wishes.items() if new != old[name]
             ):
                 why = f": {_checked(reason)}" if reason else ""
-                self._database.revise(spec.model_copy(update={"task": spec.task.tuned(wishes)}), f"tuned {change}{why}")
+                self._database.revise(
+                    spec.chosen(wishes).model_copy(update={"task": spec.task.tuned(wishes)}), f"tuned {change}{why}"
+                )
             if self._database.orders().has_ended(time.time()):
                 logger.warning("The run has ended, so this holds only once `swarmpulse extend` reopens it.")
         self._on_order()

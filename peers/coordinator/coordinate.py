@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -17,6 +17,7 @@ def coordinate(
     config: str | PathLike[str] | None = None,
     task: Mapping[str, Any] | None = None,
     model: "torch.nn.Module | None" = None,
+    params: Iterable[Any] | None = None,
     max_steps: int | None = None,
     max_samples: int | None = None,
     max_tokens: int | None = None,
@@ -56,6 +57,7 @@ def coordinate(
     """Start or resume a run. The keywords are the flags of `swarmpulse coordinator`; `task` is the config's [task].
 
     With a `model`, the run trains that in sparse rounds, from its present weights. The module itself is not changed.
+    `params` are its parameters to train, or groups of them with their own `lr` and `weight_decay`, as in PyTorch.
     Raises `ConfigError` for a bad argument and `JoinError` if a new run's `initial_peers` cannot be reached.
     """
     return Coordinator(load_options(locals()))

@@ -4,6 +4,7 @@ import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from loguru import logger
@@ -22,8 +23,10 @@ from swarmpulse.swarm.runtime.files import flush_to_disk
 from swarmpulse.swarm.runtime.progress_bar import format_size
 from swarmpulse.swarm.sync.sparse.chain import begin_chain, blobs_in, describe_model, stored_head
 from swarmpulse.swarm.sync.sparse.codec import STEP_KEEPS_ONE_IN, max_encoded_size
+from swarmpulse.swarm.sync.sparse.own_settings import own_settings, relative_to, wishes_in
 from swarmpulse.swarm.sync.sparse.tensors import ModelParts, split_model
 from swarmpulse.swarm.sync.sparse.updates import usual_update_size
+from swarmpulse.swarm.sync.step_driver import parameters_in
 
 
 def prepare_chain(
@@ -52,7 +55,9 @@ def prepare_chain(
         raise ConfigError(f"{folder} holds the steps of another run. Move it away, or choose another --state_dir.")
     if head is not None and info is not None and head.instance == spec.instance:
         if model is not None and has_begun:
-            _parts_of(model).check_against(info)
+            parts = _parts_of(model, options.params)
+            parts.check_against(info)
+            wishes_in(own_settings(options.params or ()), parts.trained, info.parameters, spec.optimizer)
         has_other_inputs = _inputs(options) not in (None, info.inputs)
         if has_begun and has_other_inputs and options.data_files:
             logger.info("The run keeps the data as it was at its start. For other data, start anew with --init_from.")
@@ -83,8 +88,9 @@ def _begin(folder: Path, signer: Identity, spec: RunSpec, options: CoordinatorOp
             from swarmpulse.peers.coordinator.task_start import start_task  # imports transformers
 
             model, files, start = start_task(spec.task, options, blobs_in(draft))
-        parts = _parts_of(model)
-        info = describe_model(blobs_in(draft), parts, files, task)
+        parts = _parts_of(model, options.params)
+        own = relative_to(spec.optimizer.learning_rate, own_settings(options.params or ()))
+        info = describe_model(blobs_in(draft), parts, files, task, own)
         info = info.model_copy(update={"start": start, "inputs": _inputs(options)})
         begin_chain(draft, signer, spec.instance, parts, info, time.time())
         shutil.rmtree(folder, ignore_errors=True)
@@ -104,8 +110,9 @@ def _inputs(options: CoordinatorOptions) -> str | None:
     return None
 
 
-def _parts_of(model: torch.nn.Module) -> ModelParts:
-    return split_model(model, (each for each in model.parameters() if each.requires_grad))
+def _parts_of(model: torch.nn.Module, groups: list[Any] | None) -> ModelParts:
+    trainable = [each for each in model.parameters() if each.requires_grad]
+    return split_model(model, trainable if groups is None else parameters_in(groups))
 
 
 def _tell_traffic(info: ModelInfo) -> None:

@@ -1,5 +1,6 @@
 """Keeps and serves copies of an all-reduce run's model, so that it does not live only on volunteers' laptops."""
 
+import time
 from functools import partial
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from swarmpulse.swarm.core.weight_sources import (
     sources,
     stock_sources,
 )
+from swarmpulse.swarm.core.work import with_work
 from swarmpulse.swarm.protocol.blobs import BlobStore
 from swarmpulse.swarm.protocol.standings import ModelFacts
 from swarmpulse.swarm.runtime.errors import SwarmpulseError, gist
@@ -35,6 +37,7 @@ from swarmpulse.swarm.runtime.worker import Worker
 _SOURCES_TO_TRY = 3
 _FINAL_ROUNDS = 3
 _IDLE = 3600.0
+_UNASKED_PERIOD = 600.0  # for when the last peer is killed, and cannot hand the model over
 
 
 class _Job(NamedTuple):
@@ -44,7 +47,7 @@ class _Job(NamedTuple):
 
 
 class ModelArchiver:
-    """The `ModelKeeper` of an all-reduce run. It downloads only if the spec has `checkpoint_every`."""
+    """The `ModelKeeper` of an all-reduce run. Stock trainers' state it takes only with `checkpoint_every`."""
 
     def __init__(self, context: RunContext, recorder: Recorder) -> None:
         self._context = context
@@ -55,6 +58,8 @@ class ModelArchiver:
         self._kept_copy: CopyOffer | None = None
         self._job: _Job | None = None  # the refresh thread sets it, and the worker clears it
         self._tried_step = self._models.furthest_step or 0
+        self._tried_at = time.monotonic()
+        self._has_averaged = False
         self._tried_offers: set[CopyOffer | None] = set()
         self._final_rounds: dict[int, int] = {}  # by term
         self._worker = Worker("model download", self._turn)
@@ -69,7 +74,7 @@ class ModelArchiver:
         return status
 
     def after_fold(self, status: RunStatus) -> RunStatus:
-        return status
+        return with_work(status)
 
     def review(self, orders: Orders, ledger: Ledger, status: RunStatus, *, in_charge: bool) -> ModelFacts:
         assert orders.spec is not None
@@ -79,7 +84,8 @@ class ModelArchiver:
             self._notices.review_rewinds(rewinds(ledger, status.updated_at - orders.spec.longest_turn), orders.spec)
         ended = orders.has_ended(status.updated_at)
         offered = offers(peers, status.model_step or 0)
-        if in_charge and orders.spec.checkpoint_every is not None and self._job is None:
+        self._has_averaged |= bool(peers and status.model_step)
+        if in_charge and self._keeps_copies(orders.spec) and self._job is None:
             self._start_what_is_due(orders, ledger, status, offered)
         job = self._job
         awaited = [*(job.candidates if job else ()), *(self._worth_taking(offered, orders, ended) if in_charge else ())]
@@ -97,7 +103,7 @@ class ModelArchiver:
 
     def needs_peers(self, orders: Orders) -> bool:
         spec = orders.spec
-        if spec is None or spec.checkpoint_every is None or (orders.stop and orders.stop.cause == "diverged"):
+        if spec is None or not self._keeps_copies(spec) or (orders.stop and orders.stop.cause == "diverged"):
             return False
         return self._final_rounds.get(spec.term, 0) < _FINAL_ROUNDS
 
@@ -110,6 +116,14 @@ class ModelArchiver:
         self._worker.close(timeout=JOIN_TIMEOUT)
         self._served.keep_only(set())
 
+    def _keeps_copies(self, spec: RunSpec) -> bool:
+        return spec.checkpoint_every is not None or self._has_averaged
+
+    def _is_due(self, spec: RunSpec, step: int) -> bool:
+        if spec.checkpoint_every is None:
+            return step > self._tried_step and time.monotonic() - self._tried_at >= _UNASKED_PERIOD
+        return step // spec.checkpoint_every > self._tried_step // spec.checkpoint_every
+
     def _worth_taking(self, offered: list[Source], orders: Orders, ended: bool) -> list[Source]:
         least_step = self._kept_copy.step + 1 if self._kept_copy else 1
         if ended and self.needs_peers(orders):
@@ -119,7 +133,8 @@ class ModelArchiver:
 
     def _start_what_is_due(self, orders: Orders, ledger: Ledger, status: RunStatus, offered: list[Source]) -> None:
         spec = orders.spec
-        assert spec is not None and spec.checkpoint_every is not None
+        assert spec is not None
+        stock = stock_sources(status) if spec.checkpoint_every else []
         step = status.step or 0
         shared = bool(averaging_peers(ledger, status))
         ended = orders.has_ended(status.updated_at)
@@ -127,13 +142,14 @@ class ModelArchiver:
         found = self._worth_taking(offered, orders, ended)[:1]
         self._tried_offers.update(each.offer for each in found)
         if not found and ended and self.needs_peers(orders):
-            found = sources(ledger, status, final=True) or ([] if shared else stock_sources(status))
-        elif not found and not ended and step // spec.checkpoint_every > self._tried_step // spec.checkpoint_every:
-            found = sources(ledger, status, final=False) or stock_sources(status)
+            found = sources(ledger, status, final=True) or ([] if shared else stock)
+        elif not found and not ended and self._is_due(spec, step):
+            found = sources(ledger, status, final=False) or stock
             if not found and not shared and status.model_step is None:
                 self._notices.tell_of_nothing_to_keep()
         if found:
             self._tried_step = step
+            self._tried_at = time.monotonic()
             is_final = ended and (found[0].final is not None or found[0] is STOCK_TRAINERS)
             self._job = _Job(spec, found[:_SOURCES_TO_TRY], final=is_final)
             self._worker.nudge()
@@ -199,6 +215,6 @@ class ModelArchiver:
             parts = [self._served.put(part) for part in iter(partial(file.read, PART_SIZE), b"")]
             copy = ModelCopy(step=info.step, names=info.names, file=Payload(size=file.tell(), parts=parts))
         digest = self._served.put_message(copy)
-        self._context.node.serve_blobs(self._served.folder)
+        self._context.node.serve_blobs(self._served)
         self._kept_copy = CopyOffer(node=self._context.node.id, digest=digest, step=info.step)
         self._served.keep_only({digest, *parts})

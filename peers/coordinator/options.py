@@ -5,7 +5,7 @@ import re
 import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, StringConstraints, field_validator, model_validator
 
@@ -13,7 +13,7 @@ from swarmpulse.peers.dashboard.listening import Endpoint
 from swarmpulse.peers.sinks.options import SinkOptions
 from swarmpulse.schemas.base import MAX_COUNT, Number
 from swarmpulse.schemas.spec import RunSpec
-from swarmpulse.schemas.task import HubName, Task
+from swarmpulse.schemas.task import HubName, LearningRate, Task
 from swarmpulse.schemas.text import printable
 from swarmpulse.swarm.core.alerts import Rule
 from swarmpulse.swarm.network.options import NodeOptions
@@ -61,7 +61,7 @@ class CoordinatorOptions(SinkOptions, NodeOptions):
     refresh_period: Period | None = Field(None, description="how often reports are read (default: 5s)")
     ack_timeout: Seconds = Field(30.0, description="how long to wait for peers to acknowledge (default: 30s)")
     checkpoint_every: Target | None = Field(
-        None, description="download the model from the swarm every N steps, and at the end"
+        None, description="keep a copy of the model every N steps, beside the usual ones"
     )
     max_speed_ratio: Annotated[float, Field(ge=2, le=1e18)] | None = Field(
         None, description="do not believe a peer that is this many times faster than the median one (default: 200)"
@@ -86,6 +86,7 @@ class CoordinatorOptions(SinkOptions, NodeOptions):
     data_files: list[UserPath] = Field([])
     """They are given as `task.data.files`."""
     model: Any = None
+    params: list[Any] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -116,6 +117,27 @@ class CoordinatorOptions(SinkOptions, NodeOptions):
             raise ValueError("this takes a torch.nn.Module. To name a model on the hub, use task.model")
         return model
 
+    @field_validator("params")
+    @classmethod
+    def _reads_its_generators(cls, params: list[Any]) -> list[Any]:
+        from swarmpulse.swarm.sync.param_groups import as_groups  # imports PyTorch
+
+        if any(isinstance(group, dict) and "params" not in group for group in params):
+            raise ValueError('each group needs its "params"')
+        return as_groups(params)
+
+    @model_validator(mode="after")
+    def _has_the_model_of_its_params(self) -> Self:
+        if self.params is not None and self.model is None:
+            raise ValueError("params= names parameters of your own model, so it needs model= too")
+        return self
+
+    def chosen_for_optimizer(self) -> set[str]:
+        """The settings that the organiser has named, in the task or in a parameter group."""
+        has_rates = any(isinstance(group, dict) and "lr" in group for group in self.params or ())
+        in_task = self.task.optimizer.model_fields_set if self.task else set()
+        return in_task | ({"learning_rate"} if has_rates else set())
+
     def spec_settings(self) -> dict[str, Any]:
         names = sorted(RunSpec.model_fields.keys() & type(self).model_fields.keys() - {"run_id"})
         return {name: value for name in names if (value := getattr(self, name)) is not None}
@@ -129,7 +151,7 @@ class CoordinatorOptions(SinkOptions, NodeOptions):
 class TuneOptions(Options):
     """What `swarmpulse tune` can change."""
 
-    learning_rate: Annotated[float, Field(gt=0, le=10)] | None = Field(
+    learning_rate: LearningRate | None = Field(
         None, description="the new learning rate, which the schedule then scales"
     )
     target_batch_size: Target | None = Field(None, description="the new number of samples in a step")

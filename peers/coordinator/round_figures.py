@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from swarmpulse.peers.coordinator.startup import RunContext
 from swarmpulse.peers.coordinator.store.step_record import StepEntry, StepRecord
+from swarmpulse.schemas.base import MAX_SENTENCE
 from swarmpulse.schemas.checks import Conducts
 from swarmpulse.schemas.history import Return
 from swarmpulse.schemas.report import perplexity_of
@@ -15,7 +16,9 @@ from swarmpulse.schemas.status import HeldOut, RunStatus
 from swarmpulse.swarm.core import spans
 from swarmpulse.swarm.core.credit import with_credit
 from swarmpulse.swarm.core.trust import Trust
+from swarmpulse.swarm.core.work import with_work
 from swarmpulse.swarm.dht.round_calls import open_round
+from swarmpulse.swarm.protocol.blobs import MissingBlob
 from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.sync.sparse.chain import Chain, links_back_to
 
@@ -34,6 +37,9 @@ class Progress(NamedTuple):
     """How many dealt sequences are in the steps."""
     rollback: int = 0
     """That which the checkpoints have followed."""
+    in_open_step: Mapping[str, int] | None = None
+    """None unless this coordinator has the open step."""
+    warnings: tuple[str, ...] = ()
 
 
 class RoundFigures:
@@ -44,17 +50,24 @@ class RoundFigures:
         self.folded_held_out: HeldOut | None = None
         self._context = context
         self._trust = trust
+        self._taken: Mapping[str, int] | None = context.database.taken()
         self._record = StepRecord(context.database)
 
-    def show(self, chain: Chain) -> None:
-        if chain.link.digest != self.progress.head:
+    def show(self, chain: Chain, in_open_step: Mapping[str, int] | None) -> None:
+        in_open_step = None if in_open_step is None else dict(in_open_step)
+        if chain.link.digest == self.progress.head:
+            self.progress = self.progress._replace(in_open_step=in_open_step)
+        else:
             self.progress = self.progress._replace(
                 step=chain.link.step.step,
                 head=chain.link.digest,
                 accepted=dict(chain.credit),
                 returned=spans.count(chain.returned),
+                in_open_step=in_open_step,
             )
-            with suppress(ConfigError):  # the refresh says what is wrong, and the next step makes up for it
+            with suppress(
+                ConfigError, MissingBlob
+            ):  # the refresh says what is wrong, and the next step makes up for it
                 self._add_to_record(chain)
 
     def show_trust(self) -> None:
@@ -63,6 +76,9 @@ class RoundFigures:
             self.progress = self.progress._replace(left_out=trust.left_out)
             with suppress(ConfigError):
                 self._context.database.note_conducts(Conducts(peers=trust.conducts))
+
+    def show_warnings(self, warnings: list[str]) -> None:
+        self.progress = self.progress._replace(warnings=tuple(warnings))
 
     def before_fold(self, status: RunStatus) -> RunStatus:
         progress = self._folding = self.progress
@@ -76,7 +92,10 @@ class RoundFigures:
         lacking = open_round(self._context.node)
         folded = self.folded = self._folding  # only now: the read in between may fail
         spec = self._context.spec
-        figures: dict[str, object] = {"open_round": lacking}
+        figures: dict[str, object] = {
+            "open_round": lacking,
+            "warnings": [each[:MAX_SENTENCE] for each in folded.warnings],
+        }
         if spec.corpus:
             figures["passes"] = folded.returned / spec.corpus.sequences
         if held_out or status.held_out:
@@ -84,7 +103,8 @@ class RoundFigures:
             perplexity = None if loss is None else perplexity_of(loss)
             figures |= {"held_out": held_out, "eval_loss": loss, "eval_perplexity": perplexity}
         self.folded_held_out = held_out
-        return with_credit(status, spec, folded.accepted, folded.left_out).model_copy(update=figures)
+        status = with_credit(status, spec, folded.accepted, folded.left_out)
+        return with_work(status, self._note_taken()).model_copy(update=figures)
 
     def note_rollback(self, status: RunStatus) -> None:
         """Once `status` has been stored."""
@@ -94,6 +114,15 @@ class RoundFigures:
             return
         if order.revision not in (each.revision for each in database.rollbacks()):
             database.note_rollback(Return(status.updated_at, order.to_step, order.revision))
+
+    def _note_taken(self) -> Mapping[str, int] | None:
+        """As it is now, so that it holds all that the reports which have just been read call delivered."""
+        progress = self.progress
+        taken = None if progress.in_open_step is None else Counter(progress.accepted) + Counter(progress.in_open_step)
+        if taken != self._taken:
+            self._context.database.note_taken(taken)
+            self._taken = taken
+        return taken
 
     def _add_to_record(self, chain: Chain) -> None:
         links = links_back_to(chain.store, chain.link.digest, chain.first_step)

@@ -6,8 +6,9 @@ from typing import Any
 
 from swarmpulse.peers.coordinator.options import CoordinatorOptions
 from swarmpulse.schemas.spec import RunSpec
-from swarmpulse.schemas.task import Task
+from swarmpulse.schemas.task import OptimizerWish, Task
 from swarmpulse.swarm.core.durations import format_duration
+from swarmpulse.swarm.core.schedule import with_stretched_schedule
 from swarmpulse.swarm.core.time_limit import default_pre_terminate_time
 from swarmpulse.swarm.protocol.records import encode
 from swarmpulse.swarm.runtime.errors import ConfigError
@@ -41,6 +42,11 @@ def next_spec(
     if options.model is not None or spec.own_model:
         spec = _with_own_model(spec, options.task)
     spec = _with_schedule_length(spec, old)
+    if old is None:
+        spec = spec.model_copy(update={"left_open": dict.fromkeys(OptimizerWish.model_fields)})
+    else:
+        spec = with_stretched_schedule(spec, old)
+    spec = spec.chosen(options.chosen_for_optimizer())
     _check(spec)
     _check_features(spec, options)
     return spec
@@ -74,7 +80,7 @@ def _with_own_model(spec: RunSpec, given: Task | None) -> RunSpec:
 
 
 def _with_schedule_length(spec: RunSpec, old: RunSpec | None) -> RunSpec:
-    """It is fixed when the run is created: peers that hold different schedules would drift apart."""
+    """It is fixed when the run is created, so that the task stays the same when `max_steps` does not."""
     optimizer = spec.task.optimizer
     if optimizer.schedule == "constant" or optimizer.total_steps is not None:
         return spec

@@ -13,6 +13,7 @@ from swarmpulse.peers.coordinator.options import CoordinatorOptions
 from swarmpulse.peers.coordinator.own_records import TIME_TO_REDIAL, ask_swarm, own_keys, take_up
 from swarmpulse.peers.coordinator.spec_draft import next_spec
 from swarmpulse.peers.coordinator.store.database import FILE_NAME, Database
+from swarmpulse.peers.coordinator.store.kept_models import CHAIN_FOLDER
 from swarmpulse.peers.coordinator.store.run_store import default_folder, other_run_in
 from swarmpulse.peers.coordinator.task_check import check_task
 from swarmpulse.schemas.calls import Offer
@@ -25,7 +26,7 @@ from swarmpulse.swarm.network.subscriber import Subscriber, adopt
 from swarmpulse.swarm.protocol.admission import Invitation
 from swarmpulse.swarm.protocol.credentials import Credentials
 from swarmpulse.swarm.protocol.identity import Identity
-from swarmpulse.swarm.protocol.run_key import RunKey, key_problem
+from swarmpulse.swarm.protocol.run_key import RunKey, key_for_run, key_problem
 from swarmpulse.swarm.runtime.closing import quietly_closing
 from swarmpulse.swarm.runtime.errors import ConfigError, JoinError
 from swarmpulse.swarm.runtime.file_systems import require_shared_locks
@@ -71,6 +72,10 @@ def _own(options: CoordinatorOptions, stack: ExitStack) -> RunContext:
     run = Offer(run_id=draft.run_id, owner=identity.id)
     resumed = database.orders().spec is not None
     lost_database = had_key and not resumed
+    if (folder.path / CHAIN_FOLDER).exists():
+        from swarmpulse.peers.coordinator.salvage import mend_head  # imports PyTorch
+
+        mend_head(folder.path, identity, database.model_step(), has_standbys=bool(draft.standbys))
     traces = traces_of_run(folder.path, options, identity) if lost_database else Traces()
     draft = draft.model_copy(update={"instance": traces.instance or draft.instance})
     start = None
@@ -122,9 +127,7 @@ def _prepare_model(
         return None
     from swarmpulse.peers.coordinator.initial_model import prepare_chain  # imports PyTorch
 
-    last = database.last_status()
-    steps_taken = (last and last.model_step) or 0
-    return prepare_chain(folder.path, identity, spec, options, steps_taken, bool(database.noted("recovered")))
+    return prepare_chain(folder.path, identity, spec, options, database.model_step(), bool(database.noted("recovered")))
 
 
 def _open_run(options: CoordinatorOptions, stack: ExitStack) -> tuple[StateFolder, Database, RunSpec]:
@@ -143,8 +146,7 @@ def _open_run(options: CoordinatorOptions, stack: ExitStack) -> tuple[StateFolde
             raise other_run_in(path, old.run_id)
         _keep_identity(folder, options)
     spec = _draft(options, database)
-    last = database.last_status()
-    trained = (last is not None and last.model_step) or any(each.samples for each in database.ledger())
+    trained = database.model_step() or any(each.samples for each in database.ledger())
     task = spec.task.tuned(old.task.tunables) if old and old.task.is_sparse else spec.task
     is_another = old is None or (task, spec.own_model) != (old.task, old.own_model)
     if old is not None and is_another and trained:
@@ -211,7 +213,6 @@ def _stand_by(options: CoordinatorOptions, stack: ExitStack) -> RunContext:
         logger.warning("A standby takes the run's settings from its owner, so it ignores {}.", ", ".join(ignored))
     identity = Credentials(folder).identity(options.identity_path)
     invitation = Credentials(folder).invitation(options.invitation, [] if spec else options.initial_peers)
-    key = Credentials(folder).run_key(options.run_key, [] if spec else options.initial_peers)
     options = options.model_copy(update={"invitation": invitation})
     node, seeds = start_fixed_node(folder, options, invitation)
     stack.enter_context(quietly_closing(node, "the DHT node"))
@@ -223,12 +224,13 @@ def _stand_by(options: CoordinatorOptions, stack: ExitStack) -> RunContext:
         run = Offer(run_id=spec.run_id, owner=folder.memory.owners[spec.run_id])
         adopt(node, run, spec)
         reenter(node, folder, seeds)
+    key = key_for_run(database.spec(), Credentials(folder).run_keys(options.run_keys))
     if problem := key_problem(database.spec(), key):
         raise JoinError(problem)
-    node.use_key(key if database.spec().key_mark else None)
+    node.use_key(key)
     folder.remember(initial_peers=seeds)
     Credentials(folder).keep_invitation(invitation, seeds)
-    Credentials(folder).keep_run_key(node.key)
+    Credentials(folder).keep_run_key(key)
     return RunContext(folder, database, identity, node, run, invitation, resumed=spec is not None)
 
 

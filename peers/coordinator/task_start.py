@@ -35,7 +35,7 @@ def start_task(task: Task, options: CoordinatorOptions, store: BlobStore) -> Tas
     """The model comes first, since the data can take long."""
     adopt_library_logs()
     shared, blueprint, start = starting_model(task, options.init_from)
-    corpus = _corpus(blueprint, options.data_files, store)
+    corpus = deal_out(blueprint, options.data_files, store)
     return TaskStart(shared, Blueprint(blueprint.task, corpus).files(), start.model_copy(update={"corpus": corpus}))
 
 
@@ -84,7 +84,7 @@ def is_dealt(task: Task, reading: Reading) -> bool:
     return False
 
 
-def _corpus(blueprint: Blueprint, data_files: list[Path], store: BlobStore) -> Corpus | None:
+def deal_out(blueprint: Blueprint, data_files: list[Path], store: BlobStore) -> Corpus | None:
     reading = task_reading(blueprint, data_files)
     return prepare_corpus(reading, blueprint.task, store) if is_dealt(blueprint.task, reading) else None
 

@@ -15,6 +15,7 @@ from swarmpulse.peers.dashboard.task_summary import describe_task
 from swarmpulse.schemas.history import Event
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import PeerStatus, RunStatus
+from swarmpulse.schemas.work import causes_in_words
 from swarmpulse.swarm.core.leaderboard import Row, leaderboard
 from swarmpulse.swarm.core.progress import GONE
 from swarmpulse.swarm.core.verdicts import flags_in_words, is_counted
@@ -70,6 +71,7 @@ class Feed:
             "now": time.time(),
             "join_line": None if spec.key_mark else self._store.folder.recall().join_line,
             "has_key": spec.key_mark is not None,
+            "dropped_in_words": causes_in_words(status.samples_dropped),
             "task": describe_task(spec, status),
             **spec.model_dump(include={"started_at", "invite_only", *_TARGETS}),
         }

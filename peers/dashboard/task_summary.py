@@ -13,7 +13,7 @@ def describe_task(spec: RunSpec, status: RunStatus) -> dict[str, str]:
     parts = {
         "model": "the organiser's own" if spec.own_model else _model(task.model),
         "data": "what the organiser's script reads" if spec.own_model else _data(task.data),
-        "learning_rate": _learning_rate(task.optimizer, status.model_step or 0),
+        "learning_rate": _learning_rate(spec.optimizer, status.model_step or 0),
         "step": f"{task.target_batch_size:,} samples, by {'sparse rounds' if task.is_sparse else 'all-reduce'}",
     }
     if not task.is_sparse:

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+_SAMPLED = [("prompt_ids", "prompt_mask"), ("completion_ids", "completion_mask")]
+
 
 class StepCounts:
     """Sums stay tensors on their device, so nothing here waits for a GPU."""
@@ -78,8 +80,13 @@ def _sequences_packed_in(batch: Mapping[str, Any]) -> Any:
 
 
 def _tokens_in(batch: object) -> Any:
-    """Padding does not count. A batch without `input_ids` has no tokens that we know of."""
-    if not isinstance(batch, Mapping) or not isinstance(ids := batch.get("input_ids"), torch.Tensor):
+    """Padding does not count. A batch without `input_ids`, or trl's prompts and completions, has no known tokens."""
+    if not isinstance(batch, Mapping):
         return None
-    mask = batch.get("attention_mask")
+    parts = [("input_ids", "attention_mask")] if "input_ids" in batch else _SAMPLED
+    counts = [_unmasked(batch[ids], batch.get(mask)) for ids, mask in parts if torch.is_tensor(batch.get(ids))]
+    return sum(counts[1:], counts[0]) if counts else None
+
+
+def _unmasked(ids: torch.Tensor, mask: object) -> Any:
     return mask.count_nonzero() if isinstance(mask, torch.Tensor) and mask.shape == ids.shape else ids.numel()

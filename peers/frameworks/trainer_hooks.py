@@ -1,13 +1,17 @@
 """transformers.Trainer."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 from loguru import logger
 from transformers import TrainerCallback
 
 from swarmpulse.peers.frameworks.hooks import Hooks, PeerHooks
+from swarmpulse.peers.frameworks.reference_model import share_reference
+from swarmpulse.schemas.task import OptimizerWish
 
 if TYPE_CHECKING:
     from swarmpulse.peers.peer.peer import Peer
@@ -32,15 +36,28 @@ class _Tap:
 
     def __init__(self, trainer: Any) -> None:
         self.training_step = trainer.training_step
+        self._trainer = trainer
         self.listeners: list[TrainerHooks] = []
 
     def __call__(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        for hooks in self.listeners:
-            hooks.counts.add_batch(inputs)
-        loss = self.training_step(model, inputs, *args, **kwargs)
+        are_rows = isinstance(inputs, list) and bool(inputs) and isinstance(inputs[0], Mapping)
+        if not are_rows:
+            self._count(inputs)
+        with self._counting_prepared_inputs() if are_rows else nullcontext():
+            loss = self.training_step(model, inputs, *args, **kwargs)
         for hooks in self.listeners:
             hooks.counts.add_loss(loss)
         return loss
+
+    def _counting_prepared_inputs(self) -> AbstractContextManager[object]:
+        """A trainer that samples, such as GRPO's, is given prompts, and makes its batch of their completions."""
+        prepare = self._trainer._prepare_inputs
+        return patch.object(self._trainer, "_prepare_inputs", lambda rows: self._count(prepare(rows)))
+
+    def _count(self, batch: Any) -> Any:
+        for hooks in self.listeners:
+            hooks.counts.add_batch(batch)
+        return batch
 
 
 class TrainerHooks(Hooks, TrainerCallback):
@@ -126,7 +143,15 @@ class TransformersCallback(PeerHooks, TrainerHooks):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         super().on_train_begin(args, state, control, **kwargs)
-        if self._peer.shared_model is not None and args.data_seed is None and args.seed == 42:
+        if (model := self._peer.shared_model) is None:
+            return
+        share_reference(self._trainer, model.first_adapters, model.optimizer.local_epoch)
+        if model.sync is not None:
+            settings = {name: getattr(args, name) for name in OptimizerWish.model_fields}
+            model.sync.propose(
+                settings, [name for name, value in settings.items() if value == getattr(type(args), name)]
+            )
+        if args.data_seed is None and args.seed == 42:
             logger.warning(
                 "Every peer with this seed sees the same batches. Set TrainingArguments(data_seed=peer.seed)."
             )

@@ -128,6 +128,8 @@ class LoopController:
                 return self._stop(vote.cause)
             hold = None if last_step else vote.hold
             self._hold(hold)
+            if last_step:
+                self.link.wind_up(self._must_go_now)
             if hold is None:
                 self._step_began = working_time(), self._time_waited()
                 return "go"
@@ -201,6 +203,8 @@ class LoopController:
                 self.find_ranks()
                 vote = agree(self.ranks, self.tally, Vote(self.causes.winner, None, 0, closing=True))
             self.halt = self.halt or vote.cause
+            if self.halt is None and in_step:
+                self.halt = self.link.run_out(self._must_go_now)
             self.link.leave(self.halt, lambda: not in_step or self._must_go_now())
             if self.exit_code and self.ranks.rank == 0 and (path := os.environ.get(EXIT_FILE_VARIABLE)):
                 Path(path).write_text(f"{self.exit_code}\n")  # torchrun turns every failing code into 1

@@ -38,6 +38,12 @@ class SwarmLink(Protocol):
     def meet_ranks(self) -> None:
         """The process has turned out to be one of several ranks."""
 
+    def wind_up(self, cut_short: Callable[[], bool]) -> None:
+        """The loop has taken its last step, on every rank. When this returns, the model holds the weights to save."""
+
+    def run_out(self, cut_short: Callable[[], bool]) -> Halt | None:
+        """The loop is closing with no cause to stop. Returns a failure if all that it has computed was in vain."""
+
     def finish(self, halt: Halt) -> None:
         """Training has ended. When this returns, the model holds the weights to save."""
 
@@ -56,6 +62,12 @@ class NoLink:
 
     def meet_ranks(self) -> None:
         pass
+
+    def wind_up(self, cut_short: Callable[[], bool]) -> None:
+        pass
+
+    def run_out(self, cut_short: Callable[[], bool]) -> Halt | None:
+        return None
 
     def finish(self, halt: Halt) -> None:
         pass

@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from swarmpulse.schemas.status import RunStatus
+from swarmpulse.schemas.work import causes_in_words
 from swarmpulse.swarm.core.durations import format_duration
 from swarmpulse.swarm.core.leaderboard import leaderboard
 
@@ -47,6 +48,7 @@ def _figures(status: RunStatus) -> list[tuple[str, str]]:
         ("loss", _figure(status.loss, ".4f")),
         ("samples/s", _rate(status.samples_per_second)),
         ("samples", "~" * status.totals_estimated + _figure(status.credit, ",")),
+        *([("pending", _figure(status.samples_pending, ","))] if status.samples_pending else []),
         *([("eval loss", _figure(status.eval_loss, ".4f"))] if status.eval_loss is not None else []),
         *([("perplexity", _rate(status.eval_perplexity))] if status.eval_perplexity and status.tokens_total else []),
         *([("passes", _figure(status.passes, ",.2f"))] if status.passes else []),
@@ -55,7 +57,9 @@ def _figures(status: RunStatus) -> list[tuple[str, str]]:
 
 
 def _notes(status: RunStatus) -> list[str]:
-    notes = [f"alert: {name}" for name in status.alerts]
+    notes = [*(f"alert: {name}" for name in status.alerts), *status.warnings]
+    if status.samples_dropped:
+        notes.append(f"dropped samples: {causes_in_words(status.samples_dropped)}")
     if status.state in ("running", "paused"):
         if not status.coordinator_alive:
             age = time.time() - status.updated_at

@@ -26,7 +26,7 @@ from swarmpulse.swarm.protocol.addresses import Reach, peer_id_in, reach_of
 from swarmpulse.swarm.protocol.admission import REFUSALS
 from swarmpulse.swarm.protocol.credentials import Credentials
 from swarmpulse.swarm.protocol.identity import Identity
-from swarmpulse.swarm.protocol.run_key import key_problem
+from swarmpulse.swarm.protocol.run_key import key_for_run, key_problem
 from swarmpulse.swarm.runtime.clock import SwarmClock
 from swarmpulse.swarm.runtime.closing import quietly_closing
 from swarmpulse.swarm.runtime.errors import JoinError
@@ -70,8 +70,7 @@ def join_run(options: PeerOptions, stack: ExitStack, on_change: Callable[[], Non
             "Check --run_id and --coordinator, and that the coordinator is up."
         )
     spec = subscriber.orders.spec
-    if spec is None or spec.key_mark is not None:
-        node.use_key(options.run_key)
+    node.use_key(key_for_run(spec, options.run_keys))
     if spec is not None and (need_spec or node.key) and (problem := key_problem(spec, node.key)):
         raise JoinError(problem)
     admission = invitation.pass_for(identity.id) if invitation else None

@@ -68,6 +68,18 @@ class PeerLink:
         if ranks.rank != 0:
             self._take(shared)
 
+    def wind_up(self, cut_short: Callable[[], bool]) -> None:
+        if self.participant is not None:
+            self.participant.wind_up(cut_short)
+        if self.model is not None:
+            self.model.driver.after_step()
+
+    def run_out(self, cut_short: Callable[[], bool]) -> Halt | None:
+        if self.participant is None:
+            return None
+        self.participant.wind_up(cut_short)
+        return self.participant.failure_of_work()
+
     def finish(self, halt: Halt) -> None:
         if self.participant is not None:
             self.participant.finish(halt)

@@ -19,6 +19,9 @@ from swarmpulse.peers.peer.shared_model import SharedModel
 from swarmpulse.peers.peer.standing_poller import StandingPoller
 from swarmpulse.peers.peer.usage import UsageMeter
 from swarmpulse.schemas.report import RUN_PAUSED, PeerState, Report
+from swarmpulse.schemas.spec import RunSpec
+from swarmpulse.schemas.task import Task
+from swarmpulse.schemas.work import causes_in_words
 from swarmpulse.swarm.core.load import load_for
 from swarmpulse.swarm.core.meter import MAX_SKIPPED_BATCHES
 from swarmpulse.swarm.core.orders import Halt, Orders
@@ -93,6 +96,8 @@ class Participant:
     def attach(self, model: SharedModel, sync: WeightSync) -> ExitStack:
         """From now on, the step is the swarm's. Closing the result undoes this, and closes `sync`."""
         attached = self._stack.enter_context(ExitStack())
+        account = self._reporter.account = model.driver.account
+        attached.callback(lambda: account.drop(account.work.held, "ended" if self._has_run_ended() else "left"))
         attached.enter_context(quietly_closing(sync, "the optimizer"))
         self._model = model
         self._sync = sync
@@ -128,6 +133,32 @@ class Participant:
         if news:
             self.report_now()
         self._acknowledge()
+
+    def wind_up(self, cut_short: Callable[[], bool]) -> None:
+        if self._sync is None or self._model is None:
+            return
+        self.report_now()
+        with self.activities.during("waiting"):
+            before = self._sync.status().step
+            self._sync.wind_up(cut_short)
+        self.note_jump()
+        spec = self.orders.spec
+        computed = self._model.driver.account.computed
+        if (before, self._sync.status().step) == (0, 1) and spec and computed < spec.task.target_batch_size:
+            logger.warning("All {:,} samples have made a single step. {}", computed, _advice(spec))
+
+    def failure_of_work(self) -> Halt | None:
+        """For a loop that has ended by itself: it must not report success for nothing."""
+        account = self._model.driver.account if self._model else None
+        if account is None or not account.computed or account.work.delivered:
+            return None
+        spec = self.orders.spec
+        reason = f"none of its {account.computed:,} samples went into a step"
+        why = causes_in_words(account.work.dropped)
+        is_sparse = spec is not None and spec.task.is_sparse
+        remedy = "Check that the coordinator is up." if is_sparse else _advice(spec)
+        logger.bind(lasting=True).error("This peer has failed: {}. {}", reason, f"Dropped: {why}." if why else remedy)
+        return Halt("failed", reason)
 
     def finish(self, halt: Halt) -> None:
         self._reporter.ending = halt.ending
@@ -185,11 +216,15 @@ class Participant:
             return halt and replace(halt, shared=not status.ends_with_others)
         return orders.halt(now, status.step, shared=True)
 
+    def _has_run_ended(self) -> bool:
+        return self._controller.halt is not None and self._controller.halt.shared
+
     def _print_receipt(self) -> None:
         assert self.poller is not None and self._publisher is not None
         delivered = self._publisher.delivered
         samples = self._controller.tally.state.samples_total
-        logger.bind(lasting=True).log("INFO" if delivered else "WARNING", self.poller.receipt(samples, delivered))
+        work = self._reporter.account.work if self._reporter.account else None
+        logger.bind(lasting=True).log("INFO" if delivered else "WARNING", self.poller.receipt(samples, delivered, work))
 
     def _acknowledge(self) -> None:
         if (orders := self.orders) is self._acknowledged:
@@ -212,3 +247,8 @@ class Participant:
         model = self._model
         facts = SyncFacts(sync.status(), sync.describe(), model.driver.busy_share) if sync and model else None
         return self._reporter.compose(self.state, self.orders.spec, facts, periodic, self.member.clock.now(), sent=sent)
+
+
+def _advice(spec: RunSpec | None) -> str:
+    size = (spec.task if spec else Task()).target_batch_size
+    return f"A step takes {size:,} samples: give the coordinator a smaller task.target_batch_size, or train for longer."

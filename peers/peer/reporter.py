@@ -28,6 +28,7 @@ from swarmpulse.schemas.spec import DEFAULT_REPORT_PERIOD, RunSpec
 from swarmpulse.swarm.runtime.traffic import Traffic
 from swarmpulse.swarm.runtime.version import VERSION
 from swarmpulse.swarm.sync.weight_sync import SyncStatus
+from swarmpulse.swarm.sync.work_account import WorkAccount
 
 _LONGEST_FAILURE = 200
 _USER_METRICS: TypeAdapter[UserMetrics] = TypeAdapter(UserMetrics)
@@ -58,6 +59,7 @@ class Reporter:
         self.usage: UsageMeter | None = None
         self.connection: Connection | None = None
         self.volunteer: VolunteerProof | None = None
+        self.account: WorkAccount | None = None
         self._tally = tally
         self._name = name
         self._evaluation: Evaluation | None = None
@@ -126,6 +128,7 @@ class Reporter:
                 metrics=meter.metrics(now) if has_weights else None,
                 samples_total=meter.samples_total,
                 tokens_total=meter.tokens_total,
+                work=self.account.work if self.account else None,
                 steps_per_second=meter.steps.per_second(now),
                 tokens_per_second=meter.tokens.per_second(now),
                 evaluation=self._evaluation,

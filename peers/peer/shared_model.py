@@ -1,12 +1,16 @@
 """A model that is trained together with the swarm."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    import torch
+
     from swarmpulse.peers.peer.rank_broadcast import RankBroadcast
     from swarmpulse.swarm.sync.step_driver import StepDriver
-    from swarmpulse.swarm.sync.weight_sync import DealtSequences, SharedOptimizer
+    from swarmpulse.swarm.sync.weight_sync import DealtSequences, SharedOptimizer, WeightSync
 
 
 @dataclass(frozen=True)
@@ -16,4 +20,11 @@ class SharedModel:
     optimizer: "SharedOptimizer"
     driver: "StepDriver"
     broadcast: "RankBroadcast | None"
-    dealt: "DealtSequences | None" = None
+    sync: "WeightSync | None" = None
+    """Only rank 0 has one."""
+    first_adapters: "Mapping[str, torch.Tensor]" = field(default_factory=dict)
+    """The model's peft adapters as they were before the swarm's were loaded."""
+
+    @property
+    def dealt(self) -> "DealtSequences | None":
+        return self.sync.dealt if self.sync else None

@@ -8,6 +8,7 @@ from loguru import logger
 
 from swarmpulse.schemas.spec import DEFAULT_REPORT_PERIOD
 from swarmpulse.schemas.status import Standing
+from swarmpulse.schemas.work import Work, causes_in_words
 from swarmpulse.swarm.core.account import CLOCK_TOLERANCE
 from swarmpulse.swarm.core.durations import format_duration
 from swarmpulse.swarm.core.load import load_for
@@ -38,11 +39,15 @@ class StandingPoller:
     def close(self) -> None:
         self._worker.close()
 
-    def receipt(self, samples: int, delivered: bool) -> str:
+    def receipt(self, samples: int, delivered: bool, work: Work | None = None) -> str:
         text = f"Receipt: {samples:,} samples in {format_duration(time.monotonic() - self._began)}"
         if self.is_banned:
             return f"{text}. They do not count, because the organiser has banned this peer."
         text += ", all reported." if delivered else ". No node confirmed the last report, so its part may go uncounted."
+        if work is not None and work.dropped:
+            text += f" Into no step went {causes_in_words(work.dropped)}."
+            if not work.delivered:
+                return text
         if self.standing is None or self.standing.rank is None:
             return f"{text} No coordinator has acknowledged them yet."
         return f"{text} At the coordinator's last count you had {place_of(self.standing)}. Thank you!"

@@ -1,6 +1,7 @@
 """From the arguments of `peer.optimizer` to a model that is in step with the swarm, on every rank."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from swarmpulse.swarm.protocol.addresses import peer_id_in
 from swarmpulse.swarm.protocol.run_key import key_problem
 from swarmpulse.swarm.runtime.errors import JoinError, SwarmpulseError
 from swarmpulse.swarm.sync.allreduce.sync import AllReduceSync
+from swarmpulse.swarm.sync.param_groups import as_groups
 from swarmpulse.swarm.sync.sparse.sync import SparseSync
 from swarmpulse.swarm.sync.step_driver import StepDriver, parameters_in
 from swarmpulse.swarm.sync.trained_set import TrainedSet
@@ -41,6 +43,7 @@ def share_model(request: SyncRequest, participant: Participant | None, controlle
     groups = _groups(request)
     parameters = parameters_in(groups)
     trained = TrainedSet(request.model, parameters)
+    first_adapters = {} if request.of_task else _copy_of_adapters(request.model)
     batch_size = request.options.get("batch_size_per_step")
     driver = StepDriver(trained, batch_size, ranks.size, working_time, controller.activities)
     broadcast = RankBroadcast(ranks, parameters, request.model) if ranks.size > 1 else None
@@ -64,7 +67,13 @@ def share_model(request: SyncRequest, participant: Participant | None, controlle
     if broadcast is not None:
         driver.after_step = lambda: broadcast.sync(model.optimizer.local_epoch)
         driver.after_step()
-    return model
+    return replace(model, first_adapters=first_adapters)
+
+
+def _copy_of_adapters(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """A trainer that is built later would take the swarm's for its reference."""
+    named = model.named_parameters() if hasattr(model, "peft_config") else ()
+    return {name: each.detach().to("cpu", copy=True) for name, each in named if ".default." in name}
 
 
 def _await_sparse_spec(member: Membership) -> JoinError | None:
@@ -81,7 +90,7 @@ def _await_sparse_spec(member: Membership) -> JoinError | None:
 def _groups(request: SyncRequest) -> list[Any]:
     if request.params is None:
         return [each for each in request.model.parameters() if each.requires_grad]
-    return [{**each, "params": list(each["params"])} if isinstance(each, dict) else each for each in request.params]
+    return as_groups(request.params)
 
 
 def _context(request: SyncRequest, participant: Participant, groups: list[Any], driver: StepDriver) -> SyncContext:
@@ -108,7 +117,7 @@ def _join_weights(
     else:
         participant.claim_stock_records()
         sync = AllReduceSync(context, request.options)
-    model = SharedModel(sync.optimizer, context.driver, broadcast, sync.dealt)
+    model = SharedModel(sync.optimizer, context.driver, broadcast, sync)
     attached = participant.attach(model, sync)
     try:
         with context.activities.during("waiting"):

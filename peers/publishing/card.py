@@ -48,7 +48,7 @@ def model_card(spec: RunSpec, status: RunStatus, step: int, points: list[Point],
 
 def _settings(spec: RunSpec, status: RunStatus, changes: list[str]) -> list[list[str]]:
     task = spec.task
-    optimizer = task.optimizer
+    optimizer = spec.optimizer
     rows = [["Model", "the organiser's own"]]
     if not spec.own_model:
         choice = spec.pinned_task.model

@@ -21,6 +21,7 @@ from swarmpulse.schemas.stored import (
     ADAPTER_FOLDER,
     CHAIN_STATE_FILE,
     CHECKPOINT_INFO_FILE,
+    RULE_STATE_FILE,
     CheckpointInfo,
 )
 from swarmpulse.swarm.core.history import without_undone
@@ -40,7 +41,9 @@ def release(store: RunStore, link: str, scratch: Path) -> Iterator[tuple[Path, i
     try:
         with tempfile.TemporaryDirectory(prefix=".publish-", dir=scratch) as temporary:
             folder = Path(temporary, "model")  # a copy, since a live run prunes its own
-            shutil.copytree(checkpoint.resolve(), folder, ignore=shutil.ignore_patterns(CHAIN_STATE_FILE, ".*"))
+            shutil.copytree(
+                checkpoint.resolve(), folder, ignore=shutil.ignore_patterns(CHAIN_STATE_FILE, RULE_STATE_FILE, ".*")
+            )
             step = load_stored(folder / CHECKPOINT_INFO_FILE, CheckpointInfo).step
             if (folder / ADAPTER_FILE).exists():
                 folder = _merged(folder, spec)
@@ -86,7 +89,8 @@ def _without_later_tunings(specs: list[RunSpec], step: int, points: list[Point])
     reached_at = next((point.time for point in points if (point.step or 0) >= step), math.inf)
     earlier = [each for each in specs if (each.revised_at or 0) <= reached_at] or specs[:1]
     later = [each for each in specs[len(earlier) :] if not (each.change or "").startswith("tuned")]
-    spec = specs[-1].model_copy(update={"task": specs[-1].task.tuned(earlier[-1].task.tunables)})
+    task = specs[-1].task.tuned(earlier[-1].task.tunables)
+    spec = specs[-1].model_copy(update={"task": task, "left_open": earlier[-1].left_open})
     return spec, [each.change for each in earlier + later if each.change]
 
 

@@ -18,7 +18,7 @@ _DOCUMENT = 600  # signed, with each update and step
 _ALLREDUCE_BYTES = 20  # hivemind's copies and AdamW's moments, in main memory
 _HELPER_RUNTIME = 400_000_000  # it has no network, and shares its libraries
 _CHAIN_MEMORY = 23
-_CHAIN_DISK = 40
+_CHAIN_DISK = 64
 
 
 class Needs(NamedTuple):

@@ -46,7 +46,8 @@ class Recomputation:
         self._shared = shared_part(model, spec.task.model)
         parts = split_model(self._shared, (each for each in self._shared.parameters() if each.requires_grad))
         self._size = sum(each.tensor.numel() for each in parts.trained)
-        self._weights = Weights([each.tensor for each in parts.trained])
+        self._trained = [each.tensor for each in parts.trained]
+        self._weights = Weights(self._trained)
         self._link: Link | None = None
 
     def check(self, sample: Sample, head: Head) -> Check | None:
@@ -66,7 +67,8 @@ class Recomputation:
         if loss < _LEARNT:
             return Check(witnessed=True, alignment=None)
         alignment = self._alignment(sample.gradients) if self._size >= _TELLING_SIZE else None
-        return Check(self._is_witnessed(sample, sequence, signs), alignment)
+        norm = float(torch.nn.utils.get_total_norm([each.grad for each in self._trained if each.grad is not None]))
+        return Check(self._is_witnessed(sample, sequence, signs), alignment, norm if math.isfinite(norm) else None)
 
     def _go_to(self, step: int, head: Head) -> None:
         at, self._link = self._link, None

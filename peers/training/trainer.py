@@ -4,7 +4,6 @@ import random
 import time
 import warnings
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +25,6 @@ from swarmpulse.peers.training.needs import require_room, volunteer_needs
 from swarmpulse.peers.training.options import TrainerOptions
 from swarmpulse.peers.training.witness import InputGradients
 from swarmpulse.schemas.spec import RunSpec
-from swarmpulse.schemas.task import OptimizerChoice
-from swarmpulse.swarm.core.schedule import learning_rate_factor
 from swarmpulse.swarm.runtime.errors import ConfigError, SwarmpulseError, gist
 from swarmpulse.swarm.runtime.logs import adopt_library_logs
 from swarmpulse.swarm.sync.sparse.shards import PADDING, Sequences
@@ -65,11 +62,8 @@ class Trainer:
         logger.info("Loading the model{}.", ", which may first be downloaded" * task.model.has_hub_weights)
         state = self._build_model(blueprint)
         torch.manual_seed(rng.getrandbits(63))  # for dropout
-        factories: dict[str, Any] = {}
-        if not task.is_sparse:  # or else the coordinator has the optimizer
-            factories = {"optimizer": partial(_adamw, task.optimizer), "scheduler": partial(_schedule, task.optimizer)}
         logger.info("Catching up with the run's weights.")
-        self._optimizer = peer.optimizer(self._shared, state_dict=state, **factories)
+        self._optimizer = peer.optimizer(self._shared, state_dict=state)
         assert peer.shared_model is not None
         self._driver = peer.shared_model.driver
         self._dealt = None if own_data else peer.shared_model.dealt
@@ -133,14 +127,23 @@ class Trainer:
             return
         loss = self._backward(sequences)
         if loss is not None:
-            if self._dealt and self._inputs:
-                self._dealt.witness(self._inputs.take_signs)
-            self._scaler.step(self._optimizer, batch_size=len(sequences))
-            self._scaler.update()
+            self._hand_in(len(sequences))
         self._optimizer.zero_grad()
-        if loss is not None and self._driver.skipped_in_a_row == 0:  # one bad batch is not divergence, but many are
+        if loss is not None:
             counts = {"samples": len(sequences), "tokens": int((sequences != PADDING).sum())}
+            loss = None if self._driver.skipped_in_a_row else loss  # one bad batch is not divergence, but many are
             self._peer.report(step=self._optimizer.local_epoch, loss=loss, scaler=self._scaler, **counts)
+
+    def _hand_in(self, samples: int) -> None:
+        if self._dealt and self._inputs:
+            self._dealt.witness(self._inputs.take_signs)
+        account = self._driver.account
+        before = account.computed
+        self._scaler.step(self._optimizer, batch_size=samples)
+        self._scaler.update()
+        if account.computed == before:  # the scaler has skipped an overflow
+            account.compute(samples)
+            account.drop(samples, "non_finite")
 
     def _backward(self, sequences: Sequences) -> torch.Tensor | None:
         """None if the batch did not fit."""
@@ -200,19 +203,3 @@ def _own_data(blueprint: Blueprint, files: list[Path], folder: Path, rng: random
     adopt_library_logs()
     logger.info("Reading the data.")
     return OwnData(blueprint.task, files, blueprint.tokenizer, folder, rng)
-
-
-def _adamw(choice: OptimizerChoice, groups: Any) -> torch.optim.Optimizer:
-    optimizer = torch.optim.AdamW(groups, lr=choice.learning_rate, weight_decay=choice.weight_decay)
-
-    def clip(*_: object) -> None:
-        """This runs on the averaged gradient, so every peer clips alike."""
-        parameters = [each for group in optimizer.param_groups for each in group["params"]]
-        torch.nn.utils.clip_grad_norm_(parameters, choice.max_grad_norm)
-
-    optimizer.register_step_pre_hook(clip)
-    return optimizer
-
-
-def _schedule(choice: OptimizerChoice, optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LambdaLR:
-    return torch.optim.lr_scheduler.LambdaLR(optimizer, partial(learning_rate_factor, choice))

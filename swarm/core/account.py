@@ -1,9 +1,10 @@
 """One peer's launches, and what the figures need of them."""
 
+from collections import Counter
 from typing import Literal
 
 from swarmpulse.schemas.ledger import Launch
-from swarmpulse.schemas.report import PeerState, Usage
+from swarmpulse.schemas.report import PeerState, Report, Usage
 from swarmpulse.schemas.status import PeerStatus
 
 Pair = tuple[float, float]
@@ -32,6 +33,7 @@ class Account:
     __slots__ = (
         *("claimed_rates", "heard_at", "id", "latest", "launches", "lost_row", "overclaims", "overdue_at", "row"),
         *("samples", "seen_rates", "steps_per_second", "tokens", "tokens_per_second", "unusual", "weight", "went_back"),
+        *("delivered", "dropped", "held"),
     )
 
     def __init__(self, first: Launch) -> None:
@@ -42,6 +44,8 @@ class Account:
         self.tokens: int | None = None
         self.claimed_rates = self.seen_rates = (0.0, 0.0)
         self.went_back = False
+        self.delivered = self.held = 0
+        self.dropped: Counter[str] | None = None  # None until a report has given an account of its work
 
     def state(self, now: float) -> PeerState | Literal["lost"]:
         return self.row.state if now <= self.overdue_at or self.row.state == "left" else "lost"
@@ -55,6 +59,9 @@ class Account:
         if new.tokens_total is not None or self.tokens is not None:
             counted = (known.report.tokens_total or 0) if known else 0
             self.tokens = (self.tokens or 0) + (new.tokens_total or 0) - counted
+        if known is not None:
+            self._count_work(known.report, -1)
+        self._count_work(new, 1)
         self.claimed_rates = higher(self.claimed_rates, launch.claimed_rates)
         self.seen_rates = higher(self.seen_rates, launch.seen_rates)
         self.went_back |= launch.went_back
@@ -66,6 +73,16 @@ class Account:
         ):
             self.latest = launch
         self._digest()
+
+    def _count_work(self, report: Report, sign: int) -> None:
+        if (work := report.work) is None:
+            self.delivered += sign * report.samples_total
+            return
+        self.delivered += sign * work.delivered
+        self.held += sign * work.held
+        self.dropped = Counter() if self.dropped is None else self.dropped
+        for cause, samples in work.dropped.items():
+            self.dropped[cause] += sign * samples
 
     def _digest(self) -> None:
         report = self.latest.report
@@ -120,3 +137,7 @@ class Account:
             volunteer=report.volunteer.id if report.volunteer else None,
             flags=STOCK_FLAGS * is_stock(self.id),
         )
+        if self.dropped is not None:  # in the peer's own words: `with_work` settles them
+            self.row.samples_delivered = self.delivered
+            self.row.samples_pending = report.work.held if report.work else 0
+            self.row.samples_dropped = dict(self.dropped + Counter(left=self.held - self.row.samples_pending))

@@ -34,6 +34,8 @@ def with_bottleneck(status: RunStatus, spec: RunSpec | None) -> RunStatus:
         clause = "a coordinator"
     elif status.state == "paused":
         clause = "the organiser to resume the run"
+    elif status.open_round is not None and status.open_round.lacks_data:
+        clause = "the run's data to be restored"
     elif not training:
         clause = _nobody_trains(status)
     else:

@@ -1,12 +1,12 @@
 """How large an update may be, so that no single one can blow the model up."""
 
 import math
-from collections.abc import Container
-from itertools import permutations
+from collections.abc import Container, Sequence
 from statistics import median_low
 from typing import NamedTuple
 
-from swarmpulse.swarm.core.staleness import MAX_AGE
+from swarmpulse.schemas.checks import Fault
+from swarmpulse.swarm.core.staleness import MAX_AGE, ORDINARY_AGE
 
 NORM_RATIO = 1.5
 OUTSIZED_RATIO = 100
@@ -56,15 +56,6 @@ class NormClipper:
             del self._voters[next(iter(self._voters))]
         return min(1.0, limit / norm)
 
-    def deadlock(self, step: int) -> tuple[str, str] | None:
-        """The only two voters, the smaller first, if their sizes are so far apart that one must be wrong."""
-        peers = list(self._votes(1, step))
-        for small, large in permutations(peers) if len(peers) == 2 else ():
-            norm, samples = self._voters[large].latest
-            if norm > OUTSIZED_RATIO * _rescaled(*self._voters[small].latest, samples):
-                return small, large
-        return None
-
     def forget(self, peers: Container[str]) -> None:
         self._voters = {peer: voter for peer, voter in self._voters.items() if peer not in peers}
 
@@ -74,26 +65,45 @@ class NormClipper:
         return {peer: _rescaled(*voter.latest, samples) for peer, voter in voters if step - voter.step <= MAX_AGE}
 
 
+class _Heard(NamedTuple):
+    at: float
+    step: int
+    sizes: list[_Size]
+
+
 class RecentNorms:
-    """The last few of each peer that has been heard lately."""
+    """The norms of each peer's last eight updates."""
 
     def __init__(self) -> None:
-        self._peers: dict[str, tuple[float, list[tuple[float, int]]]] = {}  # when it was heard, oldest first
+        self._peers: dict[str, _Heard] = {}  # oldest first
 
-    def note(self, peer: str, norm: float, samples: int, now: float) -> None:
-        _, earlier = self._peers.pop(peer, (now, []))
-        self._peers[peer] = now, [*earlier, (norm, samples)][-_REMEMBERED_UPDATES:]
+    def note(self, peer: str, norm: float, samples: int, now: float, step: int) -> None:
+        earlier = self._peers.pop(peer, _Heard(now, step, [])).sizes
+        self._peers[peer] = _Heard(now, step, [*earlier, _Size(norm, samples)][-_REMEMBERED_UPDATES:])
         if len(self._peers) > _REMEMBERED_PEERS:
             del self._peers[next(iter(self._peers))]
 
     def peak(self, peer: str, samples: int) -> float:
-        """Its largest, for so many samples, however long ago."""
-        _, norms = self._peers.get(peer, (0.0, []))
-        return max((_rescaled(*each, samples) for each in norms), default=0.0)
+        """The largest of this peer's norms, rescaled to `samples`, however long ago it sent them."""
+        sizes = self._peers[peer].sizes if peer in self._peers else []
+        return max((_rescaled(*each, samples) for each in sizes), default=0.0)
 
-    def peaks(self, samples: int, now: float) -> dict[str, float]:
-        lately = (peer for peer, (heard_at, _) in self._peers.items() if now - heard_at <= _MEMORY)
-        return {peer: self.peak(peer, samples) for peer in lately}
+    def peaks(self, samples: int, now: float, step: int) -> dict[str, float]:
+        """Of the peers that have been heard in the last minutes or, where steps are slow, in the last few steps."""
+        return {
+            peer: self.peak(peer, samples)
+            for peer, heard in self._peers.items()
+            if now - heard.at <= _MEMORY or step - heard.step <= ORDINARY_AGE
+        }
+
+    def misfit(self, peer: str, gradient_norms: Sequence[float]) -> Fault | None:
+        """Whether all its updates are far from any sum that sequences with such gradients could make."""
+        sizes = self._peers[peer].sizes
+        if all(norm > OUTSIZED_RATIO * samples * max(gradient_norms) for norm, samples in sizes):
+            return "outsized"
+        if all(OUTSIZED_RATIO * norm < math.sqrt(samples) * median_low(gradient_norms) for norm, samples in sizes):
+            return "undersized"
+        return None
 
 
 def _rescaled(norm: float, samples: int, other_samples: int) -> float:

@@ -7,6 +7,7 @@ from swarmpulse.schemas.status import RunStatus
 from swarmpulse.swarm.core.durations import format_duration
 from swarmpulse.swarm.core.orders import Orders
 from swarmpulse.swarm.core.policy import work_done
+from swarmpulse.swarm.core.schedule import with_stretched_schedule
 
 
 def extended(
@@ -29,7 +30,7 @@ def extended(
             raise ValueError(f"--{name} is {_shown(name, before)} already, and {_shown(name, value)} is no further")
     if not targets and not orders.has_ended(now) and orders.planned_stop is None:
         raise ValueError("The run has not ended. Give --more_time, --max_steps or another target to extend it by")
-    new = old.model_copy(update={**targets, "term": old.term + 1})
+    new = with_stretched_schedule(old.model_copy(update={**targets, "term": old.term + 1}), old)
     if reason := work_done(new, status):
         raise ValueError(f"The run has {reason}, so it would end again at once. Raise that target further")
     if Orders(new).out_of_time(now):
@@ -37,6 +38,7 @@ def extended(
     if new.target_loss is not None and status.loss is not None and status.loss <= new.target_loss and orders.stop:
         raise ValueError(f"The loss is {status.loss:.4g}, so the run would end again at once. Lower --target_loss")
     changes = [f"{name} {_shown(name, value)}" for name, value in targets.items()]
+    changes += ["the schedule now ends there"] * (new.schedule_end != old.schedule_end)
     changes += ["reopened"] * orders.has_ended(now) or ["the planned stop is withdrawn"] * bool(orders.planned_stop)
     return new, ", ".join(changes)
 

@@ -48,3 +48,10 @@ def leader(states: Mapping[str, RoundState]) -> str | None:
     """The coordinator to send updates to. Among equals the last: a standby leads only if it cannot hear the owner."""
     on_duty = {contact: state for contact, state in reversed(list(states.items())) if state.duty != "standing_by"}
     return best_chain(on_duty)
+
+
+def has_room_for_last_step(orders: Orders, step: int) -> bool:
+    """Whether a run that ends at `step` may still make a short one of the work that is under way."""
+    stop = orders.stop
+    goals = [orders.last_step, stop.at_step if stop else None]
+    return all(goal is None or step < goal for goal in goals) and not (stop and stop.cause == "diverged")

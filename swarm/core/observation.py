@@ -14,6 +14,7 @@ MAX_LISTED_PEERS = 64
 _MAX_IMPLAUSIBLE = 16
 _LARGEST_STATUS = 97_000  # bytes, so that it fits in a record
 _DOUBTS = {*IMPLAUSIBLE_FLAGS, FAILED_CHECKS}
+_SETTLED = ("samples_accepted", "samples_delivered", "samples_pending", "samples_dropped")
 
 
 def summarise(status: RunStatus, instance: str, launch: str | None = None) -> Summary:
@@ -42,7 +43,9 @@ def add_history(seen: RunStatus, kept: RunStatus, banned: Container[str] = ()) -
         peer = peers.get(old.id, gone)
         samples = max(peer.samples_total, old.samples_total)
         tokens = _larger(peer.tokens_total, old.tokens_total)
-        peers[old.id] = replace(peer, samples_total=samples, tokens_total=tokens, samples_accepted=old.samples_accepted)
+        peers[old.id] = replace(
+            peer, samples_total=samples, tokens_total=tokens, **{name: getattr(old, name) for name in _SETTLED}
+        )
     samples = kept.samples_total - sum(old.samples_total for old in barred)
     tokens = kept.tokens_total and kept.tokens_total - sum(old.tokens_total or 0 for old in barred)
     completed = seen.model_copy(
@@ -54,8 +57,8 @@ def add_history(seen: RunStatus, kept: RunStatus, banned: Container[str] = ()) -
             **kept.model_dump(include={"eta_seconds", "eta_range"}),  # for the range's proportions
             "expected_rates": kept.expected_rates if kept.coordinator_alive else {},
             **{name: getattr(kept, name) for name in ("held_out", "passes", "samples_accepted", "tokens_accepted")},
+            **{name: getattr(kept, name) for name in ("samples_pending", "samples_dropped", "alerts", "warnings")},
             "open_round": kept.open_round,
-            "alerts": kept.alerts,
             "coordinator_alive": kept.coordinator_alive,
             "duplicate_coordinator": kept.duplicate_coordinator,
             "user_metrics": seen.user_metrics or kept.user_metrics,

@@ -9,6 +9,8 @@
 """
 
 import math
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
 from statistics import median_low
@@ -34,7 +36,8 @@ class _Contributor:
     called_at: float | None = None
     delivery_time: float | None = None
     is_new: bool = False
-    received: int = 0
+    has_work: bool = False
+    finished: bool = False
     advanced_at: float = -math.inf
     called_alone: bool = False
 
@@ -47,7 +50,7 @@ class RoundPlanner:
         self.full = False
         self.missing = target
         self.target = target
-        self._received = 0
+        self._received: Counter[str] = Counter()
         self._peers: dict[str, _Contributor] = {}
         self._opened_at = now
         self._fill_time = 0.0  # from the opening of a step to its first call
@@ -66,13 +69,18 @@ class RoundPlanner:
             if peer.called_at is not None and (not pending or now - peer.called_at > _LEAST_PATIENCE):
                 peer.called_at = None  # it is not sending, so it has missed the call
 
+    def hear_of_end(self, peer_id: str, *, has_work: bool, finished: bool) -> None:
+        """After `hear`: whether it has samples without a verdict, and whether its data has run out."""
+        self._peers[peer_id].has_work = has_work
+        self._peers[peer_id].finished = finished
+
     def delivered(self, peer_id: str, accepted: int, now: float) -> None:
         """`accepted` is 0 for an update that was refused."""
-        self._received += accepted
+        self._received[peer_id] += accepted
         if (peer := self._peers.get(peer_id)) is not None:
             if peer.called_at is not None:
                 peer.delivery_time = now - peer.called_at
-            peer.received += accepted
+            peer.has_work = False
             peer.pending = 0
             peer.called_at = None
 
@@ -84,17 +92,16 @@ class RoundPlanner:
         peer = self._peers.get(peer_id)
         if peer is None or not peer.is_new:
             return None
-        return max(0, newcomer_share(self.target) - peer.received * self._has_company(peer_id))
+        return max(0, newcomer_share(self.target) - self._received[peer_id] * self._has_company(peer_id))
 
     def others_work(self, peer_id: str) -> bool:
         """For an update that has come: both when it was called for and now."""
         peer = self._peers.get(peer_id)
         return self._has_company(peer_id) and not (peer and peer.called_alone)
 
-    def open_step(self, now: float) -> None:
-        for peer in self._peers.values():
-            peer.received = 0
-        self._received = 0
+    def open_step(self, now: float, received: Mapping[str, int] | None = None) -> None:
+        """A step that is taken up after a restart has `received` samples already."""
+        self._received = Counter(received)
         self._opened_at = now
         self._called_in_this_step = False
 
@@ -103,7 +110,7 @@ class RoundPlanner:
         busy = (name for name, peer in self._peers.items() if peer.working and now - peer.advanced_at <= PRESENCE)
         self._busy = list(islice(busy, 2))
         patience = self._patience()
-        on_its_way = self._received
+        on_its_way = self._received.total()
         promised = 0
         newcomer_waits = False
         for name, peer in self._peers.items():
@@ -128,6 +135,14 @@ class RoundPlanner:
     @property
     def anyone_works(self) -> bool:
         return any(peer.working for peer in self._peers.values())
+
+    @property
+    def work_is_due(self) -> bool:
+        return any(peer.working or peer.has_work for peer in self._peers.values())
+
+    @property
+    def anyone_has_finished(self) -> bool:
+        return any(peer.finished for peer in self._peers.values())
 
     def report_interval(self, now: float) -> float:
         """Often enough to end a step near its target, and seldom enough for the coordinator to answer all."""

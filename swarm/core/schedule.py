@@ -2,14 +2,27 @@
 
 import math
 
+from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.task import OptimizerChoice
+
+AFTER_THE_END = 0.1  # of the full rate, for a run that outlasts its schedule
 
 
 def learning_rate_factor(choice: OptimizerChoice, step: int) -> float:
-    """For the update that follows `step`. The first one is not zero: a global step is too dear to waste."""
+    """For the update that follows `step`. It is never zero: a global step is too dear to waste."""
     if step < choice.warmup_steps:
         return (step + 1) / choice.warmup_steps
     if choice.schedule == "constant" or choice.total_steps is None:
         return 1.0
-    done = min(1.0, (step - choice.warmup_steps) / max(1, choice.total_steps - choice.warmup_steps))
+    if step >= choice.total_steps:
+        return AFTER_THE_END
+    done = (step - choice.warmup_steps) / (choice.total_steps - choice.warmup_steps)
     return 1 - done if choice.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+
+
+def with_stretched_schedule(spec: RunSpec, old: RunSpec) -> RunSpec:
+    """A schedule that was to last the whole run still does when `max_steps` is raised."""
+    end = spec.optimizer.total_steps
+    if end is None or old.max_steps is None or not old.max_steps <= end < (spec.max_steps or 0):
+        return spec
+    return spec.model_copy(update={"schedule_end": spec.max_steps})

@@ -5,7 +5,7 @@ and then. No single result leaves a peer out, since honest ones differ in device
 """
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 
 from swarmpulse.schemas.checks import Check, Conduct, Fault
@@ -25,6 +25,7 @@ _PROVING_TIME = 60.0
 _RECOVERY_CHECKS = 6
 _FOUND_BY_CHECKS = ("not_computed", "points_away", "noise")
 _URGENCY = 8
+_NORMS = 16
 _MOST_PEERS = 4096
 
 
@@ -39,7 +40,9 @@ class Trust:
     def __init__(self, conducts: Mapping[str, Conduct] | None = None, *, recomputes: bool = False) -> None:
         self.recomputes = recomputes
         self.interrupted = False
-        """True while a run that `recomputes` cannot. Whom checks have left out then stays out."""
+        """True while a run that `recomputes` cannot. Excluded peers stay excluded, and newcomers stay newcomers."""
+        self.gradient_norms: deque[float] = deque(maxlen=_NORMS)
+        """Of the sequences that were last recomputed."""
         self.conducts = dict(conducts or {})  # the least lately heard first
         self.left_out: Mapping[str, Fault] = {}
         self.proven: frozenset[str] = frozenset()
@@ -60,18 +63,24 @@ class Trust:
         elif conduct.left_out:
             if is_clean and (not self.recomputes or (self.interrupted and conduct.left_out not in _FOUND_BY_CHECKS)):
                 self._take_back(conduct)
-        elif self._screens_prove:
+        elif not self.recomputes:
             self._set_proven(conduct, not overclaims and (conduct.proven or is_clean))
 
     def review(self, now: float) -> None:
-        """A newcomer that waits for a slow step has no chance to send more."""
-        for conduct in self.conducts.values() if self._screens_prove else ():
-            if not conduct.left_out and conduct.clean_since is not None and now - conduct.clean_since >= _PROVING_TIME:
+        """Without recomputing, time proves a newcomer: one that waits for a slow step has no chance to send more."""
+        for conduct in self.conducts.values():
+            if self.recomputes:  # it may have been proven at an earlier start, which checked nothing
+                self._set_proven(conduct, conduct.proven and conduct.witnesses.count(True) >= _PROVING_CHECKS)
+            elif (
+                not conduct.left_out and conduct.clean_since is not None and now - conduct.clean_since >= _PROVING_TIME
+            ):
                 self._set_proven(conduct, True)
 
     def checked(self, peer: str, check: Check) -> None:
         conduct = self._conduct_of(peer)
         conduct.witnesses = [*conduct.witnesses, check.witnessed][-_WINDOW:]
+        if check.gradient_norm:
+            self.gradient_norms.append(check.gradient_norm)
         if check.alignment is not None:
             conduct.alignments = [*conduct.alignments, check.alignment][-_ALIGNMENTS:]
         if conduct.left_out:
@@ -96,10 +105,6 @@ class Trust:
         chosen = max(shares_of_step, key=self._owed.__getitem__)
         del self._owed[chosen]
         return chosen
-
-    @property
-    def _screens_prove(self) -> bool:
-        return not self.recomputes or self.interrupted
 
     def _conduct_of(self, peer: str) -> Conduct:
         conduct = self.conducts[peer] = self.conducts.pop(peer) if peer in self.conducts else Conduct()

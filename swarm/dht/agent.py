@@ -48,6 +48,7 @@ from swarmpulse.swarm.dht.stock_keys import StockKeys
 from swarmpulse.swarm.dht.storage import install_record_store
 from swarmpulse.swarm.protocol.addresses import parse_addresses, peer_id_in
 from swarmpulse.swarm.protocol.admission import AdmissionPolicy
+from swarmpulse.swarm.protocol.blobs import BlobStore
 from swarmpulse.swarm.protocol.records import Kind, Record
 from swarmpulse.swarm.protocol.run_key import RunKey
 from swarmpulse.swarm.protocol.standings import Standings
@@ -154,8 +155,8 @@ class Agent:
     async def answer(self, call: str, answer: bytes) -> None:
         self._handlers.mailboxes[call].answer(answer)
 
-    async def serve_blobs(self, folder: Path, mirror_capacity: int) -> None:
-        self._blobs.serve(folder, mirror_capacity)
+    async def serve_blobs(self, store: BlobStore, mirror_capacity: int) -> None:
+        self._blobs.serve(store, mirror_capacity)
         await self._add_handler(BLOB, self._blobs.answer)  # a client too: its coordinator can call over the same line
 
     async def fetch_blobs(

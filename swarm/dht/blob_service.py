@@ -39,8 +39,8 @@ class BlobService:
         self._mirrored: dict[str, int] = {}  # sizes, the least lately used first
         self._reads_through: dict[str, asyncio.Task[bytes]] = {}
 
-    def serve(self, folder: Path, mirror_capacity: int) -> None:
-        self._store = BlobStore(folder)
+    def serve(self, store: BlobStore, mirror_capacity: int) -> None:
+        self._store = store
         self._capacity = mirror_capacity
         if mirror_capacity:
             self._store.keep_only(set())

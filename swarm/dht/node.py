@@ -38,6 +38,7 @@ from swarmpulse.swarm.dht.rpc_handlers import DIAL_BACK_TIMEOUT, LEDGER_TIMEOUT,
 from swarmpulse.swarm.dht.seeds import SeedState
 from swarmpulse.swarm.dht.stock import StockEntry, StockSigner, new_stock_key
 from swarmpulse.swarm.protocol.admission import Invitation
+from swarmpulse.swarm.protocol.blobs import BlobStore
 from swarmpulse.swarm.protocol.records import Record
 from swarmpulse.swarm.protocol.run_key import RunKey, with_key
 from swarmpulse.swarm.protocol.standings import Standings
@@ -235,9 +236,9 @@ class Node:
             return Layout.model_validate_json(self.call(Agent.ask, contact, LAYOUT, Request(), timeout))
         return None
 
-    def serve_blobs(self, folder: Path, mirror_capacity: int = 0) -> None:
-        """Let members fetch the blobs in `folder`. With a capacity in bytes, get those that it lacks, and keep them."""
-        self.call_lastingly(Agent.serve_blobs, folder, mirror_capacity)
+    def serve_blobs(self, store: BlobStore, mirror_capacity: int = 0) -> None:
+        """Let members fetch the blobs in `store`. With a capacity in bytes, get those that it lacks, and keep them."""
+        self.call_lastingly(Agent.serve_blobs, store, mirror_capacity)
 
     def fetch_blobs(self, source: str, origin: str, digests: list[str], folder: Path, timeout: float) -> list[Outcome]:
         """Ask `source` for all of these at once, and put those that are genuine into `folder`."""

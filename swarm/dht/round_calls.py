@@ -8,7 +8,7 @@ from swarmpulse.schemas.chain import Spans
 from swarmpulse.schemas.rounds import Deal, DealRequest, RoundPoll, RoundState, UploadPart, UploadState
 from swarmpulse.schemas.status import OpenRound
 from swarmpulse.swarm.dht.agent import Agent
-from swarmpulse.swarm.dht.round_service import HOLD, REPLICATION_TIMEOUT, Inbox, RoundFacts
+from swarmpulse.swarm.dht.round_service import HOLD, REPLICATION_TIMEOUT, Inbox, RoundFacts, Taken
 
 if TYPE_CHECKING:
     from swarmpulse.swarm.dht.node import Node
@@ -17,8 +17,8 @@ _POLL_TIMEOUT = HOLD + 11  # the answer may queue behind blobs on a slow link
 _SLACK = 30.0
 
 
-def post_facts(node: "Node", facts: RoundFacts, returned: Spans) -> None:
-    node.call(_post, facts, returned, timeout=REPLICATION_TIMEOUT + _SLACK)
+def post_facts(node: "Node", facts: RoundFacts, taken: Taken) -> None:
+    node.call(_post, facts, taken, timeout=REPLICATION_TIMEOUT + _SLACK)
 
 
 def next_update(node: "Node", timeout: float) -> Inbox:
@@ -53,8 +53,8 @@ def upload_part(node: "Node", contact: str, part: UploadPart, content: bytes, ti
     return None
 
 
-async def _post(agent: Agent, facts: RoundFacts, returned: Spans) -> None:
-    await agent.rounds.post(facts, returned)
+async def _post(agent: Agent, facts: RoundFacts, taken: Taken) -> None:
+    await agent.rounds.post(facts, taken)
 
 
 async def _next_update(agent: Agent, timeout: float) -> Inbox:

@@ -11,9 +11,19 @@ from typing import NamedTuple
 from hivemind.p2p import PeerID
 
 from swarmpulse.schemas.chain import Spans
-from swarmpulse.schemas.rounds import Deal, DealRequest, Duty, Head, RoundPoll, RoundState, UploadPart, UploadState
+from swarmpulse.schemas.rounds import (
+    TAKES_UPDATES,
+    Deal,
+    DealRequest,
+    Duty,
+    Head,
+    RoundPoll,
+    RoundState,
+    UploadPart,
+    UploadState,
+)
 from swarmpulse.schemas.status import OpenRound
-from swarmpulse.swarm.core.dealing import Dealer
+from swarmpulse.swarm.core.dealing import Dealer, LostShards
 from swarmpulse.swarm.core.rounds import PRESENCE, RoundPlanner
 from swarmpulse.swarm.dht.auth import Auth
 from swarmpulse.swarm.dht.upload_spool import Upload, UploadSpool
@@ -22,6 +32,7 @@ from swarmpulse.swarm.protocol.records import encode
 HOLD = 4.0
 REPLICATION_TIMEOUT = 20.0
 _LEASE = 120.0  # a main process that has posted nothing for this long is frozen, and peers should rest
+_TIME_TO_CLAIM = 8.0  # for peers to redial, and name the sequences that they hold
 _TICK = 0.25
 _REVIEW_SHARE = 0.1  # of the event loop's time, however many peers there are
 
@@ -32,7 +43,7 @@ class RoundFacts(NamedTuple):
     session: str
     head: Head
     attempt: int
-    """It rises when the updates that the open step had taken are lost."""
+    """It rises when the open step is made anew."""
     duty: Duty
     target: int
     max_update_size: int
@@ -41,6 +52,16 @@ class RoundFacts(NamedTuple):
     spool: Path
     proven: frozenset[str]
     left_out: Mapping[str, str]
+    lost: LostShards | None
+    inherits: bool
+    """Peers may hold sequences that another process has dealt them."""
+
+
+class Taken(NamedTuple):
+    """What the main process has taken."""
+
+    returned: Spans
+    in_open_step: Mapping[str, int]
 
 
 class Inbox(NamedTuple):
@@ -48,6 +69,9 @@ class Inbox(NamedTuple):
 
     update: Path | None
     anyone_works: bool
+    work_is_due: bool
+    """A peer works, or has samples to send."""
+    anyone_has_finished: bool
     refused: Counter[str]
     others_work: bool = False
     others_hands: Spans = ()
@@ -62,7 +86,7 @@ class RoundService:
         self._is_coordinator = is_coordinator
         self._facts: RoundFacts | None = None
         self._unreplicated: Head | None = None
-        self._posted_at = self._started_at = self._review_at = 0.0
+        self._posted_at = self._started_at = self._review_at = self._deals_from = 0.0
         self._version = time.time_ns() // 1000  # a revived process must carry on above the last one
         self._changed = asyncio.Event()
         self._replicas: dict[PeerID, tuple[str, float]] = {}
@@ -72,21 +96,23 @@ class RoundService:
         self._next_review: asyncio.TimerHandle | None = None
         self._dealer = Dealer()
 
-    async def post(self, facts: RoundFacts, returned: Spans) -> None:
+    async def post(self, facts: RoundFacts, taken: Taken) -> None:
         """Peers see a step that we have closed only once the standbys hold it, so that a takeover loses none."""
         old = self._facts
-        self._dealer.returned = returned
+        self._dealer.returned = taken.returned
+        self._dealer.step = facts.head.step
+        self._dealer.lost = facts.lost
+        if facts.inherits and facts.duty in TAKES_UPDATES and (old is None or old.duty == "standing_by"):
+            self._deals_from = time.monotonic() + _TIME_TO_CLAIM
         if old is None:
             self._planner = RoundPlanner(facts.target, time.monotonic())
             self._planner.call = self._version
             self._spool = UploadSpool(facts.spool)
             self._started_at = time.monotonic()
-        elif facts.head.digest != old.head.digest:
-            if facts.duty != "standing_by":
-                await self._replicate(old.head, facts.head)
-            self._planner.open_step(time.monotonic())
-        elif facts.attempt != old.attempt:
-            self._planner.open_step(time.monotonic())
+        elif facts.head.digest != old.head.digest and facts.duty != "standing_by":
+            await self._replicate(old.head, facts.head)
+        if old is None or (facts.head.digest, facts.attempt) != (old.head.digest, old.attempt):
+            self._planner.open_step(time.monotonic(), taken.in_open_step)
         self._facts = facts
         self._planner.target = facts.target
         self._posted_at = time.monotonic()
@@ -104,16 +130,20 @@ class RoundService:
         refused = self._refused
         self._refused = Counter()
         too_soon_to_tell = time.monotonic() - self._started_at < PRESENCE
-        anyone_works = self._facts is None or too_soon_to_tell or self._planner.anyone_works
+        if self._facts is None:
+            return Inbox(None, True, True, False, refused)
+        planner = self._planner
+        peers = too_soon_to_tell or planner.anyone_works, planner.work_is_due, planner.anyone_has_finished
         if self._in_hand is None:
-            return Inbox(None, anyone_works, refused)
+            return Inbox(None, *peers, refused)
         caller, upload = self._in_hand
-        return Inbox(
-            upload.path, anyone_works, refused, self._planner.others_work(caller), self._dealer.others_hands(caller)
-        )
+        return Inbox(upload.path, *peers, refused, planner.others_work(caller), self._dealer.others_hands(caller))
 
     def open_round(self) -> OpenRound | None:
-        return self._planner.open_round() if self._facts and self._facts.duty == "leading" else None
+        facts = self._facts
+        if facts is None or facts.duty != "leading":
+            return None
+        return self._planner.open_round().model_copy(update={"lacks_data": bool(facts.lost and facts.lost.are_all)})
 
     def judged(self, verdict: str, samples: int, returned: Spans) -> None:
         self._dealer.returned = returned  # before its peer hears of it, and lets go of them
@@ -138,6 +168,7 @@ class RoundService:
             self._planner.forget(name)
         elif not {name, signer} & facts.banned:
             self._planner.hear(name, poll.working, poll.pending, now, is_new=signer not in facts.proven)
+            self._planner.hear_of_end(name, has_work=poll.has_work, finished=poll.finished)
             self._review_soon()
         if poll.seen == (facts.session, self._version):
             with contextlib.suppress(TimeoutError):
@@ -151,9 +182,9 @@ class RoundService:
         name = caller.to_base58()
         if facts is None or name in facts.banned:
             return b""
-        return encode(
-            Deal(hand=self._dealer.deal(name, request.holding, request.wanted, facts.target, time.monotonic()))
-        )
+        now = time.monotonic()
+        wanted = request.wanted if now >= self._deals_from else 0
+        return encode(Deal(hand=self._dealer.deal(name, request.holding, wanted, facts.target, now)))
 
     async def answer_upload(self, raw: bytes, caller: PeerID) -> bytes:
         header, _, content = raw.partition(b"\n")
@@ -175,10 +206,10 @@ class RoundService:
         if upload.awaits_verdict:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(upload.judged.wait(), HOLD)
-        return encode(UploadState(received=upload.received, verdict=upload.verdict))
+        return encode(UploadState(received=upload.received, verdict=upload.verdict, counted=upload.counted))
 
     def _finish(self, caller: str, upload: Upload, verdict: str, samples: int) -> None:
-        upload.finish(verdict)
+        upload.finish(verdict, samples)
         self._planner.delivered(caller, samples, time.monotonic())
         self._review()
 
@@ -212,6 +243,7 @@ class RoundService:
             mirrors=facts.mirrors,
             room=None if signer in facts.proven else planner.room(caller),
             left_out=facts.left_out.get(signer),
+            anyone_works=planner.anyone_works,
         )
 
     def _review_soon(self) -> None:

@@ -25,6 +25,7 @@ class Upload:
     touched_at: float
     received: int = 0
     verdict: str | None = None
+    counted: int = 0
     judged: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
@@ -41,8 +42,9 @@ class Upload:
         self.received += len(content)
         return self.received == self.size
 
-    def finish(self, verdict: str) -> None:
+    def finish(self, verdict: str, counted: int = 0) -> None:
         self.verdict = verdict
+        self.counted = counted
         self.judged.set()
         with contextlib.suppress(OSError):
             self.path.unlink()

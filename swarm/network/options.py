@@ -14,7 +14,7 @@ from swarmpulse.schemas.text import visible
 from swarmpulse.swarm.protocol.addresses import parse_addresses, peer_id_in, port_of
 from swarmpulse.swarm.protocol.admission import Invitation
 from swarmpulse.swarm.protocol.identity import public_key_of
-from swarmpulse.swarm.protocol.run_key import RunKey, split_key
+from swarmpulse.swarm.protocol.run_key import RunKey, split_keys
 from swarmpulse.swarm.runtime.files import read_text
 from swarmpulse.swarm.runtime.options import Options, Seconds, UserPath
 
@@ -67,8 +67,8 @@ class NetworkOptions(Options):
     state_dir: UserPath | None = Field(None, description="the folder for the identity and all other state")
     use_ipfs: bool = Field(False, description="find nodes through the public IPFS network")
     join_timeout: Seconds = Field(45.0, description="how long to keep trying the initial peers (default: 45s)")
-    run_key: InstanceOf[RunKey] | None = None
-    """`parse` takes it off the initial peers' addresses."""
+    run_keys: list[InstanceOf[RunKey]] = Field([])
+    """`parse` takes them off the initial peers' addresses."""
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], name_of: Callable[[str], str] = str) -> Self:
@@ -79,8 +79,8 @@ class NetworkOptions(Options):
         }
         given = {**given, **{name: os.environ[variable] for name, variable in variables.items()}}
         options = super().parse(given, lambda name: variables.get(name) or name_of(name))
-        addresses, key = split_key(options.initial_peers)
-        return options.model_copy(update={"initial_peers": addresses, "run_key": key})
+        addresses, keys = split_keys(options.initial_peers)
+        return options.model_copy(update={"initial_peers": addresses, "run_keys": keys})
 
     @property
     def pinned_owner(self) -> str | None:

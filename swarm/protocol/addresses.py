@@ -10,7 +10,7 @@ from multiaddr import Multiaddr
 from multiaddr.exceptions import Error as MultiaddrError
 
 from swarmpulse.schemas.text import visible
-from swarmpulse.swarm.protocol.run_key import SEPARATOR, split_key
+from swarmpulse.swarm.protocol.run_key import SEPARATOR, split_keys
 
 MAX_ADDRESSES = 64
 _MAX_LENGTH = 512
@@ -31,7 +31,7 @@ class Reach(IntEnum):
 def parse_addresses(value: object, *, of_peers: bool) -> list[str]:
     """Addresses from a string or a list, however they are separated or quoted.
 
-    Those `of_peers` end in a peer ID, or in that and a run's key, which `split_key` takes off.
+    Those `of_peers` end in a peer ID, or in that and a run's key, which `split_keys` takes off.
     """
     items = value if isinstance(value, list | tuple | set) else [value]
     text = " ".join(str(item) for item in items)
@@ -49,7 +49,7 @@ def parse_addresses(value: object, *, of_peers: bool) -> list[str]:
         raise ValueError(f"it has {len(words)} addresses; give at most {MAX_ADDRESSES}")
     parts = [word.rstrip("/.").partition(SEPARATOR) if SEPARATOR in word else (word, "", "") for word in words]
     addresses = [_check(address, of_peers) + separator + key for address, separator, key in parts]
-    split_key(addresses)  # which checks the keys
+    split_keys(addresses)  # which checks the keys
     return addresses
 
 

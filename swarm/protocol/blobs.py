@@ -14,7 +14,7 @@ from swarmpulse.schemas.base import Message
 from swarmpulse.schemas.chain import PART_SIZE, Payload
 from swarmpulse.swarm.protocol.records import encode
 from swarmpulse.swarm.runtime.errors import SwarmpulseError
-from swarmpulse.swarm.runtime.files import flush_to_disk
+from swarmpulse.swarm.runtime.files import flush_to_disk, set_aside
 
 MessageT = TypeVar("MessageT", bound=Message)
 Bytes = bytes | memoryview
@@ -32,10 +32,14 @@ def digest_of(pieces: Iterable[Bytes]) -> str:
 
 
 class BlobStore:
-    """A folder of blobs. Several threads and processes may use it, since each file appears whole."""
+    """A folder of blobs. Several threads and processes may use it, since each file appears whole.
 
-    def __init__(self, folder: Path) -> None:
+    A damaged file is moved into `aside`. Without that the store is only a cache, and it is removed.
+    """
+
+    def __init__(self, folder: Path, aside: Path | None = None) -> None:
         self.folder = folder
+        self.aside = aside
 
     def __contains__(self, digest: str) -> bool:
         return (self.folder / digest).exists()
@@ -53,12 +57,15 @@ class BlobStore:
         return digest
 
     def get(self, digest: str) -> bytes:
-        """A damaged file, as a power cut leaves one, is removed, so that it can be fetched again."""
+        """A damaged file, as a power cut leaves one, makes way, so that it can be fetched again."""
         with contextlib.suppress(FileNotFoundError):
             content = (self.folder / digest).read_bytes()
             if digest_of([content]) == digest:
                 return content
-            self.remove(digest)
+            if self.aside is None:
+                self.remove(digest)
+            else:
+                set_aside(self.folder / digest, self.aside)
         raise MissingBlob(f"{self.folder / digest} is missing or damaged.")
 
     def put_message(self, message: Message) -> str:
@@ -87,14 +94,18 @@ class BlobStore:
 
     def flush(self, digests: Iterable[str]) -> None:
         """After this they survive a power cut."""
-        for digest in digests:
+        for digest in filter(self.__contains__, digests):
             flush_to_disk(self.folder / digest)
         flush_to_disk(self.folder)
 
     def remove(self, digest: str) -> None:
         (self.folder / digest).unlink(missing_ok=True)
 
-    def keep_only(self, digests: Set[str]) -> None:
+    def names(self) -> set[str]:
         with contextlib.suppress(FileNotFoundError):
-            for name in set(os.listdir(self.folder)) - digests:
-                self.remove(name)
+            return set(os.listdir(self.folder))
+        return set()
+
+    def keep_only(self, digests: Set[str]) -> None:
+        for name in self.names() - digests:
+            self.remove(name)

@@ -47,11 +47,10 @@ class Credentials:
             )
             raise ConfigError(f"{path} {problem}. It was left as it is.") from None
 
-    def run_key(self, given: RunKey | None, initial_peers: list[str]) -> RunKey | None:
-        """The one that is given or else, if we are going back the same way, the one that was given before."""
-        memory = self._folder.memory
-        same_way = not initial_peers or set(initial_peers) & set(memory.initial_peers)
-        return given or (RunKey(memory.run_key) if memory.run_key and same_way else None)
+    def run_keys(self, given: list[RunKey]) -> list[RunKey]:
+        """Those that are given, and then the one that was of use before."""
+        kept = self._folder.memory.run_key
+        return [*given, *([RunKey(kept)] if kept else [])]
 
     def keep_run_key(self, key: RunKey | None) -> None:
         self._folder.remember(run_key=key and key.secret)

@@ -6,7 +6,7 @@ It never travels. A node shows an HMAC of its own peer ID, which libp2p has prov
 import hashlib
 import hmac
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -54,13 +54,18 @@ def with_key(addresses: Iterable[str], key: RunKey | None) -> list[str]:
     return [address + (SEPARATOR + key.secret if key else "") for address in addresses]
 
 
-def split_key(addresses: Iterable[str]) -> tuple[list[str], RunKey | None]:
-    """The plain multiaddrs, and the key that any of them carries."""
+def split_keys(addresses: Iterable[str]) -> tuple[list[str], list[RunKey]]:
+    """The plain multiaddrs, and the keys that they carry."""
     parts = [address.partition(SEPARATOR) for address in addresses]
-    keys = {RunKey.parse(text) for _, separator, text in parts if separator}
-    if len(keys) > 1:
-        raise ValueError("these addresses carry the keys of different runs. Give those of one join line")
-    return list(dict.fromkeys(address for address, _, _ in parts)), next(iter(keys), None)
+    keys = (RunKey.parse(text) for _, separator, text in parts if separator)
+    return list(dict.fromkeys(address for address, _, _ in parts)), list(dict.fromkeys(keys))
+
+
+def key_for_run(spec: RunSpec | None, keys: Sequence[RunKey]) -> RunKey | None:
+    """The one that fits or else the first, which `key_problem` then names as wrong. A run without a key takes none."""
+    if not keys or (spec is not None and spec.key_mark is None):
+        return None
+    return next((key for key in keys if spec is not None and key.mark == spec.key_mark), keys[0])
 
 
 def key_problem(spec: RunSpec, key: RunKey | None) -> str | None:

@@ -1,5 +1,6 @@
 """Reading the files that people bring, and writing ours so that a crash leaves the old content or the new."""
 
+import itertools
 import json
 import os
 import shutil
@@ -12,6 +13,10 @@ from swarmpulse.swarm.runtime.errors import ConfigError
 
 StoredT = TypeVar("StoredT", bound=Stored)
 _LARGEST_STORED = 2**26  # a checkpoint names every contributor
+
+
+class NewerFormat(ConfigError):
+    """A later swarmpulse has written the file, so it is not damaged."""
 
 
 def read_text(path: Path, max_bytes: int) -> str:
@@ -47,6 +52,13 @@ def write_atomically(path: Path, content: bytes) -> None:
     finally:
         Path(draft).unlink(missing_ok=True)
     flush_to_disk(path.parent)
+
+
+def set_aside(path: Path, folder: Path) -> None:
+    """Move a damaged file or folder out of the way, and delete nothing."""
+    folder.mkdir(parents=True, exist_ok=True)
+    names = (folder / (path.name + f".{number}" * bool(number)) for number in itertools.count())
+    path.rename(next(each for each in names if not os.path.lexists(each)))
 
 
 def point_link(link: Path, target: Path) -> None:
@@ -85,6 +97,6 @@ def load_stored(path: Path, model: type[StoredT]) -> StoredT:
 
 def refuse_newer(path: Path, found: int, supported: int) -> None:
     if found > supported:
-        raise ConfigError(
+        raise NewerFormat(
             f"{path} has format {found}, and this swarmpulse reads up to format {supported}. Upgrade swarmpulse."
         )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from loguru import logger
 
 
@@ -32,3 +33,18 @@ class ScheduledGroups:
         if not self._told:
             self._told = True
             logger.info("The learning rate follows the swarm's step, so {}.", self._advice)
+
+
+def decays_by_default(parameter: torch.Tensor) -> bool:
+    """Norms and biases do not."""
+    return parameter.dim() > 1
+
+
+def as_groups(params: Iterable[Any]) -> list[Any]:
+    """An optimizer's `params` argument, with its generators read."""
+    return [
+        {**each, "params": [each["params"]] if torch.is_tensor(each["params"]) else list(each["params"])}
+        if isinstance(each, dict)
+        else each
+        for each in params
+    ]

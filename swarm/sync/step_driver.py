@@ -9,6 +9,7 @@ from loguru import logger
 
 from swarmpulse.swarm.runtime.activities import Activities
 from swarmpulse.swarm.sync.trained_set import TrainedSet
+from swarmpulse.swarm.sync.work_account import WorkAccount
 
 _EMPTY_STEPS = 5
 ParamGroup = dict[str, Any]  # as PyTorch has it
@@ -36,6 +37,7 @@ class StepDriver:
         self.seen_batch_size: int | None = None
         """What a framework's callback has counted for this step. It serves when the user gives no batch size."""
         self.after_step: Callable[[], object] = lambda: None
+        self.account = WorkAccount()
         self.skipped_in_a_row = 0
         self.time_waited = 0.0
         self._time_computed = 0.0
@@ -75,9 +77,13 @@ class StepDriver:
         began = self._clock()
         if self._returned_at is not None:
             self._time_computed += began - self._returned_at
+        samples = int(batch_size) * self._ranks
+        self.account.compute(samples)
         if usable:
             with self._activities.during("waiting"):
-                work(batch_size * self._ranks)
+                work(samples)
+        else:
+            self.account.drop(samples, "non_finite")
         self._returned_at = self._clock()
         self.time_waited += self._returned_at - began
         self.after_step()

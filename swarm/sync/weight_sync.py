@@ -1,6 +1,6 @@
 """What a peer needs of a method that keeps its weights shared. Nothing outside `sync/` knows which one it holds."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -95,6 +95,9 @@ class WeightSync(Protocol):
     def load_weights(self, state_dict: Mapping[str, object] | None) -> None:
         """Resume from the optimizer's saved state, or from the swarm. Raises `ConfigError` for another model."""
 
+    def propose(self, settings: Mapping[str, float], defaults: Container[str] = ()) -> None:
+        """The `learning_rate` and `weight_decay` of the user's script. A framework has filled in the `defaults`."""
+
     def pause(self, *, alone: bool) -> None:
         """From any thread: end the waits of a step in progress. Nobody waits for a peer that rests `alone`."""
 
@@ -102,6 +105,9 @@ class WeightSync(Protocol):
 
     def interrupt(self, *, at_once: bool) -> None:
         """From any thread: take no further step. `at_once` also ends downloads, and `finalize`."""
+
+    def wind_up(self, cut_short: Callable[[], bool]) -> None:
+        """The loop has run out of data. If nobody else trains on, its work makes a last, short step."""
 
     def finalize(self, timeout: float) -> bool:
         """The run has ended: take its final weights. Returns whether they are known to be those."""

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pydantic import ValidationError
 
@@ -159,6 +159,17 @@ class Database:
 
     def note_accepted(self, samples: Mapping[str, int]) -> None:
         self.note("accepted", json.dumps(samples))
+
+    def taken(self) -> dict[str, int] | None:
+        """The same with the open step, if this coordinator leads."""
+        return cast(dict[str, int] | None, json.loads(self.noted("taken") or "null"))
+
+    def note_taken(self, samples: Mapping[str, int] | None) -> None:
+        self.note("taken", json.dumps(samples))
+
+    def model_step(self) -> int:
+        last = self.last_status()
+        return (last and last.model_step) or 0
 
     def conducts(self) -> Conducts:
         return Conducts.model_validate_json(self.noted("conducts") or "{}")

@@ -65,6 +65,11 @@ class KeptModels:
         copies = [*self.folder.glob("best-*-*"), *self._copies()]
         return {step_of(each): each for each in copies if (each / CHAIN_STATE_FILE).exists()}
 
+    def files_up_to(self, step: int, name: str) -> list[Path]:
+        """That file of each copy that has one and is not beyond `step`, the furthest first."""
+        copies = sorted((each for each in self._copies() if step_of(each) <= step), key=_rank, reverse=True)
+        return [each / name for each in copies if (each / name).exists()]
+
     def undo_after(self, step: int) -> None:
         """The furthest copy stays as `undone`, in case the rollback was a mistake."""
         later = sorted((each for each in self._copies() if step_of(each) > step), key=_rank)

@@ -15,6 +15,7 @@ from swarmpulse.swarm.core.credit import with_credit
 from swarmpulse.swarm.core.ledger import Ledger
 from swarmpulse.swarm.core.orders import Orders
 from swarmpulse.swarm.core.progress import fold, with_orders
+from swarmpulse.swarm.core.work import with_work
 from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.runtime.options import Options, UserPath
 from swarmpulse.swarm.runtime.state_folder import StateFolder, default_root
@@ -80,9 +81,9 @@ def refold(ledger: Ledger, database: Database) -> RunStatus:
     stored = database.last_status() or RunStatus(run_id=spec.run_id, updated_at=spec.started_at)
     status = fold(ledger, stored, database.orders(), stored.updated_at)
     if not spec.task.is_sparse:
-        return status
+        return with_work(status)
     left_out = {peer for peer, conduct in database.conducts().peers.items() if conduct.left_out}
-    return with_credit(status, spec, database.accepted() or {}, left_out)
+    return with_work(with_credit(status, spec, database.accepted() or {}, left_out), database.taken())
 
 
 def other_run_in(path: Path, run_id: str) -> ConfigError:

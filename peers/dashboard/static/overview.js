@@ -4,6 +4,8 @@ import { UNKNOWN, credit, duration, moment, percent, plural, precise, rate, shor
 
 const TONES = { running: "good", paused: "warn", stopped: "key", timed_out: "warn" };
 
+const NOTABLE_LOSS = 0.05;
+
 export const hasEnded = (status) => status.state === "stopped" || status.state === "timed_out";
 const tokenCredit = (status) => (status.samples_accepted == null ? status.tokens_total : status.tokens_accepted);
 
@@ -31,7 +33,8 @@ export function showOverview(status) {
   write("step", whole(status.step));
   const tokens = tokenCredit(status) == null ? "" : ` · ${short(tokenCredit(status))}\u00a0tokens`;
   const passes = status.passes ? ` · ${status.passes.toFixed(2)}\u00a0passes` : "";
-  write("step-detail", `${status.totals_estimated ? "about " : ""}${short(credit(status))} samples${tokens}${passes}`);
+  const pending = status.samples_pending ? ` · ${short(status.samples_pending)}\u00a0pending` : "";
+  write("step-detail", `${status.totals_estimated ? "about " : ""}${short(credit(status))} samples${tokens}${passes}${pending}`);
 
   const { task } = status;
   fillFacts(byId("task"), [["Model", task.model], ["Data", task.data], ["Learning rate", task.learning_rate], ["A step", task.step]]);
@@ -95,6 +98,9 @@ export function showNotices(status, offline) {
     notices.push(["bad", `${why}, so these figures are stale. They are from ${moment(status.updated_at)}.`]);
   } else {
     notices.push(...status.alerts.map((name) => ["warn", `Alert: ${name}.`]));
+    notices.push(...status.warnings.map((text) => ["warn", text]));
+    const dropped = Object.values(status.samples_dropped).reduce((sum, count) => sum + count, 0);
+    if (dropped > NOTABLE_LOSS * status.samples_total) notices.push(["warn", `Dropped samples: ${status.dropped_in_words}.`]);
     if (status.duplicate_coordinator && status.coordinator_alive) {
       notices.push(["bad", "Two coordinators run with this run's key, so these figures may be wrong. End one of them."]);
     }

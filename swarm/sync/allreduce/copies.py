@@ -80,7 +80,7 @@ class HandOver:
             tensors = {name: each.detach().cpu().contiguous() for name, each in weights.items()}
             file = store.put_payload(safetensors.torch.save(tensors, metadata={"format": "pt"}))
             digest = store.put_message(ModelCopy(step=step, names=list(weights), file=file, of_task=of_task))
-            node.serve_blobs(store.folder)
+            node.serve_blobs(store)
             announce(CopyOffer(node=node.id, digest=digest, step=step))
             standing = self._wait_for(lambda standing: standing.offer_settled)
         if standing is None or standing.kept_copy is None or standing.kept_copy.step < step:

@@ -46,7 +46,7 @@ class Donors:
         """None if nobody has better weights than ours, or none could send them. Raises `OtherModel`."""
         own_step = self._averager.local_epoch
         donors = self._with_our_model(self._listed(own_step))
-        standing = self._member.ask_standing() if self._keeps_copies() else None
+        standing = self._member.ask_standing() if self._member.orders.spec else None
         copy = standing.kept_copy if standing else None
         if copy is not None and copy.step <= own_step:
             copy = None
@@ -61,10 +61,6 @@ class Donors:
             if state := self._from_peer(donor):
                 return state
         return self._from_copy(copy) if copy else None
-
-    def _keeps_copies(self) -> bool:
-        spec = self._member.orders.spec
-        return spec is not None and spec.checkpoint_every is not None
 
     def _listed(self, least_step: int) -> dict[str, float]:
         """The peers that offer their weights, furthest first, and about which step they are at."""

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import hivemind
@@ -49,6 +50,7 @@ class SwarmOptimizer(hivemind.Optimizer):
         self.failing = False
         """Whether the last round failed although there was somebody to average with."""
         self.is_shut_down = False
+        self._samples_stepped = 0
         self._callbacks = callbacks
         self._missed_in_a_row = 0
         self._groups = ScheduledGroups("only peer.optimizer(scheduler=...) sets it")
@@ -62,23 +64,35 @@ class SwarmOptimizer(hivemind.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None, batch_size: int | None = None, **kwargs: Any) -> Any:
         return self._callbacks.step(closure, batch_size, **kwargs)
 
-    def take_step(self, batch_size: int, **kwargs: Any) -> None:
-        """hivemind's own `step`."""
+    @property
+    def samples_held(self) -> int:
+        return int(self.grad_averager.local_samples_accumulated) if self.grad_averager is not None else 0
+
+    def take_step(self, batch_size: int, **kwargs: Any) -> int:
+        """hivemind's own `step`. Returns how many of our samples have gone into the weights."""
+        stepped = self._stepping(partial(super().step, batch_size=batch_size, **kwargs))
+        return batch_size if self.grad_averager is None else stepped  # with local updates, each batch goes in at once
+
+    def take_short_step(self) -> int:
+        """hivemind would wait for the rest of the step for ever."""
+        return self._stepping(partial(self._update_global_epoch, None))
+
+    def _stepping(self, step: Callable[[], object]) -> int:
+        self._samples_stepped = 0
         try:
-            super().step(batch_size=batch_size, **kwargs)
+            step()
         except (_Abandoned, _Behind) as exit_early:
             self.grad_averager.reset_accumulated_grads_()
             if isinstance(exit_early, _Behind):
                 self._catch_up_beyond(exit_early.args[0])
         self.weights.note_own_change()
+        return self._samples_stepped
 
     def rejoin(self) -> None:
-        """After a rest. The next step downloads whatever we have missed."""
+        """After a rest. What we hold still counts, unless the next step finds that we have missed one."""
         self._missed_in_a_row = 0
-        if self.grad_averager is not None:
-            self.grad_averager.reset_accumulated_grads_()
         self._should_check_synchronization_on_update = True
-        self.tracker.rejoin(self.local_epoch)
+        self.tracker.rejoin(self.local_epoch, self.samples_held)
 
     @property
     def param_groups(self) -> tuple[dict[str, Any], ...]:
@@ -156,8 +170,10 @@ class SwarmOptimizer(hivemind.Optimizer):
         """Undoes `_skip_weights_round`."""
         progress = self.tracker.global_progress
         peers = progress.num_peers
+        samples = self.samples_held
         try:
             super()._update_global_epoch(grad_scaler)
+            self._samples_stepped += samples
         finally:
             progress.num_peers = peers
 

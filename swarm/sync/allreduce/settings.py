@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-import torch
 from hivemind.compression import Float16Compression, NoCompression
 from hivemind.optim.grad_averager import GradientAverager
 
@@ -25,9 +24,6 @@ def settings_for(task: Task, overrides: Mapping[str, Any], signing_key: object) 
         **task.timing.model_dump(),
         **overrides,
     }
-    if settings.get("optimizer") is None:
-        choice = task.optimizer
-        settings["optimizer"] = partial(torch.optim.AdamW, lr=choice.learning_rate, weight_decay=choice.weight_decay)
     matchmaking = settings["matchmaking_time"]
     timeout = settings["averaging_timeout"]
     settings.setdefault("next_chunk_timeout", max(matchmaking, min(15, timeout / 2)))

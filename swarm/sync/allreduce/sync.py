@@ -1,6 +1,6 @@
 """The `WeightSync` of an all-reduce run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, cast
@@ -27,6 +27,7 @@ from swarmpulse.swarm.sync.allreduce.outsiders import Outsiders
 from swarmpulse.swarm.sync.allreduce.resources import require_bandwidth, require_resources
 from swarmpulse.swarm.sync.allreduce.settings import settings_for
 from swarmpulse.swarm.sync.allreduce.start_check import StartCheck
+from swarmpulse.swarm.sync.allreduce.task_optimizer import TaskOptimizer
 from swarmpulse.swarm.sync.shapes import OtherModel
 from swarmpulse.swarm.sync.step_driver import parameters_in
 from swarmpulse.swarm.sync.weight_sync import SyncContext, SyncStatus
@@ -44,6 +45,13 @@ class AllReduceSync:
         self._context = context
         self._node = node = context.member.node
         spec = context.member.orders.spec
+        self._account = context.driver.account
+        self._task_optimizer: TaskOptimizer | None = None
+        if options.get("optimizer") is None:
+            own = self._task_optimizer = TaskOptimizer(
+                lambda: context.member.orders.spec, context.groups, clips=context.of_task
+            )
+            options = {**options, "optimizer": own.adamw, "scheduler": options.get("scheduler") or own.schedule}
         self._settings = {
             "client_mode": node.client_mode,  # it does not follow the DHT's
             "params": context.groups,
@@ -95,6 +103,12 @@ class AllReduceSync:
             raise self._other_model
         self._start.pass_if_up_to_date(self._completed_step)
 
+    def propose(self, settings: Mapping[str, float], defaults: Container[str] = ()) -> None:
+        """An optimizer that the user has built is the choice that counts."""
+        if self._task_optimizer is not None:
+            self._task_optimizer.wishes.add(settings, defaults)
+            self._follow_wishes()
+
     def pause(self, *, alone: bool) -> None:
         """When all rest, all stay listed: should the run end meanwhile, they must find each other."""
         self._resting = True
@@ -112,6 +126,14 @@ class AllReduceSync:
         self._ending = True
         self._abandoned |= at_once
         self._end_waits(running_too=at_once)
+
+    def wind_up(self, cut_short: Callable[[], bool]) -> None:
+        optimizer = self._current
+        is_alone = optimizer.tracker.alone or optimizer.tracker.global_progress.num_peers <= 1
+        is_behind = optimizer.tracker.global_epoch > optimizer.local_epoch
+        if optimizer.samples_held and is_alone and not is_behind and not self._giving_up():
+            self._account.deliver(optimizer.take_short_step())
+            self._completed_step = optimizer.local_epoch
 
     def finalize(self, timeout: float) -> bool:
         optimizer = self._current
@@ -143,7 +165,7 @@ class AllReduceSync:
     @property
     def _keeps_copies(self) -> bool:
         spec = self._context.member.orders.spec
-        return spec is not None and spec.checkpoint_every is not None
+        return spec is not None and (spec.checkpoint_every is not None or self._completed_step > 0)
 
     @property
     def _cut_off(self) -> bool:
@@ -179,10 +201,20 @@ class AllReduceSync:
         return self._context.driver.step(work, closure, batch_size, check_gradients="grad_scaler" not in kwargs)
 
     def _take_batch(self, samples: int, **kwargs: Any) -> None:
+        """hivemind empties its accumulators at many places, so what is in neither them nor a step is dropped."""
+        self._accumulate(samples, **kwargs)
+        lost = self._account.work.held - self._current.samples_held
+        self._account.drop(lost, "ended" if self._ending else "stale")
+
+    def _accumulate(self, samples: int, **kwargs: Any) -> None:
         optimizer = self._current
         if (self._cut_off or self._built_in != self._namespace) and self._node.alive and not self._ending:
             self._replace_optimizer()
-        if self._giving_up() or optimizer is not self._current:
+        if self._ending or self._cut_off or optimizer.is_shut_down:
+            return
+        if self._resting:  # a pause has begun during the batch
+            if self.status().has_weights and optimizer.grad_averager is not None:
+                optimizer.grad_averager.accumulate_grads_(samples)
             return
         if optimizer.weights.user_changed_model:
             optimizer.weights.take_from_model()
@@ -192,7 +224,7 @@ class AllReduceSync:
             self._context.report_now()
         if self.status().has_weights:
             before = self._completed_step
-            optimizer.take_step(samples, **kwargs)
+            self._account.deliver(optimizer.take_step(samples, **kwargs))
             step = self._completed_step = optimizer.local_epoch
             if step == before + 1 and (sketch := self._sketcher.sketch(step)):
                 self._describe(sketches=keep_sketch(self._averaging.sketches, sketch))
@@ -226,7 +258,12 @@ class AllReduceSync:
     def _note_jump(self) -> None:
         self._completed_step = self._current.local_epoch
         self._update_layout()
+        self._follow_wishes()
         self._context.on_jump()
+
+    def _follow_wishes(self) -> None:
+        if self._task_optimizer is not None:
+            self._task_optimizer.follow_wishes(self._current.opt, self._current.state_averager.scheduler)
 
     def _update_layout(self) -> None:
         optimizer = self._current

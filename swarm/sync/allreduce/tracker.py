@@ -52,9 +52,9 @@ class Tracker(ProgressTracker):
             self._withdrawn = True
             self.should_report_progress.set()
 
-    def rejoin(self, epoch: int) -> None:
+    def rejoin(self, epoch: int, samples: int) -> None:
         self._withdrawn = False
-        self.report_local_progress(epoch, samples_accumulated=0)
+        self.report_local_progress(epoch, samples_accumulated=samples)
 
     def shutdown(self, timeout: float | None = None, *, goodbye: bool = True) -> None:
         """Others wait for us at each step until our record is cleared, and hivemind does not see that through."""

@@ -1,7 +1,8 @@
 """A coordinator's chain of steps, and the weights at its head. A step is on disk before anybody hears of it."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -18,8 +19,10 @@ from swarmpulse.swarm.protocol.documents import sign_document
 from swarmpulse.swarm.protocol.identity import Identity
 from swarmpulse.swarm.protocol.records import encode
 from swarmpulse.swarm.runtime.errors import ConfigError, SwarmpulseError
-from swarmpulse.swarm.runtime.files import load_stored, write_atomically
+from swarmpulse.swarm.runtime.files import NewerFormat, load_stored, write_atomically
 from swarmpulse.swarm.sync.sparse.catch_up import Link, read_link
+from swarmpulse.swarm.sync.sparse.journal import Journal
+from swarmpulse.swarm.sync.sparse.own_settings import OwnSettings, describe_trained
 from swarmpulse.swarm.sync.sparse.shards import shard_digests
 from swarmpulse.swarm.sync.sparse.tensors import (
     ModelParts,
@@ -32,31 +35,57 @@ from swarmpulse.swarm.sync.sparse.tensors import (
 
 SNAPSHOT_EVERY = 32  # about as many steps as weigh one snapshot
 KEPT_SNAPSHOTS = 3
-_HEAD_FILE = "head.json"
+HEAD_FILE = "head.json"
+DAMAGED_FOLDER = "damaged"
 _SPANS: TypeAdapter[Spans] = TypeAdapter(Spans)
 _CREDIT = TypeAdapter(dict[PeerId, Count])
 
 
+class StepsDamaged(ConfigError):
+    """The newest step cannot be made from the files as they are."""
+
+
 def blobs_in(folder: Path) -> BlobStore:
-    return BlobStore(folder / "blobs")
+    return BlobStore(folder / "blobs", folder / DAMAGED_FOLDER)
 
 
 def stored_head(folder: Path) -> Step | None:
-    path = folder / _HEAD_FILE
-    return read_link(blobs_in(folder), load_stored(path, ChainHead).head).step if path.exists() else None
+    if not (folder / HEAD_FILE).exists():
+        return None
+    with _noticing_damage():
+        step = read_link(blobs_in(folder), load_stored(folder / HEAD_FILE, ChainHead).head).step
+        blobs_in(folder).get(step.model)
+    return step
+
+
+def write_head(folder: Path, head: str, snapshots: Iterable[str]) -> None:
+    write_atomically(folder / HEAD_FILE, encode(ChainHead(head=head, snapshots=list(snapshots))))
+
+
+@contextmanager
+def _noticing_damage() -> Iterator[None]:
+    try:
+        yield
+    except NewerFormat:
+        raise
+    except (MissingBlob, ConfigError) as error:
+        raise StepsDamaged(str(error)) from None
 
 
 def first_kept_step(folder: Path) -> int:
     """From there to the head, `Chain.load` can make any step."""
-    return blobs_in(folder).get_message(load_stored(folder / _HEAD_FILE, ChainHead).snapshots[0], Snapshot).step
+    with _noticing_damage():
+        return blobs_in(folder).get_message(load_stored(folder / HEAD_FILE, ChainHead).snapshots[0], Snapshot).step
 
 
-def describe_model(store: BlobStore, parts: ModelParts, files: Mapping[str, bytes], task: str) -> ModelInfo:
+def describe_model(
+    store: BlobStore, parts: ModelParts, files: Mapping[str, bytes], task: str, own: OwnSettings | None = None
+) -> ModelInfo:
     constants = {
         name: each.tensor.detach().to("cpu", copy=True).contiguous() for each in parts.frozen for name in each.names
     }
     return ModelInfo(
-        parameters=[each.describe() for each in parts.trained],
+        parameters=[describe_trained(each, own or {}) for each in parts.trained],
         buffers=[each.describe() for each in parts.buffers],
         frozen=[each.describe() for each in parts.frozen],
         frozen_digest=digest_of_values(each.tensor for each in parts.frozen),
@@ -96,8 +125,17 @@ class StepWeights(NamedTuple):
     returned: Spans
 
 
+class RootWeights(NamedTuple):
+    """All that a chain needs to begin anew."""
+
+    vector: torch.Tensor
+    buffers: torch.Tensor
+    credit: Mapping[str, int]
+    returned: Spans
+
+
 class Chain:
-    """It belongs to one thread. After any error, drop it and `load` again: the disk holds the last whole step."""
+    """It belongs to one thread. If an error leaves it ahead of the disk, drop it and `load` again."""
 
     def __init__(self, folder: Path, link: Link, vector: torch.Tensor, credit: Counter[str]) -> None:
         self.store = blobs_in(folder)
@@ -106,13 +144,19 @@ class Chain:
         self.vector = vector
         self.credit = credit
         """Each peer's samples in all steps."""
+        self.buffers = torch.zeros(0)
+        self.returned: Spans = ()
+        """The dealt sequences that have gone into its steps."""
+        self.is_ahead_of_disk = False
+        self.journal = Journal(folder, self.store.aside)
         self._folder = folder
         self._snapshots: dict[str, int] = {}  # their steps, oldest first
 
     @classmethod
     def load(cls, folder: Path, at_step: int = MAX_COUNT) -> Self:
         """From the newest snapshot that is whole. `at_step` is for a rollback."""
-        stored = load_stored(folder / _HEAD_FILE, ChainHead)
+        with _noticing_damage():
+            stored = load_stored(folder / HEAD_FILE, ChainHead)
         store = blobs_in(folder)
         problem = None
         for digest in reversed(stored.snapshots):
@@ -125,16 +169,17 @@ class Chain:
                     if link.step.step <= at_step:
                         chain._advance(link)
                 chain._check_weights()
+                chain._hold(chain.link)
+                chain._snapshots = {
+                    each: store.get_message(each, Snapshot).step for each in stored.snapshots if each in store
+                }
             except MissingBlob as error:
                 problem = error
                 continue
-            chain._snapshots = {
-                each: store.get_message(each, Snapshot).step for each in stored.snapshots if each in store
-            }
             if problem is not None and at_step == MAX_COUNT:
                 chain.save_as_new()
             return chain
-        raise ConfigError(f"The run's steps cannot be read: {problem} Restore {folder} from a copy or from a standby.")
+        raise StepsDamaged(f"The run's steps cannot be read: {problem}")
 
     @classmethod
     def from_snapshot(cls, folder: Path, snapshot: Snapshot) -> Self:
@@ -142,6 +187,21 @@ class Chain:
         vector = torch.empty(snapshot.weights.size // 4)
         Weights([vector]).load(store.parts_of(snapshot.weights))
         return cls(folder, read_link(store, snapshot.head), vector, _read_credit(store, snapshot.credit))
+
+    @classmethod
+    def rooted(cls, folder: Path, signer: Identity, like: Step, weights: "RootWeights") -> Self:
+        """A new chain in the place of the folder's. Its only step is `like`, with these weights and no parent."""
+        store = blobs_in(folder)
+        root = {
+            "weights": digest_of_values([weights.vector]),
+            "buffers": store.put_payload(as_bytes(weights.buffers)),
+            "returned": put_spans(store, weights.returned),
+            **dict.fromkeys(["parent", "change", "credit"]),
+        }
+        step = like.model_copy(update=root)
+        chain = cls(folder, Link(store.put(sign_document(signer, step)), step), weights.vector, Counter(weights.credit))
+        chain.save_as_new()
+        return chain
 
     @property
     def head(self) -> Head:
@@ -161,16 +221,9 @@ class Chain:
         """The oldest that is kept."""
         return min(self._snapshots.values())
 
-    @property
-    def returned(self) -> Spans:
-        """The dealt sequences that have gone into its steps."""
-        payload = self.link.step.returned
-        return _SPANS.validate_json(self.store.get_payload(payload)) if payload else ()
-
     def weights(self) -> StepWeights:
         """Its vector and its credit are the chain's own, which the next step changes."""
-        buffers = from_bytes(self.store.get_payload(self.link.step.buffers))
-        return StepWeights(self.link, self.info, self.store, self.vector, buffers, self.credit, self.returned)
+        return StepWeights(self.link, self.info, self.store, self.vector, self.buffers, self.credit, self.returned)
 
     def recent_steps(self, count: int) -> dict[str, int]:
         """The head and the `count` steps before it, by digest, as far as they are kept."""
@@ -186,6 +239,7 @@ class Chain:
         now: float,
         returned: Spans = (),
     ) -> None:
+        self.is_ahead_of_disk = True
         Weights([self.vector]).apply(change)
         self.credit.update(credit)
         last = self.link.step
@@ -213,6 +267,7 @@ class Chain:
 
     def append(self, link: Link) -> None:
         """Another coordinator's step, whose blobs are in the store."""
+        self.is_ahead_of_disk = True
         self._advance(link)
         self._check_weights()
         self._save()
@@ -221,20 +276,43 @@ class Chain:
         """Make this the folder's chain, in the place of any other. Until `prune`, no blob is removed."""
         self._check_weights()
         self._snapshots = {}
-        self.store.flush(self._lasting_blobs())
+        with suppress(MissingBlob):  # it is mended later
+            self.store.flush(self.lasting_blobs())
         self._save()
 
     def prune(self) -> None:
         """Remove all blobs but those of the kept snapshots, and of the steps since the oldest."""
-        needed = set(self._lasting_blobs())
+        self.store.keep_only({*self.lasting_blobs(), *self._blobs_of_steps()})
+
+    def lacks_steps(self) -> bool:
+        """Whether a blob of a kept step or snapshot has gone."""
+        try:
+            return not self._blobs_of_steps() <= self.store.names()
+        except MissingBlob:
+            return True
+
+    def renewed(self, signer: Identity, now: float) -> Self:
+        """The same weights, from memory, as a chain that needs none of the earlier steps."""
+        like = self.link.step.model_copy(update={"closed_at": max(now, self.link.step.closed_at + 0.001)})
+        return self.rooted(
+            self._folder, signer, like, RootWeights(self.vector, self.buffers, self.credit, self.returned)
+        )
+
+    def lasting_blobs(self) -> list[str]:
+        """Those of the model and the data. Raises `MissingBlob` if the list of shards is one that has gone."""
+        return [*blobs_of_model(self.link.step.model, self.info), *shards_of(self.store, self.info)]
+
+    def _blobs_of_steps(self) -> set[str]:
+        needed: set[str] = set()
         for digest in self._snapshots:
             needed.update(_blobs_of_snapshot(digest, self.store.get_message(digest, Snapshot)))
         for link in links_back_to(self.store, self.link.digest, self.first_step):
             needed.update(blobs_of_step(link))
-        self.store.keep_only(needed)
+        return needed
 
-    def _lasting_blobs(self) -> list[str]:
-        return [*blobs_of_model(self.link.step.model, self.info), *shards_of(self.store, self.info)]
+    def _hold(self, link: Link) -> None:
+        self.buffers = from_bytes(self.store.get_payload(link.step.buffers))
+        self.returned = _SPANS.validate_json(self.store.get_payload(link.step.returned)) if link.step.returned else ()
 
     def _advance(self, link: Link) -> None:
         assert link.step.change is not None and link.step.credit is not None
@@ -247,6 +325,7 @@ class Chain:
             raise SwarmpulseError(f"The weights of step {self.link.step.step} are not those that were signed.")
 
     def _save(self) -> None:
+        self._hold(self.link)
         step = self.link.step.step
         written = list(blobs_of_step(self.link))
         if step % SNAPSHOT_EVERY == 0 or not self._snapshots:
@@ -256,8 +335,8 @@ class Chain:
             written += _blobs_of_snapshot(digest, snapshot)
             self._snapshots = dict([*self._snapshots.items(), (digest, step)][-KEPT_SNAPSHOTS:])
         self.store.flush(written)
-        stored = ChainHead(head=self.link.digest, snapshots=list(self._snapshots))
-        write_atomically(self._folder / _HEAD_FILE, encode(stored))
+        write_head(self._folder, self.link.digest, self._snapshots)
+        self.is_ahead_of_disk = False
 
     def _put_credit(self, credit: Mapping[str, int]) -> Payload:
         return self.store.put_payload(_CREDIT.dump_json(dict(sorted(credit.items()))))

@@ -85,21 +85,23 @@ def _take_from_block(block: torch.Tensor, keep_one_in: int) -> bytes:
     large = sent & (magnitudes > _mean_where(magnitudes, sent))
     levels = torch.cat([_mean_where(magnitudes, sent & ~large), _mean_where(magnitudes, large)], dim=1).bfloat16()
     decoded = levels.float().gather(1, large.long()).copysign_(chosen)
-    rows.scatter_(1, columns, torch.where(sent, chosen - decoded, chosen))
-    if padding:
-        block.copy_(rows.view(-1)[: len(block)])
+    rest = torch.where(sent, chosen - decoded, chosen)
 
     row_starts = torch.arange(0, rows.numel(), CHUNK, device=rows.device)
     positions = (columns + row_starts[:, None]).int()
     codes = 2 * large.byte() + (chosen < 0).byte()
     mask = sent.cpu().numpy()
-    return _write_block(
+    encoded = _write_block(
         positions.cpu().numpy()[mask],
         codes.cpu().numpy()[mask],
         levels.view(torch.int16).cpu().numpy(),
         len(block),
         keep_one_in,
     )
+    rows.scatter_(1, columns, rest)  # last, so that a block stays whole if memory runs out
+    if padding:
+        block.copy_(rows.view(-1)[: len(block)])
+    return encoded
 
 
 def _largest_columns(rows: torch.Tensor, count: int) -> torch.Tensor:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from swarmpulse.schemas.chain import Spans
+from swarmpulse.schemas.chain import MAX_SPANS, MAX_WITNESSES, Spans
 from swarmpulse.swarm.core.spans import union
 from swarmpulse.swarm.sync.sparse.catch_up import Link
-from swarmpulse.swarm.sync.sparse.codec import UPDATE_KEEPS_ONE_IN, take_largest
+from swarmpulse.swarm.sync.sparse.codec import BLOCK, UPDATE_KEEPS_ONE_IN, take_largest
 from swarmpulse.swarm.sync.sparse.updates import Update, Witness
 
 _OLDEST_WITNESS = 255  # such an update is refused anyway
@@ -35,8 +35,11 @@ class ErrorBuffer:
         """Those of the last update. Whoever took it empties them at its verdict."""
         self._parameters = parameters
         self._witnesses: dict[int, tuple[int, bytes]] = {}  # steps and signs, by position
+        self._pending_spans: Spans = ()
         self._sizes = [each.numel() for each in parameters]
         self._sum: torch.Tensor | None = None  # made at the first batch: a framework may move the model until then
+        self._encoded: list[bytes] = []  # the blocks that have left the sum, if a `take` has failed halfway
+        self._ran_out = False
         self._lock = threading.Lock()
 
     @property
@@ -44,9 +47,14 @@ class ErrorBuffer:
         pending = self.pending
         return pending.samples if pending else 0
 
+    @property
+    def is_full(self) -> bool:
+        """Whether one more batch might be more than an update can name. A batch is half of that at most."""
+        return 2 * len(self._pending_spans) > MAX_SPANS or 2 * len(self._witnesses) > MAX_WITNESSES
+
     def unjudged_spans(self) -> Spans:
         with self._lock:
-            return union(self._pending_spans(), self.in_flight)
+            return union(self._pending_spans, self.in_flight)
 
     @torch.no_grad()
     def add(self, samples: int, base: Link, buffers: torch.Tensor, signs: Mapping[int, bytes]) -> None:
@@ -60,30 +68,49 @@ class ErrorBuffer:
             old = self.pending or Pending(0, base, buffers)
             self.pending = Pending(old.samples + samples, old.base, buffers)
             self._witnesses |= {position: (base.step.step, each) for position, each in signs.items()}
+            self._pending_spans = union(self._pending_spans, ((each, each + 1) for each in signs))
 
     def take(self) -> Update | None:
+        """If it raises, nothing is lost, and it can be tried again."""
         with self._lock:
             pending = self.pending
             if pending is None or self._sum is None:
                 return None
-            self.last_taken = pending.samples
-            self.in_flight = self._pending_spans()
+            gradients = self._encode(self._sum)
             witnesses = [
                 Witness(max(0, min(step - pending.base.step.step, _OLDEST_WITNESS)), signs)
                 for _, (step, signs) in sorted(self._witnesses.items())
             ]
-            self.pending = None
-            self._witnesses = {}
-            gradients = take_largest(self._sum, UPDATE_KEEPS_ONE_IN)
+            self.last_taken = pending.samples
+            self.in_flight = self._pending_spans
+            self._forget()
             return Update(pending.base.digest, pending.samples, gradients, pending.buffers, self.in_flight, witnesses)
 
-    def clear(self) -> None:
-        """What it holds belongs to weights that are long gone, or has failed checks."""
+    def clear(self) -> int:
+        """What it holds belongs to weights that are long gone, or has failed checks. Returns the samples."""
         with self._lock:
-            self.pending = None
-            self._witnesses = {}
+            samples = self.pending_samples
+            self._forget()
             if self._sum is not None:
                 self._sum.zero_()
+            return samples
 
-    def _pending_spans(self) -> Spans:
-        return union((each, each + 1) for each in self._witnesses)
+    def _encode(self, vector: torch.Tensor) -> bytes:
+        """Once a device has run out of memory for it, that is done in main memory."""
+        try:
+            for block in vector.split(BLOCK)[len(self._encoded) :]:
+                copy = block.cpu() if self._ran_out else block
+                encoded = take_largest(copy, UPDATE_KEEPS_ONE_IN)
+                if copy is not block:
+                    block.copy_(copy)
+                self._encoded.append(encoded)
+        except (RuntimeError, MemoryError):
+            self._ran_out = True
+            raise
+        return b"".join(self._encoded)
+
+    def _forget(self) -> None:
+        self.pending = None
+        self._witnesses = {}
+        self._pending_spans = ()
+        self._encoded = []

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from swarmpulse.schemas.chain import Corpus, Spans
-from swarmpulse.schemas.rounds import DealRequest, RoundState
+from swarmpulse.schemas.chain import MAX_SPANS, MAX_WITNESSES, Corpus, Spans
+from swarmpulse.schemas.rounds import MAX_HELD_SPANS, DealRequest, RoundState
 from swarmpulse.swarm.core import spans
 from swarmpulse.swarm.core.dealing import LEASE, locate
 from swarmpulse.swarm.dht.round_calls import ask_for_deal
@@ -26,7 +26,7 @@ _RENEWAL = LEASE / 4
 _PATIENCE = 0.2
 _RETRY_PERIOD = 0.5
 _KEPT_SHARDS = 512
-_MOST_SPANS = 64
+_SHARE_OF_UNSENT = 4  # a long step asks for ever more at once, so that its update names few spans
 
 
 class Hand:
@@ -49,7 +49,7 @@ class Hand:
         self.in_use: Spans = ()
         """The last that were taken."""
         self.signs: dict[int, bytes] = {}
-        """Theirs, by position, once they have been trained on."""
+        """The last batch's witnesses, by sequence position."""
         self.resting = False
         self._member = member
         self._leading = leading
@@ -86,6 +86,12 @@ class Hand:
         self._on_idle()
         return None
 
+    def nudge(self) -> None:
+        """A coordinator's state has changed."""
+        leading = self._leading()
+        if leading is not None and leading[1].session != self._session:
+            self._worker.nudge()
+
     def witness(self, signs_of: Callable[[list[int]], list[bytes]]) -> None:
         """After the backward pass on the last that were taken."""
         positions = list(spans.positions(self.in_use))
@@ -100,8 +106,9 @@ class Hand:
         shutil.rmtree(self._store.folder, ignore_errors=True)
 
     def _take_ready(self, size: int) -> Sequences:
-        positions = sorted(self._ready)[:size]
-        self.in_use = spans.union((each, each + 1) for each in positions)
+        lowest = sorted(self._ready)[: min(size, MAX_WITNESSES // 2)]
+        self.in_use = spans.union((each, each + 1) for each in lowest)[: MAX_SPANS // 2]
+        positions = list(spans.positions(self.in_use))
         self._taken += len(positions)
         batch = np.stack([self._ready.pop(each) for each in positions])
         if self._runs_low():
@@ -119,17 +126,20 @@ class Hand:
 
     def _turn(self) -> float:
         spec = self._member.orders.spec
-        if (leading := self._leading()) is None or self.resting or spec is None or spec.corpus is None:
+        if (leading := self._leading()) is None or spec is None or spec.corpus is None:
             return _RETRY_PERIOD
         contact, state = leading
+        is_wanted = state.duty == "leading" and not self.resting
+        if not is_wanted and state.session == self._session:  # another coordinator must hear what we hold
+            return _RETRY_PERIOD
         with self._changed:
             if spec.corpus != self._corpus:  # until step 1, it can be replaced
                 self._ready = {}
-            wanted = self._wanted(spec.task.target_batch_size) if self._runs_low() else 0
+            wanted = self._wanted(spec.task.target_batch_size) if is_wanted and self._runs_low() else 0
             held = spans.union(((each, each + 1) for each in self._ready), self.in_use)
         held = spans.union(held, self._unjudged())
         asked_at = time.time()
-        deal = ask_for_deal(self._member.node, contact, DealRequest(holding=held[:_MOST_SPANS], wanted=wanted))
+        deal = ask_for_deal(self._member.node, contact, DealRequest(holding=held[:MAX_HELD_SPANS], wanted=wanted))
         if deal is None:
             return _RETRY_PERIOD
         hand = spans.union(deal.hand)
@@ -152,7 +162,8 @@ class Hand:
         speed = self._taken / max(now - self._counted_from, 1e-3)
         self._taken = 0
         self._counted_from = now
-        self._supply = max(2 * self._batch_size, min(round(speed * _SUPPLY), target_batch_size))
+        enough = max(round(speed * _SUPPLY), spans.count(self._unjudged()) // _SHARE_OF_UNSENT)
+        self._supply = max(2 * self._batch_size, min(enough, target_batch_size))
         return self._supply
 
     def _fetch(self, new: Spans, origin: str) -> None:

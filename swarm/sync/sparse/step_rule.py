@@ -1,9 +1,12 @@
 """The coordinator's arithmetic: from the peers' sparse gradients to a sparse change of the weights."""
 
 import math
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 import torch
 
+from swarmpulse.schemas.chain import TensorInfo
 from swarmpulse.schemas.task import OptimizerChoice
 from swarmpulse.swarm.core.clipping import NormClipper
 from swarmpulse.swarm.core.schedule import learning_rate_factor
@@ -32,12 +35,14 @@ class StepRule:
         self,
         like: torch.Tensor,
         choice: OptimizerChoice,
+        tensors: Sequence[TensorInfo] = (),
         *,
         beta2: float = BETA2,
         update_keeps_one_in: int = UPDATE_KEEPS_ONE_IN,
         step_keeps_one_in: int = STEP_KEEPS_ONE_IN,
     ) -> None:
         self._choice = choice
+        self._stretches = list(_stretches(tensors or [TensorInfo(names=[], shape=[len(like)], dtype="float32")]))
         self._beta2 = beta2
         self._update_keeps_one_in = update_keeps_one_in
         self._step_keeps_one_in = step_keeps_one_in
@@ -47,38 +52,72 @@ class StepRule:
         self.second_moment = torch.zeros_like(like)
         self.unpublished = torch.zeros_like(like)
         self.steps_taken = 0
+        self.published: str | None = None
+        """The digest of the weights that `unpublished` adds to. Whoever applies a change sets it."""
+        self.change: bytes | None = None
+        """That of a step which has been closed and not yet published."""
 
     def follow(self, choice: OptimizerChoice) -> None:
         self._choice = choice
+
+    def begin(self, weights: str) -> None:
+        """Open an empty step after these weights. If they are not ours, only the second moment is still of use."""
+        if weights != self.published:
+            self.unpublished.zero_()
+            self.published = weights
+            self.change = None
+        self._gradient_sum.zero_()
+        self._samples = 0
 
     def decode(self, update: bytes) -> list[Entries]:
         """Raises `Rejected`."""
         return list(decode(update, len(self._gradient_sum), self._update_keeps_one_in))
 
-    def add(self, peer: str, blocks: list[Entries], samples: int, counted: int) -> None:
-        """Take in a sum of gradients over `samples`, with the weight of `counted`."""
+    def add(self, peer: str, blocks: list[Entries], samples: int, counted: int) -> float:
+        """Take in a sum of gradients over `samples`, with the weight of `counted`. Returns what it was scaled by."""
         share = counted / samples
-        factor = self.clipper.factor(peer, share * norm_of(blocks), counted, self.steps_taken)
+        scale = share * self.clipper.factor(peer, share * norm_of(blocks), counted, self.steps_taken)
+        self.add_scaled(blocks, scale, counted)
+        return scale
+
+    def add_scaled(self, blocks: list[Entries], scale: float, counted: int) -> None:
         for block in blocks:
-            block.add_to(self._gradient_sum, share * factor)
+            block.add_to(self._gradient_sum, scale)
         self._samples += counted
 
-    def close_step(self, weights: torch.Tensor, step: int) -> bytes:
-        """The encoded change that follows `step`. `weights` are the published ones, and the caller applies it."""
+    def close_step(self, weights: torch.Tensor, step: int, fullness: float = 1.0) -> bytes:
+        """The encoded change that follows `step`. `weights` are the published ones, and the caller applies it.
+
+        The gradient of a step that is only partly full is scaled down, so a sample weighs the same as in any other.
+        """
         choice = self._choice
-        rate = choice.learning_rate * learning_rate_factor(choice, step)
+        full_rate = choice.learning_rate * learning_rate_factor(choice, step)
         norm = math.hypot(*(float(block.double().norm()) for block in self._gradient_sum.split(BLOCK))) / self._samples
-        scale = min(1.0, choice.max_grad_norm / (norm + _EPSILON)) / self._samples
+        scale = fullness * min(1.0, choice.max_grad_norm / (norm + _EPSILON)) / self._samples
         self.steps_taken += 1
         bias_correction = 1 - self._beta2**self.steps_taken
 
         vectors = weights, self._gradient_sum, self.second_moment, self.unpublished
-        for published, gradient, moment, unpublished in zip(*(each.split(BLOCK) for each in vectors), strict=True):
+        for stretch, rate_factor, weight_decay in self._stretches:
+            published, gradient, moment, unpublished = (each[stretch] for each in vectors)
+            rate = rate_factor * full_rate
             gradient *= scale
             moment.mul_(self._beta2).addcmul_(gradient, gradient, value=1 - self._beta2)
             denominator = (moment / bias_correction).sqrt_().add_(_EPSILON)
-            unpublished.sub_(published + unpublished, alpha=rate * choice.weight_decay)
+            unpublished.sub_(
+                published + unpublished, alpha=rate * (choice.weight_decay if weight_decay is None else weight_decay)
+            )
             unpublished.addcdiv_(gradient, denominator, value=-rate)
             gradient.zero_()
         self._samples = 0
         return take_largest(self.unpublished, self._step_keeps_one_in)
+
+
+def _stretches(tensors: Sequence[TensorInfo]) -> Iterator[tuple[slice, float, float | None]]:
+    """Parts of the vector, a block long at most, each with its factor of the rate and any weight decay of its own."""
+    start = 0
+    for (factor, decay), alike in groupby(tensors, lambda each: (each.rate_factor, each.weight_decay)):
+        stop = start + sum(each.size for each in alike)
+        for first in range(start, stop, BLOCK):
+            yield slice(first, min(first + BLOCK, stop)), 1.0 if factor is None else factor, decay
+        start = stop

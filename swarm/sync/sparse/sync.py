@@ -2,15 +2,19 @@
 
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
+import torch
 from loguru import logger
 
+from swarmpulse.schemas.chain import ModelInfo
 from swarmpulse.schemas.report import Averaging
 from swarmpulse.schemas.rounds import Head
-from swarmpulse.schemas.task import Task
+from swarmpulse.schemas.spec import RunSpec
+from swarmpulse.schemas.task import OptimizerWish
 from swarmpulse.swarm.core.failover import best_chain, leader
 from swarmpulse.swarm.core.orders import Halt
 from swarmpulse.swarm.core.staleness import MAX_AGE, ORDINARY_AGE, Position, must_wait
@@ -22,17 +26,24 @@ from swarmpulse.swarm.sync.sparse.downloader import Downloader
 from swarmpulse.swarm.sync.sparse.error_buffer import ErrorBuffer
 from swarmpulse.swarm.sync.sparse.hand import Hand
 from swarmpulse.swarm.sync.sparse.optimizer import SparseOptimizer
+from swarmpulse.swarm.sync.sparse.own_settings import own_settings, wishes_in
 from swarmpulse.swarm.sync.sparse.replica import Replica
-from swarmpulse.swarm.sync.sparse.uploader import Uploader
+from swarmpulse.swarm.sync.sparse.uploader import TOO_LATE, Uploader
 from swarmpulse.swarm.sync.step_driver import parameters_in
 from swarmpulse.swarm.sync.weight_sync import SyncContext, SyncStatus
+from swarmpulse.swarm.sync.wishes import Wishes
 
 NO_COORDINATOR = "no coordinator answers, and steps need one"
 NO_MORE_STEPS = "the coordinator takes no more steps"
 BANNED = "the organiser has banned this peer"
 _GRACE = 3.0  # a restart or a takeover that is this quick goes unmentioned
 _FINAL_GRACE = 20.0
-_FLUSH_TIMEOUT = 10.0
+_FLUSH_SILENCE = 10.0
+_LONGEST_FLUSH = 120.0
+_REMEDIES = {
+    "learning_rate": "The organiser can change that with `swarmpulse tune`.",
+    "weight_decay": "The organiser sets that in task.optimizer.",
+}
 _TICK = 0.1
 
 
@@ -45,8 +56,11 @@ class SparseSync:
     def __init__(self, context: SyncContext, options: Mapping[str, object]) -> None:
         self._context = context
         self._member = member = context.member
-        if ignored := [name for name, value in options.items() if value is not None and name != "batch_size_per_step"]:
-            logger.warning("In a sparse run the coordinator steps task.optimizer, so these do nothing: {}.", ignored)
+        self._account = context.driver.account
+        self._own_settings = own_settings(context.groups)
+        self._wishes = Wishes()
+        self._stepped_at: float | None = None
+        self._heed(options)
         self._replica = Replica(context.model, parameters_in(context.groups))
         self._buffer = ErrorBuffer([each.tensor for each in self._replica.parts.trained])
         self._news = threading.Event()
@@ -55,14 +69,12 @@ class SparseSync:
         self._has_loaded = False
         self._resting = self._ending = self._abandoned = self._catching_up = False
         self.optimizer = SparseOptimizer(
-            context.groups, lambda: self._task.optimizer, partial(context.driver.step, self._take_batch)
+            context.groups, lambda: self._spec.optimizer, partial(context.driver.step, self._take_batch)
         )
 
         self._watcher = RoundWatcher(member.node, self._contacts, lambda: self._uploader.poll(), self._hear_news)
-        self._downloader = Downloader(
-            member, self._watcher, self._replica.parts.check_against, self._news.set, context.activities
-        )
-        self._uploader = Uploader(member, self._watcher, self._buffer, context.activities)
+        self._downloader = Downloader(member, self._watcher, self._check_model, self._news.set, context.activities)
+        self._uploader = Uploader(member, self._watcher, self._buffer, self._account, context.activities)
         self.dealt = Hand(
             member,
             self._uploader.leading,
@@ -100,6 +112,9 @@ class SparseSync:
         if self._downloader.other_model is not None:
             raise self._downloader.other_model
 
+    def propose(self, settings: Mapping[str, float], defaults: Container[str] = ()) -> None:
+        self._wishes.add(settings, defaults)
+
     def pause(self, *, alone: bool) -> None:
         self._resting = self.dealt.resting = True
         self._uploader.working = False
@@ -109,14 +124,30 @@ class SparseSync:
     def resume(self) -> None:
         if self._resting:
             self._resting = self._downloader.resting = self.dealt.resting = False
-            self._uploader.working = not self._ending
+            self._uploader.working = not self._ending and not self._uploader.finished
             self._downloader.nudge()
 
     def interrupt(self, *, at_once: bool) -> None:
         self._ending = True
         self._abandoned |= at_once
         self._uploader.working = self._downloader.resting = False
+        self._uploader.nudge()
         self._news.set()
+
+    def wind_up(self, cut_short: Callable[[], bool]) -> None:
+        uploader = self._uploader
+        if uploader.finished or self._ending or not (self._account.work.held or self._account.work.delivered):
+            return
+        uploader.working = self._downloader.resting = False
+        uploader.finished = uploader.flushing = True
+        self._flush(cut_short)
+        give_up = time.monotonic() + _LONGEST_FLUSH
+        if (leading := uploader.leading()) and uploader.delivered_after is not None:
+            self._watcher.ask(leading[0], uploader.poll())
+            step = uploader.delivered_after + 1
+            self._follow_until(
+                lambda: not self._awaits_step(step) or self._ending or cut_short() or time.monotonic() > give_up
+            )
 
     def finalize(self, timeout: float) -> bool:
         give_up = time.monotonic() + timeout
@@ -131,8 +162,8 @@ class SparseSync:
     def hand_over(self, halt: Halt | None, cut_short: Callable[[], bool]) -> None:
         """Work that has not been called for yet still goes into the open step."""
         self.interrupt(at_once=True)
-        self._uploader.flush()
-        wait_until(lambda: self._uploader.is_idle or not self._uploader.leading() or cut_short(), _FLUSH_TIMEOUT)
+        self._uploader.flushing = True
+        self._flush(cut_short)
 
     def close(self) -> None:
         self.interrupt(at_once=True)
@@ -145,10 +176,57 @@ class SparseSync:
                 self._watcher.say_goodbye(leading[0], self._uploader.poll(pending=0))
 
     @property
-    def _task(self) -> Task:
+    def _spec(self) -> RunSpec:
         """The organiser may tune it."""
         assert self._member.orders.spec is not None
-        return self._member.orders.spec.task
+        return self._member.orders.spec
+
+    def _heed(self, options: Mapping[str, Any]) -> None:
+        """Of the user's own optimizer, an Adam's rate and weight decay can be kept."""
+        ignored = [name for name, value in options.items() if value is not None and name != "batch_size_per_step"]
+        if "optimizer" in ignored:
+            with suppress(Exception):  # it may want other parameters than this one
+                own = options["optimizer"]([torch.zeros(1, 1, requires_grad=True)])
+                if isinstance(own, torch.optim.Adam | torch.optim.AdamW):
+                    self.propose({"learning_rate": own.defaults["lr"], "weight_decay": own.defaults["weight_decay"]})
+        if ignored:
+            kept = " but for an Adam's rate and weight decay" * bool(self._wishes.values)
+            logger.warning(
+                "In a sparse run the coordinator steps task.optimizer, so these do nothing{}: {}.", kept, ignored
+            )
+
+    def _check_model(self, info: ModelInfo) -> None:
+        parts = self._replica.parts
+        parts.check_against(info)
+        self.propose(wishes_in(self._own_settings, parts.trained, info.parameters, self._spec.optimizer))
+
+    def _follow_wishes(self) -> None:
+        """An open setting is decided with the first step, and the spec that says so may come a little later."""
+        still_open = self._wishes.open_in(self._spec)
+        if self.optimizer.local_epoch and self._stepped_at is None:
+            self._stepped_at = time.monotonic()
+        if self._stepped_at is not None and time.monotonic() - self._stepped_at > _FINAL_GRACE:
+            still_open = {}
+        self._uploader.wish = OptimizerWish(**still_open) if still_open else None
+        for name in self._wishes.values.keys() - still_open.keys():
+            self._wishes.compare(name, getattr(self._spec.optimizer, name), _REMEDIES[name])
+
+    def _flush(self, cut_short: Callable[[], bool]) -> None:
+        """It waits for as long as a slow link carries bytes, within a limit."""
+        uploader = self._uploader
+        uploader.nudge()
+        began = time.monotonic()
+
+        def is_over() -> bool:
+            is_silent = time.monotonic() - max(began, uploader.progressed_at) > _FLUSH_SILENCE
+            return uploader.is_idle or not uploader.leading() or is_silent or cut_short()
+
+        wait_until(is_over, _LONGEST_FLUSH)
+
+    def _awaits_step(self, step: int) -> bool:
+        leading = self._uploader.leading()
+        is_coming = leading is not None and leading[1].duty == "leading" and not leading[1].anyone_works
+        return is_coming and (self.optimizer.local_epoch < step or self._steps_behind() > 0)
 
     def _cannot_load(self) -> bool:
         return self._ending or self._reason_to_hold() == NO_COORDINATOR
@@ -167,31 +245,38 @@ class SparseSync:
         self._was_led = is_led
         self._downloader.nudge()
         self._uploader.nudge()
+        self.dealt.nudge()
         self._news.set()
 
     def _take_batch(self, samples: int) -> None:
+        uploader = self._uploader
+        if uploader.finished and not self._ending:  # the loop has found more data
+            uploader.finished = uploader.flushing = False
+            uploader.working = not self._resting
+        self._replica.check_untouched()
+        if self._wishes.values:
+            self._follow_wishes()
+        link = self._replica.link
+        if link is not None and self._steps_behind() <= MAX_AGE and not self._buffer.is_full:
+            self._buffer.add(samples, link, self._replica.buffers(), self.dealt.signs)
+            uploader.nudge()
+        else:
+            self._account.drop(samples, "stale", TOO_LATE if link else "the model did not hold the run's weights")
         if self._ending:
             return
-        self._replica.check_untouched()
-        if (link := self._replica.link) is not None:
-            if self._steps_behind() <= MAX_AGE:
-                self._buffer.add(samples, link, self._replica.buffers(), self.dealt.signs)
-                self._uploader.nudge()
-            else:
-                self._uploader.tell_of_drop(samples, "stale")
         self._follow_until(
             lambda: self._resting or self._ending or self._reason_to_hold() or self._may_compute(samples)
         )
 
     def _may_compute(self, batch_size: int) -> bool:
-        if (leading := self._uploader.leading()) is None:
+        if (leading := self._uploader.leading()) is None or leading[1].duty != "leading" or self._buffer.is_full:
             return False
         state = leading[1]
         if state.left_out:
             return self._uploader.probation.is_due and self._uploader.is_idle and self._steps_behind() <= ORDINARY_AGE
         buffer = self._buffer
         position = Position(self._steps_behind(), buffer.pending_samples, buffer.last_taken, state.full, state.room)
-        return not must_wait(position, batch_size, self._task.target_batch_size)
+        return not must_wait(position, batch_size, self._spec.task.target_batch_size)
 
     def _room_left(self) -> int | None:
         leading = self._uploader.leading()
@@ -229,7 +314,7 @@ class SparseSync:
         went_back = before is not None and before.step.rollback != route.end.step.rollback
         is_far = went_back or route.snapshot is not None or len(route.steps) > MAX_AGE
         if is_far:
-            self._buffer.clear()
+            self._account.drop(self._buffer.clear(), "undone" if went_back else "stale")
         if went_back:
             logger.info("The organiser has rolled the run back. Going on from step {:,}.", route.end.step.step)
         elif route.snapshot is not None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from swarmpulse.schemas.chain import MAX_SPANS, MAX_WITNESSES, ModelInfo, Spans, UpdateInfo
+from swarmpulse.schemas.task import OptimizerWish
 from swarmpulse.swarm.core import spans
 from swarmpulse.swarm.protocol.blobs import digest_of
 from swarmpulse.swarm.protocol.documents import sign_document, verify_document
@@ -19,7 +20,8 @@ from swarmpulse.swarm.sync.sparse.tensors import as_bytes, from_bytes
 WITNESS_SIZE = 16
 _WITNESS = struct.Struct(f"<B{WITNESS_SIZE}s")
 _LENGTH = struct.Struct("<H")
-_LONGEST_DOCUMENT = 1280
+_USUAL_DOCUMENT = 1280
+_LONGEST_SPAN = 42  # as JSON
 
 
 class Witness(NamedTuple):
@@ -40,19 +42,21 @@ class Update(NamedTuple):
     spans: Spans = ()
     witnesses: Sequence[Witness] = ()
     """In the order of the positions."""
+    wish: OptimizerWish | None = None
 
 
-def pack_update(update: Update, signer: Identity, session: str) -> bytes:
-    sent = update.spans[:MAX_SPANS]  # any others are dealt again
-    witnesses = [_WITNESS.pack(*each) for each in update.witnesses[: min(spans.count(sent), MAX_WITNESSES)]]
+def pack_update(update: Update, signer: Identity, session: str, nonce: str | None = None) -> bytes:
+    """Give the same `nonce` to send it again."""
+    witnesses = [_WITNESS.pack(*each) for each in update.witnesses]
     content = b"".join([as_bytes(update.buffers), *witnesses, update.gradients])
     info = UpdateInfo(
         session=session,
-        nonce=secrets.token_hex(8),
+        nonce=nonce or secrets.token_hex(8),
         base=update.base,
         samples=update.samples,
         content=digest_of([content]),
-        spans=sent,
+        spans=update.spans,
+        wish=update.wish,
         witnesses=len(witnesses),
     )
     document = sign_document(signer, info)
@@ -73,17 +77,20 @@ def unpack_update(raw: bytes, model: ModelInfo) -> tuple[str, UpdateInfo, Update
         raise Rejected("bad_signature")
     buffers = from_bytes(raw[content_start:witnesses_start])
     witnesses = list(map(Witness._make, _WITNESS.iter_unpack(raw[witnesses_start:gradients_start])))
-    update = Update(info.base, info.samples, raw[gradients_start:], buffers, spans.union(info.spans), witnesses)
+    update = Update(
+        info.base, info.samples, raw[gradients_start:], buffers, spans.union(info.spans), witnesses, info.wish
+    )
     return signer, info, update
 
 
 def usual_update_size(model: ModelInfo) -> int:
     """Without witnesses, which are few."""
-    return _LENGTH.size + _LONGEST_DOCUMENT + _buffers_size(model) + max_encoded_size(model.size, UPDATE_KEEPS_ONE_IN)
+    return _LENGTH.size + _USUAL_DOCUMENT + _buffers_size(model) + max_encoded_size(model.size, UPDATE_KEEPS_ONE_IN)
 
 
 def max_update_size(model: ModelInfo) -> int:
-    return usual_update_size(model) + (MAX_WITNESSES * _WITNESS.size if model.start and model.start.corpus else 0)
+    of_dealt = MAX_WITNESSES * _WITNESS.size + MAX_SPANS * _LONGEST_SPAN
+    return usual_update_size(model) + (of_dealt if model.start and model.start.corpus else 0)
 
 
 def _buffers_size(model: ModelInfo) -> int:

@@ -1,0 +1,49 @@
+"""Notices when files of a running coordinator's chain have been damaged."""
+
+import math
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from swarmpulse.peers.coordinator.mender import Mender
+from swarmpulse.peers.coordinator.salvage import last_damage
+from swarmpulse.peers.coordinator.startup import RunContext
+from swarmpulse.peers.coordinator.store.kept_models import CHAIN_FOLDER
+from swarmpulse.swarm.sync.sparse.chain import DAMAGED_FOLDER, Chain
+
+_LOOK_PERIOD = 1.0
+_THOROUGH_PERIOD = 60.0
+
+
+class ChainWatch:
+    """For the thread that owns the chain. Whichever process reads a damaged blob sets it aside, and that shows here."""
+
+    def __init__(self, context: RunContext, data_files: list[Path]) -> None:
+        self.mender = Mender(context, data_files)
+        self._state_dir = context.folder.path
+        self._looked_at = self._searched_at = -math.inf
+        self._set_aside_at: int | None = None
+        self._last_note: list[str] = []
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.mender.warnings or self._last_note
+
+    def lacks_steps(self, chain: Chain) -> bool:
+        """Call it at every turn. The mender sees to the model's and the data's blobs."""
+        now = time.monotonic()
+        if now - self._looked_at < _LOOK_PERIOD:
+            return False
+        self._looked_at = now
+        self._last_note = last_damage(self._state_dir)
+        set_aside_at = None
+        with suppress(OSError):
+            set_aside_at = (self._state_dir / CHAIN_FOLDER / DAMAGED_FOLDER).stat().st_mtime_ns
+        if set_aside_at == self._set_aside_at and now - self._searched_at < _THOROUGH_PERIOD:
+            return False
+        self._set_aside_at, self._searched_at = set_aside_at, now
+        self.mender.look(chain.link.step.model, chain.info)
+        return chain.lacks_steps()
+
+    def close(self) -> None:
+        self.mender.close()

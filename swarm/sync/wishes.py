@@ -1,0 +1,39 @@
+"""The learning rate and the weight decay that a peer's own script has set, beside those of the run."""
+
+import math
+from collections.abc import Container, Mapping
+from contextlib import suppress
+
+from loguru import logger
+
+from swarmpulse.schemas.spec import RunSpec
+from swarmpulse.schemas.task import OptimizerWish
+
+
+class Wishes:
+    """The organiser's choice comes first, then a script's, and a default last. Whoever is overruled is told once."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, float] = {}
+        self._defaults: set[str] = set()
+        self._told: set[str] = set()
+
+    def add(self, values: Mapping[str, float], defaults: Container[str] = ()) -> None:
+        """`defaults` names those that a framework has filled in."""
+        for name, value in values.items():
+            with suppress(ValueError):  # such as a rate of zero, which a scheduler may start from
+                OptimizerWish.model_validate({name: float(value)})
+                self.values.setdefault(name, float(value))
+                self._defaults |= {name} if name in defaults else set()
+
+    def open_in(self, spec: RunSpec | None) -> dict[str, float]:
+        """Those that nobody has chosen otherwise."""
+        undecided = self.values if spec is None else [name for name, each in spec.left_open.items() if each is None]
+        return {name: value for name, value in self.values.items() if name in undecided}
+
+    def compare(self, name: str, of_run: float, remedy: str) -> None:
+        own = self.values[name]
+        if name not in self._told and not math.isclose(own, of_run):
+            self._told.add(name)
+            level = "INFO" if name in self._defaults else "WARNING"
+            logger.log(level, "This script's {} is {:g}, but the run trains with {:g}. {}", name, own, of_run, remedy)
