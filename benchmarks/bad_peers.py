@@ -81,7 +81,8 @@ class Ours:
 
     def add(self, peer: Identity, update: Update) -> int:
         try:
-            return self._step.add(Arrival(pack_update(update, peer, SESSION), self._chain.head.step, others_work=True))
+            arrival = Arrival(pack_update(update, peer, SESSION), self._chain.head.step, others_work=True)
+            return self._step.add(arrival).counted
         except Rejected:
             return 0
 

@@ -11,7 +11,7 @@ from swarmpulse.schemas.chain import MAX_SPANS, Spans
 MAX_HELD_SPANS = 4 * MAX_SPANS  # an update on its way, the next one, and what is ready
 
 Duty = Literal["leading", "paused", "closing", "standing_by", "final"]
-"""`closing` means that the run has ended, and what peers hold makes a last step. `final` means that it has been made."""
+"""While `closing`, the run has ended, and what peers hold goes into a last step. With `final`, that is the head."""
 TAKES_UPDATES = ("leading", "paused", "closing")
 
 

@@ -134,7 +134,9 @@ class ModelArchiver:
     def _start_what_is_due(self, orders: Orders, ledger: Ledger, status: RunStatus, offered: list[Source]) -> None:
         spec = orders.spec
         assert spec is not None
-        stock = stock_sources(status) if spec.checkpoint_every else []
+        # Anybody can pass for a stock trainer, and must not replace the model of a run's members.
+        has_members = self._context.node.is_private and any(each.latest.report.averaging for each in ledger)
+        stock = stock_sources(status) if spec.checkpoint_every and not has_members else []
         step = status.step or 0
         shared = bool(averaging_peers(ledger, status))
         ended = orders.has_ended(status.updated_at)
@@ -211,6 +213,8 @@ class ModelArchiver:
         if not latest.exists():
             return
         info = load_stored(latest / CHECKPOINT_INFO_FILE, CheckpointInfo)
+        if info.source is None and self._context.node.is_private:  # a stock trainer's
+            return
         with (latest / WEIGHTS_FILE).open("rb") as file:
             parts = [self._served.put(part) for part in iter(partial(file.read, PART_SIZE), b"")]
             copy = ModelCopy(step=info.step, names=info.names, file=Payload(size=file.tell(), parts=parts))

@@ -88,12 +88,9 @@ class ModelDownload:
 
         run_id = self._context.spec.namespace or self._context.run.run_id
         room = min(psutil.virtual_memory().available, shutil.disk_usage(draft).free) // 3
-        problem = (
-            f"None offers its state. That takes a hivemind.Optimizer with the run_id {run_id}, an open port, "
-            "and a run that is --public."
-        )
+        problem = f"None offers its state. That takes a hivemind.Optimizer with the run_id {run_id}, and an open port."
         with self._visiting() as visitor:
-            for donor in filter(visitor.is_member, stock_donors(visitor, run_id)[:_STOCK_DONORS]):
+            for donor in stock_donors(visitor, run_id)[:_STOCK_DONORS]:
                 try:
                     found = download_stock_state(visitor, donor, run_id, draft, room, _LONGEST_STOCK_DOWNLOAD)
                     return Downloaded(*found, of_task=False)

@@ -26,6 +26,7 @@ def folder(tmp_path):
 
 def test_a_sparse_run_resumes_with_its_weights_and_credit(folder, coordinate, join):
     coordinator = coordinate()
+    assert "/key/" not in coordinator.join_line
     model = Net(seed=1, width=8)
     assert join(coordinator).optimizer(model).local_epoch == FACTS["step"]
     assert same_bits(model, kept(V2, "latest"))
@@ -49,9 +50,14 @@ def test_calls_keep_their_names_and_bodies():
     assert Task.model_validate({"sync": {"method": "sparse"}}).compression == "sparse"  # which version 1 refuses
 
 
-@pytest.mark.parametrize(("content", "advice"), [('{"format": 1, "he', "damaged"), ('{"format": 99}', "Upgrade")])
-def test_a_damaged_or_newer_head_is_named_and_never_overwritten(folder, coordinate, content, advice):
-    (folder / "steps/head.json").write_text(content)
-    with pytest.raises(ConfigError, match=rf"head\.json .*{advice}"):
+def test_a_damaged_head_is_set_aside_and_made_anew(folder, coordinate, join):
+    (folder / "steps/head.json").write_text(content := '{"format": 1, "he')
+    assert join(coordinate()).optimizer(Net(seed=1, width=8)).local_epoch == FACTS["step"]
+    assert (folder / "steps/damaged/head.json").read_text() == content
+
+
+def test_a_newer_head_is_named_and_never_overwritten(folder, coordinate):
+    (folder / "steps/head.json").write_text(content := '{"format": 99}')
+    with pytest.raises(ConfigError, match=r"head\.json .*Upgrade"):
         coordinate()
     assert (folder / "steps/head.json").read_text() == content

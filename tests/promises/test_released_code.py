@@ -34,7 +34,12 @@ def released(tmp_path, machine):
 def test_a_released_peer_and_a_new_one_average_in_eithers_run(machine, released, coordinator_is_released):
     folder, old = released
     (machine.folder / "run.toml").write_text(CONFIG)
-    coordinator = machine.coordinator("--config", "run.toml", **(old if coordinator_is_released else {}))
+    coordinator = machine.coordinator(
+        "--config",
+        "run.toml",
+        *["--public"] * (not coordinator_is_released),
+        **(old if coordinator_is_released else {}),
+    )
     options = json.dumps({"initial_peers": coordinator.address})
     starts = [(folder / "tests", old), (ROOT / "tests/support", {})][:: 1 if coordinator_is_released else -1]
     peers = []
@@ -51,7 +56,7 @@ def test_a_released_peer_and_a_new_one_average_in_eithers_run(machine, released,
 
 @pytest.mark.parametrize("names_the_run", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_released_peer_cannot_join_a_sparse_run(machine, released, sparse_run, names_the_run):
-    coordinator = sparse_run()
+    coordinator = sparse_run(public=True)
     flags = ["--initial_peers", *coordinator.addresses, "--host_maddrs", LOOPBACK, "--join_timeout", 5]
     flags += ["--run_id", "run", "--coordinator", coordinator.id] * names_the_run
     peer = machine.swarmpulse("peer", *flags, **released[1])

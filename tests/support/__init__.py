@@ -23,6 +23,7 @@ from swarmpulse.swarm.core.orders import Halt, Orders
 from swarmpulse.swarm.core.progress import fold
 from swarmpulse.swarm.network.publisher import sign_report
 from swarmpulse.swarm.protocol.identity import Identity, peer_id_of
+from swarmpulse.swarm.protocol.run_key import split_keys
 
 ROOT = Path(__file__).parents[2]
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
@@ -47,10 +48,21 @@ def example_config(folder, method):
     """examples/run.toml, or the same run by all-reduce."""
     text = (ROOT / "examples/run.toml").read_text()
     if method == "allreduce":
-        text = text.replace('sync = { method = "sparse" }', 'compression = "float16"')
+        text = text.replace('sync = { method = "sparse" }', 'sync = { method = "allreduce" }\ncompression = "float16"')
         text += "[task.timing]\nmatchmaking_time = 1\naveraging_timeout = 5\n"
     (folder / "example.toml").write_text(text)
     return folder / "example.toml"
+
+
+def plain(role):
+    """Its addresses as a stranger knows them, without the run's key."""
+    return split_keys(role.addresses)[0]
+
+
+def flip_a_bit(path, place=None):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2 if place is None else place] ^= 1
+    path.write_bytes(content)
 
 
 def lines_with(log, *texts):

@@ -81,7 +81,8 @@ class OpenStep:
         for taken, raw in chain.journal.after(chain.link.step):
             signer, info, update = unpack_update(raw, chain.info)
             self._seen.setdefault(info.base, set()).add((signer, info.nonce))
-            self._rule.add_scaled(self._rule.decode(update.gradients), taken.scale, taken.counted)
+            if not self.is_half_closed:  # or else the change holds it already
+                self._rule.add_scaled(self._rule.decode(update.gradients), taken.scale, taken.counted)
             self._count(signer, update, taken)
 
     @property

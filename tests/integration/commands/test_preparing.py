@@ -62,7 +62,10 @@ def test_plan_tries_a_volunteers_files_and_a_checkpoint(machine, tmp_path):
     ("options", "problem"),
     [
         ({"task": {"evaluation": {}}}, "task.evaluation needs sparse rounds"),
-        ({"task": {"model": {"name": "a/b", "lora": {}}}}, "task.model.lora needs sparse rounds"),
+        (
+            {"task": {"model": {"name": "a/b", "lora": {}}, "sync": {"method": "allreduce"}}},
+            "task.model.lora needs sparse rounds",
+        ),
         ({"init_from": "."}, "--init_from needs sparse rounds"),
         ({"task": SPARSE | {"data": {"source": "organiser"}}}, r"needs task\.data\.files"),
         ({"task": SPARSE | {"data": {"files": ["a"]}}}, 'needs source = "organiser"'),
@@ -70,6 +73,8 @@ def test_plan_tries_a_volunteers_files_and_a_checkpoint(machine, tmp_path):
         ({"task": SPARSE | {"data": {"source": "organiser", "files": "no/*.txt"}}}, "matches none"),
         ({"task": SPARSE | {"data": {"source": "files"}, "evaluation": {}}}, "data that the coordinator has"),
         ({"task": SPARSE, "patience": 3}, r"need task\.evaluation"),
+        ({"public": True, "invite_only": True}, "contradict each other"),
+        ({"params": []}, "needs model= too"),
         ({"repo": "a/b"}, "needs --checkpoint_every too"),
     ],
 )

@@ -2,7 +2,11 @@
 
 import html
 import json
+import os
+import pty
 import re
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -101,7 +105,9 @@ def test_runs_lists_all_and_removes_only_what_is_named_idle_and_ours(sparse_run,
         refused = machine.swarmpulse("runs", "--remove", name)
         assert refused.wait() == 2 and problem in refused.err
     coordinator.close()
-    machine.run("runs", "--remove", "club")
+    unasked = machine.swarmpulse("runs", "--remove", "club")
+    assert unasked.wait() == 2 and "Add --yes" in unasked.err and (coordinator.state_dir / "identity.key").exists()
+    machine.run("runs", "--remove", "club", "--yes")
     assert list(listed()) == ["peer-1"] and not coordinator.state_dir.exists()
 
     sparse_run("mine").close()
@@ -109,5 +115,18 @@ def test_runs_lists_all_and_removes_only_what_is_named_idle_and_ours(sparse_run,
     (tmp_path / "mine/checkpoints/notes.txt").write_text("the user's own")
     (tmp_path / "mine/run.db").write_text("damaged" * 99)
     assert listed("--state_dir", tmp_path)["mine"]["state"] == "unreadable"
-    machine.run("runs", "--state_dir", "mine", "--remove", "mine")
+    machine.run("runs", "--state_dir", "mine", "--remove", "mine", "--yes")
     assert [path.name for path in (tmp_path / "mine").rglob("*")] == ["checkpoints", "notes.txt"]
+
+
+@pytest.mark.parametrize(("answer", "stays"), [("y", False), ("", True), ("no", True), ("\x04", True)])
+def test_on_a_terminal_runs_asks_before_it_removes(coordinate, tmp_path, answer, stays):
+    coordinate().close()
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, f"{answer}\n".encode())
+    command = [sys.executable, "-m", "swarmpulse", "runs", "--state_dir", tmp_path, "--remove", "run"]
+    result = subprocess.run(command, stdin=terminal, capture_output=True, text=True, timeout=120, check=False)
+    os.close(keyboard)
+    os.close(terminal)
+    assert "with its key and its model" in result.stdout + result.stderr
+    assert (tmp_path / "run").exists() == stays == bool(result.returncode)

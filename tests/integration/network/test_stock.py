@@ -129,7 +129,7 @@ def test_a_run_that_only_uses_hiveminds_optimizer_shows_its_progress(coordinate,
 
 
 def test_a_peer_attaches_to_a_users_own_dht_and_leaves_it_running(coordinate, stock_node):
-    coordinator = coordinate(task={"target_batch_size": 4}, max_steps=3)
+    coordinator = coordinate(task={"target_batch_size": 4}, max_steps=3, public=True)
     dht, model = stock_node(coordinator.addresses), torch.nn.Linear(1, 1)
     swarmpulse.join(dht=dht).close()
     with swarmpulse.join(dht=dht, stock_records=True) as peer:

@@ -103,7 +103,7 @@ def test_where_no_copy_exists_nobody_starts_over_unasked(coordinate, join, log):
 
 def test_nobody_starts_over_because_the_coordinator_is_down(coordinate, join, start_node, log):
     seeds = start_node().addresses()
-    options = {"task": TASK, "checkpoint_every": 1000, "initial_peers": seeds}
+    options = {"task": TASK, "checkpoint_every": 1000, "initial_peers": seeds, "public": True}
     with coordinate(**options) as coordinator:
         with join(seeds, client_mode=True) as peer:
             train_alone(peer, torch.nn.Linear(4, 1), 5)
@@ -130,3 +130,19 @@ def test_a_new_run_takes_nothing_from_an_old_volunteer_with_its_id(coordinate, a
     assert newcomer.wait() == 0 and new.wait(60)
     assert newcomer.result["step"] == new.status().step == 4 and newcomer.out.count("group of 1") == 4
     assert lines_with(log, "ours now average apart") and "shared step" not in veteran.out
+
+
+@pytest.mark.parametrize("client_mode", [False, True])
+def test_the_last_peers_model_is_kept_unasked_and_the_next_goes_on_from_it(coordinate, join, client_mode):
+    coordinator, first, second = coordinate(task=TASK), torch.nn.Linear(4, 1), torch.nn.Linear(4, 1)
+    with join(coordinator, client_mode=client_mode) as peer:
+        train_alone(peer, first, 5)
+    await_nobody(coordinator, 5)
+    assert join(coordinator).optimizer(second).local_epoch == 5 and torch.equal(first.weight, second.weight)
+
+
+def test_a_copy_is_taken_now_and_then_unasked_in_case_the_last_peer_is_killed(coordinate, join, monkeypatch):
+    monkeypatch.setattr("swarmpulse.peers.coordinator.model_archiver._UNASKED_PERIOD", 0)
+    coordinator = coordinate(task=TASK)
+    train_alone(join(coordinator), torch.nn.Linear(4, 1), 3)
+    wait_until(lambda: list(coordinator.state_dir.glob("checkpoints/step-3-*")))

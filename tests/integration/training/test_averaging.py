@@ -184,7 +184,7 @@ def test_compressed_gradients_are_averaged(coordinate, averaging, compression):
 
 def test_the_organiser_hears_when_all_reduce_cannot_work(coordinate, join, log):
     large = {"model": {"config": {"model_type": "gpt2", "n_layer": 6, "vocab_size": 50257}}}
-    coordinator = coordinate(task=large)
+    coordinator = coordinate(task=large | {"sync": {"method": "allreduce"}})
     assert any(
         "81,224,448 parameters: each peer uploads 650MB a step or more, and needs 43 Mbit/s" in each for each in log
     )

@@ -78,7 +78,7 @@ def test_the_panel_says_what_goes_on_a_key_pauses_and_the_terminal_is_given_back
     ]:
         terminal.shows(row)
     assert "The run:" not in terminal.text and not terminal.echoes
-    assert re.search(r"swarmpulse peer --initial_peers \S+/p2p/\w{52}\r", terminal.text)
+    assert re.search(r"swarmpulse peer --initial_peers \S+/p2p/\w{52}/key/\w{32}\r", terminal.text)
     os.write(terminal.keyboard, b"p")
     terminal.shows("Now +Paused: paused by its volunteer")
     wait_until(lambda: states(coordinator) == [("paused", "paused by its volunteer")])

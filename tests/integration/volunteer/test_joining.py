@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 import swarmpulse
-from support import LOOPBACK, peer_id, wait_until
+from support import LOOPBACK, peer_id, plain, wait_until
 from swarmpulse.peers.doctor import examine
 from swarmpulse.peers.peer.options import PeerOptions
 from swarmpulse.swarm.protocol.addresses import port_of
@@ -101,7 +101,7 @@ def test_a_live_identity_is_refused_but_a_restart_after_a_kill_keeps_its_totals(
 def test_the_join_line_carries_the_announced_port(coordinate, join):
     with socket.create_server(("127.0.0.1", 0)) as forwarder:
         outside = f"/ip4/127.0.0.1/tcp/{forwarder.getsockname()[1]}"
-        peer = join(coordinate(), announce_maddrs=outside)
+        peer = join(coordinate(public=True), announce_maddrs=outside)
     assert peer.join_line == f"swarmpulse peer --initial_peers {outside}/p2p/{peer.id}"
 
 
@@ -110,7 +110,7 @@ def test_a_peer_whose_seed_is_gone_comes_back_through_a_neighbour(coordinate, jo
     seed = join(coordinator)
     with join(seed, state_dir=tmp_path / "peer") as peer:
         wait_until(
-            lambda: coordinator.addresses[0] in json.loads((peer.state_dir / "node.json").read_text())["neighbours"]
+            lambda: plain(coordinator)[0] in json.loads((peer.state_dir / "node.json").read_text())["neighbours"]
         )
     seed.close()
     assert join(seed, state_dir=tmp_path / "peer").id == peer.id
@@ -162,4 +162,4 @@ def test_the_doctor_gives_a_verdict_on_each_thing(coordinate, join, machine, tmp
     assert verdicts(initial_peers="127.0.0.1:1")[0] == ("arguments", "FAIL")
     doctor = machine.swarmpulse("doctor", "--initial_peers", *gone.addresses, "--host_maddrs", LOOPBACK)
     assert doctor.wait() == 3
-    assert f"FAIL seed         {gone.addresses[0]}: its port is closed. Check that it is running" in doctor.out
+    assert f"FAIL seed         {plain(gone)[0]}: its port is closed. Check that it is running" in doctor.out

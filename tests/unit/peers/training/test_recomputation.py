@@ -13,7 +13,8 @@ from swarmpulse.peers.training.blueprint import Blueprint
 from swarmpulse.peers.training.loss import training_loss
 from swarmpulse.peers.training.recomputation import Recomputation
 from swarmpulse.peers.training.witness import InputGradients
-from swarmpulse.schemas.chain import Start
+from swarmpulse.schemas.base import MAX_COUNT
+from swarmpulse.schemas.chain import MAX_SPANS, Start
 from swarmpulse.schemas.task import Task
 from swarmpulse.swarm.core.dealing import locate
 from swarmpulse.swarm.core.trust import Trust
@@ -58,6 +59,7 @@ class Run:
         self.chain, self.trained = Chain.load(folder), [each.tensor for each in parts.trained]
         self.inputs, self.position = InputGradients(self.model.train()), 0
         self.candidates = Candidates(trust := Trust(recomputes=True), random.Random(0))
+        self.trust = trust
         self.step = OpenStep(self.chain, task, INSTANCE, trust, self.candidates)
 
     def update(self, *, factor=1, shift=0, half=False):
@@ -79,7 +81,7 @@ class Run:
         return buffer.take()
 
     def send(self, update, **circumstances):
-        return self.step.add(Arrival(pack_update(update, PEER, INSTANCE), 0.0, **circumstances))
+        return self.step.add(Arrival(pack_update(update, PEER, INSTANCE), 0.0, **circumstances)).counted
 
     def checks(self, steps, **how):
         """Each is made when the chain has moved on."""
@@ -126,3 +128,35 @@ def test_a_witness_from_the_future_fails_and_a_pruned_step_is_no_ones_fault(tmp_
     assert not run.checker.check(sample._replace(step=9), run.chain.head).witnessed
     run.chain.store.remove(run.chain.head.snapshot)
     assert run.checker.check(sample, run.chain.head) is None
+
+
+@pytest.mark.parametrize(("factor", "fault"), [(2.0**16, "outsized"), (2.0**-16, "undersized")])
+def test_recomputing_tells_which_of_two_peers_has_the_wrong_size(tmp_path, factor, fault):
+    def send(peer, **how):
+        try:
+            return run.step.add(Arrival(pack_update(run.update(**how), peer, INSTANCE), 0.0)).word
+        except Rejected as error:
+            return error.reason
+
+    run, second = Run(tmp_path, PLAIN), Identity()
+    assert (send(PEER, factor=factor), send(second)) == ("accepted", "accepted") and run.step.doubt
+    run.step.close(PEER, 0.0)
+    run.trust.checked(PEER.id, run.checker.check(run.candidates.take(1), run.chain.head))
+    for _ in range(4):
+        assert (send(PEER, factor=factor), send(second)) == (fault, "accepted") and run.step.doubt is None
+    assert run.trust.left_out == {PEER.id: fault}
+    assert all(taken.scale > 0.3 for taken, _ in run.chain.journal.after(run.chain.link.step))
+
+
+def test_an_update_of_many_spans_counts_whole(tmp_path):
+    run = Run(tmp_path, PLAIN)
+    run.step.follow(10**4, run.spec.optimizer)
+    buffer = ErrorBuffer(run.trained)
+    for each in run.trained:
+        each.grad = torch.randn_like(each)
+    far = MAX_COUNT - 10**4  # the longest numbers
+    while not buffer.is_full:
+        buffer.add(1, run.chain.link, torch.zeros(0), {far + 2 * buffer.pending_samples: bytes(16)})
+    last_batch = range(far + 4000, far + 4000 + MAX_SPANS - 2, 2)
+    buffer.add(len(last_batch), run.chain.link, torch.zeros(0), dict.fromkeys(last_batch, bytes(16)))
+    assert run.send(buffer.take()) == MAX_SPANS

@@ -44,12 +44,3 @@ def test_what_a_majority_has_clipped_stays_clipped_when_two_are_left():
     factors(clipper, ("huge", 48), ("a", 1), ("b", 1), ("huge", 48))
     clipper.forget(["b"])
     assert factors(clipper, ("huge", 48)) == [1.5 / 48]
-
-
-def test_two_peers_that_are_far_apart_are_named_whichever_came_first():
-    def deadlock(*norms):
-        factors(clipper := NormClipper(), *norms)
-        return clipper.deadlock(0)
-
-    assert deadlock(("large", 1e3), ("small", 1)) == deadlock(("small", 1), ("large", 1e3)) == ("small", "large")
-    assert deadlock(("a", 1), ("b", 50)) is deadlock(("a", 1), ("b", 1), ("large", 1e3)) is None

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from swarmpulse.schemas.checks import Check, Conducts
+from swarmpulse.schemas.checks import Check, Conduct, Conducts
 from swarmpulse.swarm.core.clipping import RecentNorms
 from swarmpulse.swarm.core.trust import Trust
 
@@ -87,7 +87,7 @@ def test_while_checks_are_interrupted_screens_forgive_only_what_screens_found():
     for peer in ["lazy", "mended"] * 16:
         trust.screened(peer, None, 0)
     trust.review(1000)
-    assert (trust.left_out, trust.proven) == ({"lazy": "not_computed"}, {"mended"})
+    assert (trust.left_out, trust.proven) == ({"lazy": "not_computed"}, set())
 
 
 def test_newcomers_and_suspects_come_first_and_nobody_is_passed_over():
@@ -109,6 +109,18 @@ def test_the_memory_of_peers_is_bounded():
 def test_recent_norms_allow_for_the_number_of_samples_and_fade():
     norms = RecentNorms()
     for norm in 2.0, 1.0:
-        norms.note("peer", norm, 4, 0)
-    assert [norms.peaks(samples, 1)["peer"] for samples in (4, 8, 1)] == [2, 4, 1]
-    assert not norms.peaks(4, 1000)
+        norms.note("peer", norm, 4, 0, 0)
+    assert [norms.peaks(samples, 1, 9)["peer"] for samples in (4, 8, 1)] == [2, 4, 1]
+    assert norms.peaks(4, 1000, 2) and not norms.peaks(4, 1000, 3)
+
+
+def test_only_checks_prove_a_peer_where_updates_are_recomputed():
+    trust = Trust({"earlier": Conduct(proven=True)}, recomputes=True)
+    for now, trust.interrupted in enumerate([True] * 100 + [False] * 100):
+        trust.screened("new", None, now)
+        trust.review(now)
+        assert trust.proven == set()
+    for _ in range(3):
+        trust.checked("new", Check(True, 20.0))
+    trust.review(200)
+    assert trust.proven == {"new"}

@@ -1,20 +1,32 @@
 """A coordinator's steps, without a network."""
 
+import errno
+import shutil
+
 import pytest
 import torch
 
-from support import INSTANCE, lines_with
+from support import INSTANCE, flip_a_bit
 from support.sparse import Net
 from swarmpulse import ConfigError
 from swarmpulse.schemas.chain import Snapshot
 from swarmpulse.schemas.task import Task
 from swarmpulse.swarm.core.staleness import MAX_AGE
 from swarmpulse.swarm.core.trust import Trust
+from swarmpulse.swarm.protocol.blobs import BlobStore
 from swarmpulse.swarm.protocol.identity import Identity
 from swarmpulse.swarm.protocol.records import Rejected
-from swarmpulse.swarm.sync.sparse.chain import SNAPSHOT_EVERY, Chain, begin_chain, blobs_in, describe_model
-from swarmpulse.swarm.sync.sparse.codec import UPDATE_KEEPS_ONE_IN, decode, take_largest
-from swarmpulse.swarm.sync.sparse.open_step import Arrival, OpenStep
+from swarmpulse.swarm.sync.sparse.chain import (
+    SNAPSHOT_EVERY,
+    Chain,
+    StepsDamaged,
+    begin_chain,
+    blobs_in,
+    describe_model,
+)
+from swarmpulse.swarm.sync.sparse.codec import UPDATE_KEEPS_ONE_IN, Entries, decode, take_largest
+from swarmpulse.swarm.sync.sparse.open_step import Arrival, OpenStep, Verdict
+from swarmpulse.swarm.sync.sparse.rule_state import load_rule_state, save_rule_state
 from swarmpulse.swarm.sync.sparse.step_rule import StepRule
 from swarmpulse.swarm.sync.sparse.tensors import from_bytes, split_model
 from swarmpulse.swarm.sync.sparse.updates import Update, pack_update
@@ -66,7 +78,7 @@ def test_a_damaged_snapshot_is_rebuilt_and_a_damaged_step_is_named(chain, tmp_pa
     assert torch.equal(again.vector, chain.vector)
     take_steps(again, 1)
     (again.store.folder / again.link.step.change.parts[0]).write_bytes(b"damaged")
-    with pytest.raises(ConfigError, match=r"missing or damaged\. Restore"):
+    with pytest.raises(StepsDamaged, match="missing or damaged"):
         Chain.load(tmp_path)
 
 
@@ -85,9 +97,9 @@ def test_a_step_that_could_not_be_written_was_never_taken(chain, tmp_path):
 def test_late_work_counts_while_it_is_a_small_part_of_a_step(chain):
     start = chain.link.digest
     step = take_steps(chain, 2)
-    assert step.add(update(chain, 15, start)) == 15 and not step.is_full
+    assert step.add(update(chain, 15, start)).counted == 15 and not step.is_full
     take_steps(chain, 1, step)
-    assert step.add(update(chain, 4, start)) == 4
+    assert step.add(update(chain, 4, start)).counted == 4
     with pytest.raises(Rejected, match="stale"):
         step.add(update(chain, 4, start))
     take_steps(chain, MAX_AGE, step)
@@ -99,10 +111,10 @@ def test_a_banned_signer_is_refused_and_a_wild_count_is_capped(chain):
     step = OpenStep(chain, TASK, SESSION, Trust())
     with pytest.raises(Rejected, match="banned"):
         step.add(update(chain)._replace(banned=[PEER.id]))
-    assert step.add(update(chain, 10**18)) == 2 * TASK.target_batch_size
+    assert step.add(update(chain, 10**18)) == Verdict(2 * TASK.target_batch_size, "too_many")
 
 
-def test_a_tiny_peer_that_holds_the_model_back_is_told_of_and_a_ban_ends_it(chain, log):
+def test_a_tiny_peer_that_holds_the_model_back_is_told_of_and_a_ban_ends_it(chain):
     def move(**circumstances):
         before = chain.vector.clone()
         step.add(update(chain)._replace(**circumstances))
@@ -111,8 +123,9 @@ def test_a_tiny_peer_that_holds_the_model_back_is_told_of_and_a_ban_ends_it(chai
 
     step, tiny = OpenStep(chain, TASK, SESSION, Trust(recomputes=True)), Identity()
     step.add(update(chain, signer=tiny, scale=1e-14))
-    assert max(move(), move()) * 100 < move(banned=[tiny.id])
-    assert len(lines_with(log, f"{PEER.id} are over 100 times as large as those of {tiny.id}")) == 1
+    held_back = max(move(), move())
+    assert f"{PEER.id} are over 100 times as large as those of {tiny.id}" in step.doubt
+    assert held_back * 100 < move(banned=[tiny.id]) and step.doubt is None
 
 
 def test_a_banned_peer_is_no_yardstick_for_the_screens(chain):
@@ -120,7 +133,7 @@ def test_a_banned_peer_is_no_yardstick_for_the_screens(chain):
     step.add(update(chain, signer=tiny, scale=1e-14))
     with pytest.raises(Rejected, match="outsized"):
         step.add(update(chain))
-    assert step.add(update(chain)._replace(banned=[tiny.id])) == 16
+    assert step.add(update(chain)._replace(banned=[tiny.id])).counted == 16
 
 
 def test_buffers_follow_the_majority_of_samples(chain):
@@ -142,3 +155,80 @@ def test_a_huge_update_is_clipped_and_even_alone_moves_no_weight_far():
 
     assert (step_after(1.0, 1.0, -1e12) < 0).all()
     assert step_after(-1e30).abs().max() < 1.01 * TASK.optimizer.learning_rate
+
+
+@pytest.mark.parametrize("mishap", ["restart", *range(7)])
+def test_a_restart_or_a_full_disk_at_any_write_changes_no_bit_of_the_steps(chain, tmp_path, monkeypatch, mishap):
+    def open_step(chain, rule):
+        return OpenStep(chain, TASK, SESSION, Trust(), rule=rule)
+
+    def train(folder, mishap):
+        chain = Chain.load(folder)
+        rule = StepRule(chain.vector, TASK.optimizer, chain.info.parameters)
+        step, writes, failures = open_step(chain, rule), iter(range(10**6)), 0
+        torch.manual_seed(0)
+        for number in range(8):
+            arrival = update(chain, 8)
+            with monkeypatch.context() as patch:
+                if number in (4, 5):
+                    patch.setattr(BlobStore, "put", lambda *given: fail() if next(writes) == mishap else put(*given))
+                for _ in range(2):  # as the coordinator's turn is repeated
+                    try:
+                        if arrival is not None:
+                            assert step.add(arrival).counted == 8
+                        arrival = None
+                        if step.is_full:
+                            step.close(OWNER, 1.0)
+                    except OSError:
+                        failures += 1
+                        step = open_step(chain := Chain.load(folder), rule)
+            if mishap == "restart" and number == 4:
+                save_rule_state(rule, chain.link.step.model, tmp_path / "state")
+                rule = StepRule(chain.vector, TASK.optimizer, chain.info.parameters)
+                assert load_rule_state(rule, chain.link.step.model, tmp_path / "state")
+                step = open_step(chain := Chain.load(folder), rule)
+        assert failures == (mishap in range(6))
+        return Chain.load(folder)
+
+    def fail():
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    put = BlobStore.put
+    for name in "calm", "troubled":
+        shutil.copytree(tmp_path / "blobs", tmp_path / name / "blobs")
+        shutil.copy(tmp_path / "head.json", tmp_path / name)
+    calm, troubled = train(tmp_path / "calm", None), train(tmp_path / "troubled", mishap)
+    assert calm.head.step == 4 and torch.equal(calm.vector, troubled.vector) and calm.credit == troubled.credit
+
+
+def test_an_update_that_is_sent_again_after_a_restart_counts_once(chain):
+    gradients = take_largest(torch.randn(chain.info.size), UPDATE_KEEPS_ONE_IN)
+    sent = Update(chain.link.digest, 8, gradients, chain.buffers)
+    OpenStep(chain, TASK, SESSION, Trust()).add(Arrival(pack_update(sent, PEER, SESSION, "a" * 16), 0.0))
+    again = OpenStep(chain, TASK, "2" * 16, Trust())
+    with pytest.raises(Rejected, match="replayed"):
+        again.add(Arrival(pack_update(sent, PEER, "2" * 16, "a" * 16), 0.0))
+    assert again.credit == {PEER.id: 8}
+
+
+def test_a_damaged_optimizer_state_is_not_loaded(chain, tmp_path):
+    rule = StepRule(chain.vector, TASK.optimizer)
+    take_steps(chain, 1, OpenStep(chain, TASK, SESSION, Trust(), rule=rule))
+    save_rule_state(rule, "model", path := tmp_path / "state")
+    fresh = StepRule(chain.vector, TASK.optimizer)
+    assert not load_rule_state(fresh, "another", path)
+    flip_a_bit(path, -5)
+    with pytest.raises(ConfigError, match="damaged"):
+        load_rule_state(fresh, "model", path)
+    assert fresh.steps_taken == 0 and not fresh.second_moment.any()
+
+
+def test_a_short_step_weighs_as_its_samples_do():
+    def second_step(fullness):
+        rule = StepRule(torch.zeros(8), TASK.optimizer.model_copy(update={"weight_decay": 0.0}), step_keeps_one_in=1)
+        for share in 1, fullness:
+            rule.add_scaled([Entries(torch.arange(8), torch.full([8], 0.01))], 1, 1)
+            (change,) = decode(rule.close_step(torch.zeros(8), 0, share), 8, 1)
+        return change.values.abs().mean()
+
+    assert second_step(0.01) < 0.03 * second_step(1)

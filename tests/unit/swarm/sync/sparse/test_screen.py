@@ -49,3 +49,28 @@ def test_of_two_peers_the_one_that_has_changed_is_refused():
 def test_only_a_peer_that_waits_to_be_checked_may_repeat_itself(left_out, fault):
     screen, same = Screen(Trust({"peer": Conduct(left_out=left_out)}, recomputes=True)), update()
     assert [screen.fault_of("peer", same, 4, 0) for _ in range(2)] == [None, fault]
+
+
+def test_two_peers_far_apart_are_in_doubt_until_a_third_comes():
+    def doubt(*sizes):
+        screen = Screen(Trust())
+        for peer, scale in sizes:
+            screen.fault_of(peer, update(scale), 4, 0)
+        return screen.doubt
+
+    assert doubt(("large", 1e3), ("small", 1)) == doubt(("small", 1), ("large", 1e3)) == ("small", "large")
+    assert doubt(("a", 1), ("b", 50)) is doubt(("a", 1), ("b", 1), ("large", 1e3)) is None
+
+
+def test_peers_are_held_against_each_other_however_long_a_step_takes():
+    screen = Screen(Trust())
+    sent = [("a", 1, 0), ("b", 1, 0), ("wild", 1e4, 1)]
+    assert [screen.fault_of(peer, update(size), 4, 3600 * step, step=step) for peer, size, step in sent][
+        -1
+    ] == "outsized"
+
+
+def test_recomputed_sizes_that_fit_nobody_blame_nobody():
+    trust = Trust(recomputes=True)
+    trust.gradient_norms.append(1e-9)
+    assert not any(faults(trust, ("a", 1), ("b", 1), ("a", 1)))

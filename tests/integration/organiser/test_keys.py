@@ -1,0 +1,157 @@
+"""A stranger who knows a run's host, port and peer IDs gets its figures, and nothing else."""
+
+import json
+import urllib.request
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import swarmpulse
+from support import LOOPBACK, lines_with, plain, wait_until
+from support.sparse import Net
+from support.tasks import chat_task
+from swarmpulse.schemas.rounds import DealRequest, RoundPoll, UploadPart
+from swarmpulse.swarm.dht import hivemind
+from swarmpulse.swarm.dht.download_calls import download_weights
+from swarmpulse.swarm.dht.round_calls import ask_for_deal, poll_round, upload_part
+from swarmpulse.swarm.protocol.admission import Invitation
+from swarmpulse.swarm.protocol.run_key import RunKey
+from swarmpulse.swarm.runtime.errors import SwarmpulseError
+from swarmpulse.swarm.sync.sparse.chain import Chain, shards_of
+
+AVERAGING = {"target_batch_size": 32, "timing": {"matchmaking_time": 1, "averaging_timeout": 5}}
+
+
+def what_it_gets(node, coordinator, folder, source=None):
+    chain = Chain.load(coordinator.state_dir / "steps")
+    blobs = [chain.head.snapshot, *shards_of(chain.store, chain.info)[:1]]
+    outcomes = node.fetch_blobs(source or coordinator.id, coordinator.id, blobs, folder, 10)
+    return [isinstance(each, int) for each in outcomes]
+
+
+@pytest.mark.parametrize("public", [None, True])
+def test_weights_data_and_steps_are_for_those_with_the_line(coordinate, start_node, tmp_path, public):
+    coordinator = coordinate(task=chat_task(tmp_path), public=public)
+    member, stranger, guesser = (
+        start_node(each, client_mode=True) for each in (coordinator.addresses, *[plain(coordinator)] * 2)
+    )
+    guesser.use_key(RunKey("0" * 32))
+    wait_until(lambda: poll_round(member, coordinator.id, RoundPoll()))
+    for node, gets in (member, True), (stranger, bool(public)), (guesser, bool(public)):
+        answers = [
+            poll_round(node, coordinator.id, RoundPoll()),
+            ask_for_deal(node, coordinator.id, DealRequest(holding=(), wanted=1)),
+            upload_part(node, coordinator.id, UploadPart(upload="0" * 16, size=9, offset=0), b"x", 10),
+        ]
+        assert [*what_it_gets(node, coordinator, tmp_path / "got"), *map(bool, answers)] == [gets] * 5
+    assert (coordinator.addresses == plain(coordinator)) == bool(public)
+
+
+def test_a_stranger_sees_the_figures_and_is_told_what_it_lacks(sparse_run, trainee, join, machine):
+    coordinator = sparse_run(dashboard="127.0.0.1:0")
+    member = trainee(coordinator)
+    (address,) = plain(coordinator)
+    secret = coordinator.addresses[0].removeprefix(f"{address}/key/")
+    assert secret in member.peer.join_line and (coordinator.state_dir / "join_line").read_text().split()[3].endswith(
+        secret
+    )
+    wait_until(lambda: coordinator.status().samples_accepted)
+    assert machine.status("--initial_peers", address)["active_peers"] == 1
+    for command in "peer", "doctor":
+        refused = machine.swarmpulse(command, "--initial_peers", address, "--host_maddrs", LOOPBACK)
+        assert refused.wait() == 3 and "Ask the organiser for the whole line" in refused.out + refused.err
+    with pytest.raises(swarmpulse.JoinError, match="whole line"):
+        join([address]).optimizer(Net())
+    with pytest.raises(swarmpulse.JoinError, match="not that of run"):
+        join([f"{address}/key/{'0' * 32}"])
+    for route in "api/status", "api/events", "metrics":
+        with urllib.request.urlopen(f"{coordinator.dashboard_url.rstrip('/')}/{route}") as page:
+            assert secret not in page.read().decode()
+    assert secret.encode() not in b"".join(each.read_bytes() for each in coordinator.state_dir.glob("run.db*"))
+
+
+def test_the_line_outlasts_a_restart_and_public_is_fixed(coordinate, stand_by):
+    with coordinate() as first:
+        with pytest.raises(swarmpulse.JoinError, match="whole line"):
+            stand_by(*plain(first))
+        with stand_by(*first.addresses) as standby:
+            assert standby.addresses[0].endswith(first.addresses[0][-37:])
+    assert stand_by().addresses == standby.addresses
+    with pytest.raises(swarmpulse.ConfigError, match="--public is fixed"):
+        coordinate(public=True)
+    assert coordinate(host_maddrs=None).join_line == first.join_line
+
+
+def test_a_mirror_serves_only_those_with_the_line(coordinate, start_node, machine, tmp_path):
+    coordinator = coordinate(task=chat_task(tmp_path))
+    mirror = machine.swarmpulse("bootstrap", "--initial_peers", *coordinator.addresses, "--host_maddrs", LOOPBACK)
+    address = mirror.address.partition("/key/")[0]
+    for seed, gets in (mirror.address, True), (address, False):
+        node = start_node([seed], client_mode=True)
+        assert what_it_gets(node, coordinator, tmp_path / "got", address.split("/")[-1]) == [gets] * 2
+
+
+@pytest.mark.parametrize("kind", ["key", "invitation"])
+def test_an_averager_gives_its_weights_only_to_members(coordinate, join, start_node, tmp_path, kind):
+    coordinator = coordinate(task=AVERAGING, invite_only=kind == "invitation" or None)
+    invitations = [coordinator.invite(name) if kind == "invitation" else None for name in ("peer", "other")]
+    model = torch.nn.Linear(4, 1)
+    peer = join(coordinator, invitation=invitations[0])
+    peer.optimizer(model)
+    member = start_node(
+        peer.addresses, client_mode=True, invitation=invitations[1] and Invitation.parse(invitations[1])
+    )
+    layout = member.ask_layout(peer.id)
+    download_weights(member, peer.id, layout, tmp_path / "weights", 60)
+    assert torch.equal(load_file(tmp_path / "weights")["weight"], model.weight)
+
+    outsiders = [start_node(client_mode=True)]
+    outsiders[0].call_on(plain(peer))
+    if kind == "invitation":
+        coordinator.revoke("other")
+        wait_until(lambda: member.ask_layout(peer.id) is None)
+        outsiders.append(member)
+    for node in outsiders:
+        with pytest.raises(SwarmpulseError, match=r"did not send|reset|IncompleteRead"):
+            download_weights(node, peer.id, layout, tmp_path / "stolen", 60)
+    assert not (tmp_path / "stolen").exists()
+
+
+@pytest.mark.slow
+def test_a_stock_trainer_without_the_key_neither_averages_with_members_nor_gives_them_weights(
+    coordinate, join, start_plain_node, stack
+):
+    coordinator = coordinate(task=AVERAGING)
+    theirs, ours = torch.nn.Linear(4, 1), torch.nn.Linear(4, 1)
+    shared = {"offload_optimizer": True, "matchmaking_time": 1, "averaging_timeout": 5, "target_batch_size": 32}
+    stranger = hivemind.Optimizer(
+        dht=start_plain_node(coordinator.addresses),
+        run_id="run",
+        params=theirs.parameters(),
+        optimizer=lambda params: torch.optim.AdamW(params),
+        averager_opts={"request_timeout": 0.5},
+        **shared,
+    )
+    stack.callback(stranger.shutdown)
+    before = ours.weight.detach().clone()
+    optimizer = join(coordinator).optimizer(ours)
+    assert torch.equal(ours.weight, before)
+    rounds = [stranger.state_averager.step(averaging_round=True, delay_averaging=True, averaging_opts={"timeout": 8})]
+    mine = optimizer.averagers[0].schedule_step(timeout=8)
+    mine.allow_allreduce()
+    with pytest.raises(Exception, match=r"Could not find a group|timed out|Timeout|Averaging step failed"):
+        mine.result(60)
+    stranger.state_averager.load_state_from_peers(timeout=10)
+    assert rounds and not torch.allclose(theirs.weight, before) and torch.equal(ours.weight, before)
+
+
+def test_a_task_that_names_a_model_or_data_uses_sparse_rounds_and_an_old_run_stays_as_it_was(coordinate, log):
+    def method(run_id, **task):
+        with coordinate(run_id, task=task) as coordinator:
+            return json.loads(coordinator._context.spec.model_dump_json())["task"]["sync"]["method"]
+
+    data = {"source": "builtin"}
+    assert [method("a"), method("b", data=data, compression="float16")] == ["allreduce", "sparse"]
+    assert lines_with(log, "task.compression needs sync")
+    assert [method("c", data=data, sync={"method": "allreduce"}), method("c", data=data)] == ["allreduce"] * 2
