@@ -11,7 +11,7 @@ from transformers import TrainerCallback
 
 from swarmpulse.peers.frameworks.hooks import Hooks, PeerHooks
 from swarmpulse.peers.frameworks.reference_model import share_reference
-from swarmpulse.schemas.task import OptimizerWish
+from swarmpulse.peers.frameworks.trainer_arguments import propose_arguments, seed_apart
 
 if TYPE_CHECKING:
     from swarmpulse.peers.peer.peer import Peer
@@ -141,17 +141,18 @@ class TransformersCallback(PeerHooks, TrainerHooks):
     ) -> None:
         super().__init__(peer, eval_loss, metrics, count_samples)
 
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._peer.shared_model is not None:
+            seed_apart(calling_trainer(), self._peer.seed)
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         super().on_train_begin(args, state, control, **kwargs)
         if (model := self._peer.shared_model) is None:
             return
         share_reference(self._trainer, model.first_adapters, model.optimizer.local_epoch)
         if model.sync is not None:
-            settings = {name: getattr(args, name) for name in OptimizerWish.model_fields}
-            model.sync.propose(
-                settings, [name for name, value in settings.items() if value == getattr(type(args), name)]
-            )
-        if args.data_seed is None and args.seed == 42:
+            propose_arguments(args, model.sync, self._peer.spec)
+        if args.data_seed is None and args.seed != self._peer.seed:  # the callback was added to a finished Trainer
             logger.warning(
                 "Every peer with this seed sees the same batches. Set TrainingArguments(data_seed=peer.seed)."
             )

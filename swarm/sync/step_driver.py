@@ -76,7 +76,7 @@ class StepDriver:
 
         began = self._clock()
         if self._returned_at is not None:
-            self._time_computed += began - self._returned_at
+            self._time_computed += max(0.0, began - self._returned_at)
         samples = int(batch_size) * self._ranks
         self.account.compute(samples)
         if usable:
@@ -85,7 +85,7 @@ class StepDriver:
         else:
             self.account.drop(samples, "non_finite")
         self._returned_at = self._clock()
-        self.time_waited += self._returned_at - began
+        self.time_waited += max(0.0, self._returned_at - began)  # another loop's rests also stop the clock
         self.after_step()
         return loss
 

@@ -128,17 +128,24 @@ class World(ExitStack):
         through_seed = ["--initial_peers", self.seed.address]
         self.seed.command = ["bootstrap"]
         self.owner.command = ["coordinator", "--run_id", "run", "--config", "run.toml", *through_seed]
+        self.owner.command += ["--public"] * (ord(self.owner.id[-1]) % 2)  # only then is the seed a mirror too
+        for host in self.seed, self.owner:
+            host.command += ["--state_dir", host.disk, "--host_maddrs", host.listening]
+        self._start(self.seed, self.owner)
+        line = self.owner.disk / "join_line"
+        wait_until(line.exists)
+        address = self.seed.address + "".join(line.read_text().strip().partition("/key/")[1:])
+        through_seed = ["--initial_peers", address]
         self.standby.command = ["coordinator", "--standby", "--dashboard", "off", *through_seed]
         for peer in self.peers:
             peer.command = ["peer", "--device", "cpu", "--train_on_battery", "--duty_cycle", 0.05, *through_seed]
             peer.command += ["--start_over"] * (self.method == "allreduce")  # faults can take all who have the weights
-        for host in self.roles:
+        for host in self.standby, *self.peers:
             host.command += ["--state_dir", host.disk, "--host_maddrs", host.listening]
             if host.name.startswith("loop"):
-                options = {"initial_peers": self.seed.address, "state_dir": str(host.disk), "name": host.name}
+                options = {"initial_peers": address, "state_dir": str(host.disk), "name": host.name}
                 options |= {"client_mode": host.name == "loop1", "host_maddrs": host.listening}
                 host.command = ["loop", json.dumps(options)]
-        self._start(self.seed, self.owner)
         with self.owner.store() as store:
             store.commands.add_standby(self.standby.id)
             self.stranger.command = [self.stranger.ip, self.seed.address, self.owner.id, store.database.spec().instance]

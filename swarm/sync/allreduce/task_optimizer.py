@@ -61,14 +61,15 @@ class TaskOptimizer:
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
         """This runs on the averaged gradient, so every peer clips alike.
 
-        Norms and biases get their decay back beforehand. A group of their own would change the order of the
-        parameters, by which checkpoints and other peers name them.
+        Norms, biases and layers that are still frozen get their decay back beforehand. A group of their own would
+        change the order of the parameters, by which checkpoints and other peers name them.
         """
         if self._clips:
             parameters = [each for group in optimizer.param_groups for each in group["params"]]
             torch.nn.utils.clip_grad_norm_(parameters, self._choice.max_grad_norm)
         for group, own in zip(optimizer.param_groups, self._own_keys, strict=True):
             kept = 1 - group["lr"] * group["weight_decay"]
-            for each in group["params"] if "weight_decay" not in own and 0 < kept < 1 else ():
-                if each.grad is not None and not decays_by_default(each):
+            for each in group["params"] if 0 < kept < 1 else ():
+                decays = "weight_decay" in own or decays_by_default(each)
+                if each.grad is not None and not (decays and each.grad.any()):
                     each /= kept

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 
 import torch
 
@@ -104,9 +103,9 @@ class StepRule:
             gradient *= scale
             moment.mul_(self._beta2).addcmul_(gradient, gradient, value=1 - self._beta2)
             denominator = (moment / bias_correction).sqrt_().add_(_EPSILON)
-            unpublished.sub_(
-                published + unpublished, alpha=rate * (choice.weight_decay if weight_decay is None else weight_decay)
-            )
+            decay = choice.weight_decay if weight_decay is None else weight_decay
+            if decay and moment.max() > 0:  # a layer that is still frozen on every peer stays as it is
+                unpublished.sub_(published + unpublished, alpha=rate * decay)
             unpublished.addcdiv_(gradient, denominator, value=-rate)
             gradient.zero_()
         self._samples = 0
@@ -114,10 +113,11 @@ class StepRule:
 
 
 def _stretches(tensors: Sequence[TensorInfo]) -> Iterator[tuple[slice, float, float | None]]:
-    """Parts of the vector, a block long at most, each with its factor of the rate and any weight decay of its own."""
+    """Parts of the tensors, a block long at most, each with its factor of the rate and any weight decay of its own."""
     start = 0
-    for (factor, decay), alike in groupby(tensors, lambda each: (each.rate_factor, each.weight_decay)):
-        stop = start + sum(each.size for each in alike)
+    for tensor in tensors:
+        stop = start + tensor.size
+        factor = 1.0 if tensor.rate_factor is None else tensor.rate_factor
         for first in range(start, stop, BLOCK):
-            yield slice(first, min(first + BLOCK, stop)), 1.0 if factor is None else factor, decay
+            yield slice(first, min(first + BLOCK, stop)), factor, tensor.weight_decay
         start = stop

@@ -32,7 +32,7 @@ def under_sub_path(url, stack):
 
 
 def test_a_live_run_from_empty_to_stale(browser, coordinate, start_node, machine, stack):
-    coordinator = coordinate(dashboard="127.0.0.1:0", max_steps=100, time_limit="2h")
+    coordinator = coordinate(dashboard="127.0.0.1:0", max_steps=100, time_limit="2h", public=True)
     browser.get(under_sub_path(coordinator.dashboard_url, stack))
     shows(browser, "#notices", "Waiting for the first peer")
     assert texts(browser, "#join-line") == [coordinator.join_line]
@@ -149,3 +149,17 @@ def test_messages_are_true_of_a_paused_run_that_was_restarted(browser, coordinat
     shows(browser, "#bottleneck", "Step 1 waits for the organiser to resume the run.")
     shows(browser, "#notices", "No peer has joined, and the run is paused")
     assert "resumed" not in texts(browser, "#events")[0] and "paused" in browser.title
+
+
+def test_the_page_shows_pending_and_dropped_work_and_not_the_key(browser, sparse_run, trainee):
+    coordinator = sparse_run(dashboard="127.0.0.1:0")
+    peer = trainee(coordinator)
+    wait_until(lambda: peer.step >= 4)
+    coordinator.tune(target_batch_size=10**6)
+    coordinator.rollback(1)
+    browser.get(coordinator.dashboard_url)
+    shows(browser, "#join-note", "Ask the organiser for the join line")
+    shows(browser, "#step-detail", "pending")
+    coordinator.rollback(0)
+    shows(browser, "#notices", "as a rollback, a takeover or a damaged file undid their step")
+    assert texts(browser, "#copy") == [""] and coordinator.addresses[0][-32:] not in browser.page_source

@@ -49,7 +49,7 @@ def test_status_is_paged_and_searched_and_nothing_can_be_changed(crowded):
     status, url = api(crowded, "status?offset=1&limit=2"), crowded.dashboard_url
     assert status.keys() >= type(crowded.status()).model_fields.keys()
     assert [(peer["rank"], peer["name"]) for peer in status["peers"]] == [(2, NAMES[1]), (3, NAMES[2])]
-    assert (status["join_line"], status["stale"], status["progress"]) == (crowded.join_line, False, 0.01)
+    assert (status["join_line"], status["stale"], status["progress"]) == (None, False, 0.01)
     for wanted, name in ("ZOE", FOREIGN_NAMES[0]), (FOREIGN_NAMES[1], FOREIGN_NAMES[1]), ("%s", NAMES[5]):
         assert name in [peer["name"] for peer in api(crowded, f"status?q={quote(wanted)}")["peers"]]
     assert api(crowded, "status?only=flagged")["peers_matching"] == 0

@@ -17,6 +17,7 @@ from swarmpulse.schemas.task import Task
 
 TIMING = {"timing": {"matchmaking_time": 1, "averaging_timeout": 5}}
 QUIET = {"report_to": [], "save_strategy": "no", "use_cpu": True, "disable_tqdm": True, "bf16": False}
+FIRST_STEP = pytest.approx(0.88, abs=0.15)  # of its rate: 1 for Adam, or 0.74 after hivemind's empty step
 ROWS = [{"input_ids": row, "labels": row} for row in torch.arange(8000).remainder(61).view(1000, 8)]
 
 
@@ -51,7 +52,7 @@ def test_fewer_samples_than_a_step_make_a_last_one_at_the_scripts_own_rate(run_o
     coordinator, model = run_of(language_model()), language_model()
     with join(coordinator) as peer:
         train(peer, model, tmp_path, num_train_epochs=3, learning_rate=2e-5)
-        assert largest_change(model) == pytest.approx(2e-5, rel=0.1)  # Adam's first step is as long as its rate
+        assert largest_change(model) / 2e-5 == FIRST_STEP
     assert peer.exit_code == 0 and lines_with(log, "All 3,000 samples have made a single step. A step takes 4,096")
     status = wait_until(lambda: (found := coordinator.status()).active_peers == 0 and found)
     assert (status.model_step, status.samples_pending, status.samples_dropped) == (1, 0, {})
@@ -63,7 +64,7 @@ def test_the_organisers_rate_wins_and_the_conflict_names_both(run_of, join, tmp_
     coordinator, model = run_of(language_model(), task={"optimizer": {"learning_rate": 0.003}}), language_model()
     with join(coordinator) as peer:
         train(peer, model, tmp_path, num_train_epochs=1, learning_rate=2e-5)
-    assert largest_change(model) == pytest.approx(0.003, rel=0.1)
+    assert largest_change(model) / 0.003 == FIRST_STEP
     assert len(lines_with(log, "This script's learning_rate is 2e-05, but the run trains with 0.003")) == 1
 
 
@@ -114,21 +115,34 @@ def test_a_pause_costs_an_averaging_peer_none_of_its_work(coordinate, trainee):
     assert peer.peer.shared_model.driver.account.work.dropped == {}
 
 
-def test_norms_and_biases_do_not_decay(run_of, join):
+def test_norms_biases_and_layers_that_are_still_frozen_do_not_decay(run_of, join):
     def layers():
         torch.manual_seed(0)
-        return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LayerNorm(4))
+        return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LayerNorm(4), torch.nn.Linear(4, 4))
 
     task = {"target_batch_size": 8, "optimizer": {"learning_rate": 0.1, "weight_decay": 1}}
     model = layers()
+    model[2].requires_grad_(False)
     with join(run_of(layers(), task=task, max_steps=3)) as peer:
-        optimizer = peer.optimizer(model)
+        optimizer = peer.optimizer(model, params=model.parameters())
         while not peer.should_stop():
-            (0 * model(torch.ones(4))).sum().backward()
+            (1e-15 * model(torch.ones(4))).sum().backward()  # far below Adam's epsilon, so only the decay acts
             optimizer.step(batch_size=8)
+            optimizer.zero_grad()
             peer.report(step=optimizer.local_epoch, samples=8)
-    assert model[0].weight.norm() < 0.9 * layers()[0].weight.norm()
-    assert torch.allclose(model[0].bias, layers()[0].bias) and torch.allclose(model[1].weight, layers()[1].weight)
+    pairs = zip(model.named_parameters(), layers().parameters(), strict=True)
+    assert [name for (name, new), old in pairs if not torch.allclose(new, old, atol=1e-5)] == ["0.weight"]
+
+
+def test_peers_with_one_script_see_other_batches_and_hear_what_is_not_kept(coordinate, join, tmp_path, log):
+    coordinator, seen = coordinate(), []
+    for _ in range(2):
+        model = language_model()
+        model.transformer.wte.register_forward_hook(lambda module, given, output: seen.append(given[0]))
+        with join(coordinator, state_dir=tmp_path / str(len(seen))) as peer:
+            train(peer, model, tmp_path, max_steps=1, warmup_steps=7)
+    assert len(seen) == 2 and not torch.equal(*seen)
+    assert lines_with(log, "This script sets warmup_steps=7, which has no effect") and lines_with(log, "data_seed")
 
 
 def test_parameter_groups_hold_from_the_coordinator_and_a_peers_others_are_refused(sparse_run, join, trainee):

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from support import lines_with, wait_until
 from swarmpulse.peers.coordinator.store.kept_models import KEPT
 from swarmpulse.swarm.protocol.fingerprint import fingerprint
+from swarmpulse.swarm.sync.allreduce.sync import AllReduceSync
 
 TASK = {"target_batch_size": 32, "timing": {"matchmaking_time": 1, "averaging_timeout": 5}}
 
@@ -81,7 +82,8 @@ def test_the_model_lasts_a_night_without_peers(coordinate, join, client_mode):
     assert torch.equal(load_file(folder / "final/model.safetensors")["weight"], morning.weight)
 
 
-def test_where_no_copy_exists_nobody_starts_over_unasked(coordinate, join, log):
+def test_where_no_copy_exists_nobody_starts_over_unasked(coordinate, join, log, monkeypatch):
+    monkeypatch.setattr(AllReduceSync, "hand_over", lambda *_: None)  # as when the last peer is killed
     coordinator = coordinate(task=TASK)
     with join(coordinator) as peer:
         train_alone(peer, torch.nn.Linear(4, 1), 5)

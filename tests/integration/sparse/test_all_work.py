@@ -51,13 +51,15 @@ def test_steps_of_many_small_deals_lose_nothing(coordinate, volunteer, tmp_path,
     assert status.samples_dropped.get("newcomer", 0) <= 3
 
 
-def test_pending_work_shows_and_outlasts_a_restart_with_the_optimizers_state(sparse_run, trainee, join, machine):
+def test_pending_work_shows_and_outlasts_a_restart_with_the_optimizers_state(
+    sparse_run, trainee, join, machine, tmp_path
+):
     with sparse_run() as first:
         with closing(trainee(first)) as early:
             wait_until(lambda: early.step >= 3)
         first.tune(target_batch_size=10**4)
         model = Net()
-        with closing(peer := join(first, client_mode=True)):
+        with closing(peer := join(first, client_mode=True, state_dir=tmp_path / "late")):
             take_batches(peer, peer.optimizer(model), model, 5)
             wait_until(lambda: any(each.id == peer.id and each.samples_pending == 40 for each in first.status().peers))
             peer.controller.close_after(KeyboardInterrupt())

@@ -108,5 +108,6 @@ def test_a_running_coordinator_goes_on_from_memory(sparse_run, trainee):
     coordinator.resume()
     coordinator.stop(at_step=late.first_step + 4)
     assert early.wait() and late.wait() and coordinator.wait(60)
-    assert same_bits(early.model, late.model.state_dict()) and "No step was lost" in line(coordinator.status())
+    assert same_bits(early.model, late.model.state_dict())
+    wait_until(lambda: "No step was lost" in line(coordinator.status()))
     assert "undone" not in coordinator.status().samples_dropped

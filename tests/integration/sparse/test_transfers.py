@@ -80,7 +80,7 @@ def test_in_an_invite_only_run_only_members_get_weights(sparse_run, start_node, 
 
 def test_a_bootstrap_node_passes_the_snapshot_on(sparse_run, machine, join, start_node, tmp_path):
     seed = machine.swarmpulse("bootstrap", "--host_maddrs", LOOPBACK, "--state_dir", "seed")
-    coordinator = sparse_run(initial_peers=seed.address)
+    coordinator = sparse_run(initial_peers=seed.address, public=True)
     model = Net(seed=1)
     with join([seed.address], client_mode=True) as peer:
         peer.optimizer(model)

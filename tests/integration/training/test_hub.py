@@ -1,6 +1,7 @@
 """What a task can make a volunteer fetch, against a hub on loopback. The client reads its address once, at import."""
 
 import json
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from safetensors.torch import load, save
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from support import Machine
+from support import ROOT, Machine
 from support.hub import serve_hub
 
 ATTEMPTS = """
@@ -171,3 +172,14 @@ def test_a_dataset_streams_and_peers_see_different_rows(outcomes):
 )
 def test_refusals(outcomes, name, refusal):
     assert refusal in outcomes[name]
+
+
+@pytest.mark.parametrize("task", ['model.name = "org/model"', 'data = { source = "dataset", name = "org/rows" }'])
+def test_after_an_outage_of_the_hub_systemd_starts_a_unit_again(machine, tmp_path, task):
+    (tmp_path / "run.toml").write_text(f"[task]\n{task}\n")
+    with serve_hub({}) as endpoint:
+        pass  # nothing answers there now
+    process = machine.coordinator("--config", "run.toml", HF_ENDPOINT=endpoint, HF_HOME=str(tmp_path / "hub"))
+    assert process.wait() == 3, process.err
+    for unit in (ROOT / "examples/systemd").glob("*.service"):
+        assert "3" not in re.search("RestartPreventExitStatus=(.*)", unit.read_text())[1].split()

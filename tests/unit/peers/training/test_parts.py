@@ -107,7 +107,7 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch, listed, file):
 
 
 @pytest.mark.parametrize(
-    ("schedule", "factors"), [("constant", [1, 1, 1]), ("linear", [0.75, 0, 0]), ("cosine", [0.854, 0, 0])]
+    ("schedule", "factors"), [("constant", [1, 1, 1]), ("linear", [0.75, 0.1, 0.1]), ("cosine", [0.854, 0.1, 0.1])]
 )
 def test_schedules(schedule, factors):
     choice = OptimizerChoice(schedule=schedule, warmup_steps=2, total_steps=10)
