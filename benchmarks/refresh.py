@@ -23,7 +23,7 @@ def quiet_coordinator() -> Iterator[swarmpulse.Coordinator]:
 
     The garbage collector is as Python sets it, which is what `coordinate()` leaves it.
     """
-    options = {"host_maddrs": LOOPBACK, "dashboard": "off", "report_period": 300, "max_samples": 10**15}
+    options = {"host_maddrs": LOOPBACK, "dashboard": "off", "public": True, "report_period": 300, "max_samples": 10**15}
     with tempfile.TemporaryDirectory() as folder, swarmpulse.coordinate(RUN, state_dir=folder, **options) as running:
         running._refresh._turns.close(timeout=60)
         yield running

@@ -43,7 +43,8 @@ def memory_of(pid: int) -> int:
 
 @contextlib.contextmanager
 def coordinator(task: dict[str, Any]) -> Iterator[swarmpulse.Coordinator]:
-    options = {"host_maddrs": LOOPBACK, "dashboard": "off", "task": task, "check_share": 0}  # the updates are made up
+    options = {"host_maddrs": LOOPBACK, "dashboard": "off", "public": True, "task": task}
+    options["check_share"] = 0  # the updates are made up
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.redirect_stdout(io.StringIO()),

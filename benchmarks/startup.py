@@ -49,7 +49,7 @@ def start_once(script: str, running: swarmpulse.Coordinator, folder: str) -> tup
 def measure() -> dict[str, float]:
     """Medians of five, at the default periods."""
     results = {}
-    options = {"host_maddrs": LOOPBACK, "dashboard": "off"}
+    options = {"host_maddrs": LOOPBACK, "dashboard": "off", "public": True}
     with tempfile.TemporaryDirectory() as folder, swarmpulse.coordinate(RUN, state_dir=folder, **options) as running:
         for name, script in ("peer", PEER), ("bare_dht", BARE):
             up, counted, memory = map(

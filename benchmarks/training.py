@@ -19,7 +19,7 @@ TURN = 10  # steps
 @contextmanager
 def coordinator() -> Iterator[object]:
     """Peers report ten times as often as by default, so that each short block of steps holds several reports."""
-    options = {"host_maddrs": LOOPBACK, "dashboard": "off", "report_period": 1}
+    options = {"host_maddrs": LOOPBACK, "dashboard": "off", "public": True, "report_period": 1}
     with tempfile.TemporaryDirectory() as folder, swarmpulse.coordinate(RUN, state_dir=folder, **options) as running:
         yield running
 

@@ -34,4 +34,4 @@ class Work(Message):
 def causes_in_words(dropped: Mapping[str, int]) -> str:
     """The largest first."""
     causes = sorted(dropped, key=lambda cause: -dropped[cause])
-    return "; ".join(f"{dropped[cause]:,} as {DROP_CAUSES.get(cause, cause)}" for cause in causes)
+    return "; ".join(f"{dropped[cause]:,} because {DROP_CAUSES.get(cause, cause)}" for cause in causes)

@@ -45,7 +45,7 @@ class StandingPoller:
             return f"{text}. They do not count, because the organiser has banned this peer."
         text += ", all reported." if delivered else ". No node confirmed the last report, so its part may go uncounted."
         if work is not None and work.dropped:
-            text += f" Into no step went {causes_in_words(work.dropped)}."
+            text += f" Dropped: {causes_in_words(work.dropped)}."
             if not work.delivered:
                 return text
         if self.standing is None or self.standing.rank is None:

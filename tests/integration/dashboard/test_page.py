@@ -161,5 +161,5 @@ def test_the_page_shows_pending_and_dropped_work_and_not_the_key(browser, sparse
     shows(browser, "#join-note", "Ask the organiser for the join line")
     shows(browser, "#step-detail", "pending")
     coordinator.rollback(0)
-    shows(browser, "#notices", "as a rollback, a takeover or a damaged file undid their step")
+    shows(browser, "#notices", "because a rollback, a takeover or a damaged file undid their step")
     assert texts(browser, "#copy") == [""] and coordinator.addresses[0][-32:] not in browser.page_source

@@ -12,6 +12,7 @@ from support.sparse import TASK, Net, kept, same_bits
 from support.tasks import chat_task
 from swarmpulse.peers.coordinator.store.run_store import RunStore
 from swarmpulse.peers.observer.display import line
+from swarmpulse.swarm.core.orders import Halt
 from swarmpulse.swarm.runtime.errors import NodeDown, SwarmpulseError
 from swarmpulse.swarm.sync.sparse import chain, error_buffer, hand, uploader
 
@@ -62,7 +63,7 @@ def test_pending_work_shows_and_outlasts_a_restart_with_the_optimizers_state(
         with closing(peer := join(first, client_mode=True, state_dir=tmp_path / "late")):
             take_batches(peer, peer.optimizer(model), model, 5)
             wait_until(lambda: any(each.id == peer.id and each.samples_pending == 40 for each in first.status().peers))
-            peer.controller.close_after(KeyboardInterrupt())
+            peer.controller.causes.add(Halt("interrupted", "Ctrl-C"))
         before = settled(first)
         rule = first._refresh._keeper._maker.rule
     assert before.samples_pending >= 40 and f"pending {before.samples_pending}" in line(before)
