@@ -28,8 +28,8 @@ MID_STEP = 10  # seconds after a step is seen, when no transfer is under way
 MODEL, PARAMETERS = "distilbert/distilgpt2", 81_912_576
 TASKS = {
     "sparse": 'sync.method = "sparse"',
-    "allreduce": 'compression = "float16"\ntiming.averaging_timeout = 600',
-    "powersgd": "timing.averaging_timeout = 600\ntiming.average_state_every = 1000",
+    "allreduce": 'sync.method = "allreduce"\ncompression = "float16"\ntiming.averaging_timeout = 600',
+    "powersgd": 'sync.method = "allreduce"\ntiming.averaging_timeout = 600\ntiming.average_state_every = 1000',
 }
 # `swarmpulse peer`, but its optimizer gets the keyword that an engineer would pass.
 WITH_POWERSGD = """
