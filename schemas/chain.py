@@ -69,10 +69,16 @@ class TensorInfo(Message):
     """Its keys in the model's `state_dict`. A tied weight has several."""
     shape: Shape
     dtype: str
-    rate_factor: Rate | None = None
-    """Of a trained parameter with a learning rate of its own: how many times the task's that is."""
+    learning_rate: Rate | None = None
     weight_decay: Rate | None = None
-    """Of one that has its own."""
+    """Both are those that a parameter group has given it."""
+    rate_factor: Rate = 1.0
+    """That learning rate over the task's at the start, so that the schedule and a tuning move all rates alike."""
+
+    @property
+    def own_decay(self) -> float | None:
+        """None if it has the task's. Norms and biases do not."""
+        return 0.0 if self.weight_decay is None and len(self.shape) <= 1 else self.weight_decay
 
     @property
     def size(self) -> int:

@@ -105,6 +105,8 @@ class Averaging(Message):
     contact: PeerId | None = None
     """The node from which its weights can be downloaded. A client has none."""
     parameters: Count = 0
+    learning_rate: Number | None = None
+    """In all-reduce, that of its optimizer's first group, before any schedule."""
     failed_rounds: Count = 0
     failing: bool = False
     """Whether the last round failed."""

@@ -1,7 +1,7 @@
 """The owner's description of a run."""
 
 from collections.abc import Container
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import Field
 
@@ -20,7 +20,7 @@ from swarmpulse.schemas.base import (
     Token,
 )
 from swarmpulse.schemas.chain import Corpus, Start
-from swarmpulse.schemas.task import OptimizerChoice, Task, WeightDecay
+from swarmpulse.schemas.task import OptimizerChoice, Setting, Task, WeightDecay
 
 DEFAULT_REPORT_PERIOD = 10.0
 DEFAULT_SPEED_RATIO = 200.0
@@ -80,7 +80,7 @@ class RunSpec(Message):
     revoked: Annotated[list[Token], Field(max_length=MAX_REVOKED)] = []
     """The IDs of invitations."""
     task: Task = Task()
-    left_open: dict[Literal["learning_rate", "weight_decay"], WeightDecay | None] = {}
+    left_open: dict[Setting, WeightDecay | None] = {}
     """The optimizer's settings that the organiser has not chosen, each with what a peer's script has, if any."""
     schedule_end: Positive | None = None
     """It replaces the task's `total_steps` once `max_steps` has been raised beyond that."""

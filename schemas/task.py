@@ -25,6 +25,8 @@ Revision = Annotated[str, Field(pattern=rf"^{_PART}(/{_PART}){{0,3}}$")]
 Seconds = Annotated[float, Field(gt=0, le=86400)]
 LearningRate = Annotated[float, Field(gt=0, le=10)]
 WeightDecay = Annotated[float, Field(ge=0, le=10)]
+Setting = Literal["learning_rate", "weight_decay"]
+SETTINGS: tuple[Setting, ...] = ("learning_rate", "weight_decay")
 
 _LOADER_KEYS = ("auto_map", "custom_pipelines", "quantization_config", "transformers_weights", "trust_remote_code")
 
@@ -115,6 +117,8 @@ class OptimizerWish(Message):
 
     learning_rate: LearningRate | None = None
     weight_decay: WeightDecay | None = None
+    defaults: Annotated[list[Setting], Field(max_length=2)] = []
+    """Those that a framework has filled in. They give way to another script's choice."""
 
 
 class OptimizerChoice(Message):

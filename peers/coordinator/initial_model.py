@@ -23,7 +23,7 @@ from swarmpulse.swarm.runtime.files import flush_to_disk
 from swarmpulse.swarm.runtime.progress_bar import format_size
 from swarmpulse.swarm.sync.sparse.chain import begin_chain, blobs_in, describe_model, stored_head
 from swarmpulse.swarm.sync.sparse.codec import STEP_KEEPS_ONE_IN, max_encoded_size
-from swarmpulse.swarm.sync.sparse.own_settings import own_settings, relative_to, wishes_in
+from swarmpulse.swarm.sync.sparse.own_settings import own_settings, wishes_in
 from swarmpulse.swarm.sync.sparse.tensors import ModelParts, split_model
 from swarmpulse.swarm.sync.sparse.updates import usual_update_size
 from swarmpulse.swarm.sync.step_driver import parameters_in
@@ -89,8 +89,8 @@ def _begin(folder: Path, signer: Identity, spec: RunSpec, options: CoordinatorOp
 
             model, files, start = start_task(spec.task, options, blobs_in(draft))
         parts = _parts_of(model, options.params)
-        own = relative_to(spec.optimizer.learning_rate, own_settings(options.params or ()))
-        info = describe_model(blobs_in(draft), parts, files, task, own)
+        own = own_settings(options.params or ())
+        info = describe_model(blobs_in(draft), parts, files, task, own, spec.optimizer.learning_rate)
         info = info.model_copy(update={"start": start, "inputs": _inputs(options)})
         begin_chain(draft, signer, spec.instance, parts, info, time.time())
         shutil.rmtree(folder, ignore_errors=True)

@@ -74,14 +74,14 @@ class ModelArchiver:
         return status
 
     def after_fold(self, status: RunStatus) -> RunStatus:
-        return with_work(status)
+        return with_work(status).model_copy(update={"warnings": self._notices.warnings})
 
     def review(self, orders: Orders, ledger: Ledger, status: RunStatus, *, in_charge: bool) -> ModelFacts:
         assert orders.spec is not None
         peers = averaging_peers(ledger, status)
         self._notices.review(peers, orders.spec)
         if status.model_step is not None:
-            self._notices.review_rewinds(rewinds(ledger, status.updated_at - orders.spec.longest_turn), orders.spec)
+            self._notices.review_rewinds(rewinds(ledger, status.updated_at - orders.spec.longest_turn))
         ended = orders.has_ended(status.updated_at)
         offered = offers(peers, status.model_step or 0)
         self._has_averaged |= bool(peers and status.model_step)

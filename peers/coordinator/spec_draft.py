@@ -6,7 +6,7 @@ from typing import Any
 
 from swarmpulse.peers.coordinator.options import CoordinatorOptions
 from swarmpulse.schemas.spec import RunSpec
-from swarmpulse.schemas.task import OptimizerWish, Task
+from swarmpulse.schemas.task import SETTINGS, Task
 from swarmpulse.swarm.core.durations import format_duration
 from swarmpulse.swarm.core.schedule import with_stretched_schedule
 from swarmpulse.swarm.core.time_limit import default_pre_terminate_time
@@ -43,7 +43,7 @@ def next_spec(
         spec = _with_own_model(spec, options.task)
     spec = _with_schedule_length(spec, old)
     if old is None:
-        spec = spec.model_copy(update={"left_open": dict.fromkeys(OptimizerWish.model_fields)})
+        spec = spec.model_copy(update={"left_open": dict.fromkeys(SETTINGS)})
     else:
         spec = with_stretched_schedule(spec, old)
     spec = spec.chosen(options.chosen_for_optimizer())

@@ -9,7 +9,7 @@ from loguru import logger
 from swarmpulse.peers.coordinator.chain_checkpoints import ChainCheckpoints
 from swarmpulse.peers.coordinator.checker import Checker
 from swarmpulse.peers.coordinator.startup import RunContext
-from swarmpulse.schemas.task import OptimizerWish
+from swarmpulse.schemas.task import SETTINGS, Setting
 from swarmpulse.swarm.core.dealing import LostShards
 from swarmpulse.swarm.dht.round_service import Inbox
 from swarmpulse.swarm.protocol.records import Rejected
@@ -30,6 +30,7 @@ class StepMaker:
         self._checker = checker
         self._checkpoints = checkpoints
         self._doubt: str | None = None
+        self._fallbacks: dict[Setting, float] = {}  # frameworks' defaults, for what no script has chosen by step 1
 
     @property
     def credit(self) -> Mapping[str, int] | None:
@@ -71,26 +72,32 @@ class StepMaker:
             logger.warning("{}", step.doubt)
         self._doubt = step.doubt
         if verdict.wish is not None and chain.link.step.step == 0 and self._context.owns:
-            self._adopt(verdict.wish)
+            wish = verdict.wish
+            values = {name: value for name in SETTINGS if (value := getattr(wish, name)) is not None}
+            self._fallbacks = {name: values[name] for name in values if name in wish.defaults} | self._fallbacks
+            self._adopt({name: values[name] for name in values if name not in wish.defaults})
         return verdict
 
     def close_step(self) -> None:
         """If it has any samples."""
         if self.step is not None and (self.step.credit or self.step.is_half_closed):
+            self._adopt(self._fallbacks)
+            self._fallbacks = {}
             spec = self._context.spec
             self.step.follow(spec.task.target_batch_size, spec.optimizer)
             self.step.close(self._context.identity, time.time())
 
-    def _adopt(self, wish: OptimizerWish) -> None:
+    def _adopt(self, values: Mapping[Setting, float]) -> None:
         """What the organiser has left open, the first script that sends an update decides."""
+        if not values:
+            return
         database = self._context.database
         with database.writing():
             spec = database.spec()
-            adopted = {name: getattr(wish, name) for name, value in spec.left_open.items() if value is None}
-            if adopted := {name: value for name, value in adopted.items() if value is not None}:
+            if adopted := {
+                name: values[name] for name, each in spec.left_open.items() if each is None and name in values
+            }:
                 change = " and ".join(f"{name} {value:g}" for name, value in adopted.items())
-                database.revise(
-                    spec.model_copy(update={"left_open": spec.left_open | adopted}),
-                    f"took {change} from a peer's script",
-                )
+                spec = spec.model_copy(update={"left_open": spec.left_open | adopted})
+                database.revise(spec, f"took {change} from a peer's script")
                 logger.info("The task sets none, so the run takes {} from a peer's script.", change)

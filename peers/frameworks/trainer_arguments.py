@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from loguru import logger
 
 from swarmpulse.schemas.spec import RunSpec
-from swarmpulse.schemas.task import OptimizerChoice, OptimizerWish
+from swarmpulse.schemas.task import SETTINGS, OptimizerChoice
 
 if TYPE_CHECKING:
     from swarmpulse.swarm.sync.weight_sync import WeightSync
@@ -15,7 +15,7 @@ _OF_THE_SCHEDULE = ("lr_scheduler_type", "warmup_steps", "warmup_ratio")
 
 def propose_arguments(args: Any, sync: "WeightSync", spec: RunSpec | None) -> None:
     """Trainer's schedule counts this peer's batches and not the run's steps, so it cannot be kept."""
-    settings = {name: getattr(args, name) for name in OptimizerWish.model_fields}
+    settings: dict[str, float] = {name: getattr(args, name) for name in SETTINGS}
     sync.propose(settings, [name for name in settings if _is_default(args, name)])
     run = spec.optimizer if spec else OptimizerChoice()
     for name in _OF_THE_SCHEDULE:

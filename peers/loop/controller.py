@@ -181,9 +181,14 @@ class LoopController:
     def is_closed(self) -> bool:
         return self._loop.state == "left"
 
+    @property
+    def may_exit_in_step(self) -> bool:
+        """Whether an exit now leaves no other rank waiting."""
+        return self.halt is not None or self.ranks.size == 1
+
     def close_after(self, error: BaseException | None) -> None:
         """Close at the end of a `with` block, which `error` may have ended."""
-        in_step = error is None or (isinstance(error, SystemExit) and self.halt is not None)
+        in_step = error is None or (isinstance(error, SystemExit) and self.may_exit_in_step)
         if isinstance(error, KeyboardInterrupt):
             self.halt = self.halt or INTERRUPTED
         elif isinstance(error, Exception):
@@ -203,14 +208,20 @@ class LoopController:
                 self.find_ranks()
                 vote = agree(self.ranks, self.tally, Vote(self.causes.winner, None, 0, closing=True))
             self.halt = self.halt or vote.cause
-            if self.halt is None and in_step:
-                self.halt = self.link.run_out(self._must_go_now)
+            if in_step and vote.cause is not RANK_GONE:
+                self._run_out()
             self.link.leave(self.halt, lambda: not in_step or self._must_go_now())
             if self.exit_code and self.ranks.rank == 0 and (path := os.environ.get(EXIT_FILE_VARIABLE)):
                 Path(path).write_text(f"{self.exit_code}\n")  # torchrun turns every failing code into 1
         if in_step:  # torchrun kills all ranks once one has exited with an error
             with suppress(RuntimeError):
                 self.ranks.add_up([0])
+
+    def _run_out(self) -> None:
+        """If no rank has a cause to stop, the loop has ended by itself."""
+        with suppress(RuntimeError):  # a rank has gone
+            if not self.ranks.add_up([self.halt is not None])[0]:
+                self.halt = self.ranks.share(self.link.run_out(self._must_go_now))
 
     def _move(self, event: Event) -> None:
         self._loop = self._loop._replace(state=after(self._loop.state, event))

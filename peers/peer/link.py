@@ -75,10 +75,9 @@ class PeerLink:
             self.model.driver.after_step()
 
     def run_out(self, cut_short: Callable[[], bool]) -> Halt | None:
-        if self.participant is None:
-            return None
-        self.participant.wind_up(cut_short)
-        return self.participant.failure_of_work()
+        step = self.model.optimizer.local_epoch if self.model else None
+        self.wind_up(cut_short)
+        return self.participant.failure_of_work(was_untrained=step == 0) if self.participant else None
 
     def finish(self, halt: Halt) -> None:
         if self.participant is not None:

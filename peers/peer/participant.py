@@ -147,17 +147,23 @@ class Participant:
         if (before, self._sync.status().step) == (0, 1) and spec and computed < spec.task.target_batch_size:
             logger.warning("All {:,} samples have made a single step. {}", computed, _advice(spec))
 
-    def failure_of_work(self) -> Halt | None:
-        """For a loop that has ended by itself: it must not report success for nothing."""
-        account = self._model.driver.account if self._model else None
-        if account is None or not account.computed or account.work.delivered:
+    def failure_of_work(self, *, was_untrained: bool) -> Halt | None:
+        """For a loop that has ended by itself, and `was_untrained` then: it must not report success for nothing."""
+        if self._model is None or not (account := self._model.driver.account).computed:
             return None
         spec = self.orders.spec
-        reason = f"none of its {account.computed:,} samples went into a step"
-        why = causes_in_words(account.work.dropped)
-        is_sparse = spec is not None and spec.task.is_sparse
-        remedy = "Check that the coordinator is up." if is_sparse else _advice(spec)
-        logger.bind(lasting=True).error("This peer has failed: {}. {}", reason, f"Dropped: {why}." if why else remedy)
+        remedy = _advice(spec)
+        if not account.work.delivered:
+            reason = f"none of its {account.computed:,} samples went into a step"
+            if account.work.dropped:
+                remedy = f"Dropped: {causes_in_words(account.work.dropped)}."
+            elif spec is not None and spec.task.is_sparse:
+                remedy = "Check that the coordinator is up."
+        elif was_untrained and self._model.optimizer.local_epoch:
+            reason = "its loop ended before the first step, so a model that it has saved by now is untrained"
+        else:
+            return None
+        logger.bind(lasting=True).error("This peer has failed: {}. {}", reason, remedy)
         return Halt("failed", reason)
 
     def finish(self, halt: Halt) -> None:

@@ -175,7 +175,7 @@ class Peer:
     def _close_at_exit(self) -> None:
         if (error := uncaught_exception()) is not None and not self.controller.is_closed:
             self.controller.close_after(error)
-        self.controller.close(in_step=self.controller.halt is not None)
+        self.controller.close(in_step=self.controller.may_exit_in_step)
 
     def _take(self, joined: Joined) -> None:
         self.id = joined.id

@@ -35,11 +35,6 @@ class ScheduledGroups:
             logger.info("The learning rate follows the swarm's step, so {}.", self._advice)
 
 
-def decays_by_default(parameter: torch.Tensor) -> bool:
-    """Norms and biases do not."""
-    return parameter.dim() > 1
-
-
 def as_groups(params: Iterable[Any]) -> list[Any]:
     """An optimizer's `params` argument, with its generators read."""
     return [

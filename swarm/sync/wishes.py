@@ -31,6 +31,10 @@ class Wishes:
         undecided = self.values if spec is None else [name for name, each in spec.left_open.items() if each is None]
         return {name: value for name, value in self.values.items() if name in undecided}
 
+    def message(self, values: Mapping[str, float]) -> OptimizerWish | None:
+        defaults = sorted(self._defaults & values.keys())
+        return OptimizerWish.model_validate({**values, "defaults": defaults}) if values else None
+
     def compare(self, name: str, of_run: float, remedy: str) -> None:
         own = self.values[name]
         if name not in self._told and not math.isclose(own, of_run):

@@ -27,7 +27,7 @@ from swarmpulse.swarm.sync.allreduce.outsiders import Outsiders
 from swarmpulse.swarm.sync.allreduce.resources import require_bandwidth, require_resources
 from swarmpulse.swarm.sync.allreduce.settings import settings_for
 from swarmpulse.swarm.sync.allreduce.start_check import StartCheck
-from swarmpulse.swarm.sync.allreduce.task_optimizer import TaskOptimizer
+from swarmpulse.swarm.sync.allreduce.task_optimizer import TaskOptimizer, base_rate
 from swarmpulse.swarm.sync.shapes import OtherModel
 from swarmpulse.swarm.sync.step_driver import parameters_in
 from swarmpulse.swarm.sync.weight_sync import SyncContext, SyncStatus
@@ -51,7 +51,9 @@ class AllReduceSync:
             own = self._task_optimizer = TaskOptimizer(
                 lambda: context.member.orders.spec, context.groups, clips=context.of_task
             )
-            options = {**options, "optimizer": own.adamw, "scheduler": options.get("scheduler") or own.schedule}
+            options = {**options, "optimizer": own.adamw, "scheduler": options.get("scheduler")}
+            if options["scheduler"] is None and (own.has_schedule or context.of_task):
+                options |= {"scheduler": own.schedule}
         self._settings = {
             "client_mode": node.client_mode,  # it does not follow the DHT's
             "params": context.groups,
@@ -87,7 +89,8 @@ class AllReduceSync:
         return SyncStatus(self._completed_step, self._downloading, has_weights, failure=failure, ends_with_others=True)
 
     def describe(self) -> Averaging:
-        rounds = {"failed_rounds": self._current.failed_rounds, "failing": self._current.failing}
+        rounds: dict[str, object] = {"failed_rounds": self._current.failed_rounds, "failing": self._current.failing}
+        rounds |= {"learning_rate": base_rate(self._current.opt.param_groups[0])}
         return self._averaging.model_copy(
             update=rounds | {"rewind": self._start.rewind, "apart": self._built_in is not None}
         )
@@ -131,7 +134,8 @@ class AllReduceSync:
         optimizer = self._current
         is_alone = optimizer.tracker.alone or optimizer.tracker.global_progress.num_peers <= 1
         is_behind = optimizer.tracker.global_epoch > optimizer.local_epoch
-        if optimizer.samples_held and is_alone and not is_behind and not self._giving_up():
+        is_untouched = not optimizer.weights.user_changed_model  # the user may have loaded the best weights
+        if optimizer.samples_held and is_alone and is_untouched and not is_behind and not self._giving_up():
             self._account.deliver(optimizer.take_short_step())
             self._completed_step = optimizer.local_epoch
 

@@ -1,6 +1,6 @@
 """The task's AdamW and its schedule, for a peer that brings no optimizer of its own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,6 @@ import torch
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.task import OptimizerChoice
 from swarmpulse.swarm.core.schedule import learning_rate_factor
-from swarmpulse.swarm.sync.param_groups import decays_by_default
 from swarmpulse.swarm.sync.wishes import Wishes
 
 _KEYS = {"learning_rate": "lr", "weight_decay": "weight_decay"}
@@ -33,24 +32,28 @@ class TaskOptimizer:
         """It follows the spec, whose schedule an extension stretches."""
         return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: learning_rate_factor(self._choice, step))
 
+    @property
+    def has_schedule(self) -> bool:
+        return self._choice.schedule != "constant" or self._choice.warmup_steps > 0
+
     def follow_wishes(self, optimizer: torch.optim.Optimizer, scheduler: Any) -> None:
-        """A value that has come with the swarm's weights is another script's, and stays."""
+        """Also after each download. A value that has come with the swarm's weights is another script's, and stays."""
         still_open = self.wishes.open_in(self._spec())
-        for name, wish in self.wishes.values.items():
-            for number, (group, own) in enumerate(zip(optimizer.param_groups, self._own_keys, strict=True)):
+        for number, (group, own) in enumerate(zip(optimizer.param_groups, self._own_keys, strict=True)):
+            values = {"learning_rate": base_rate(group), "weight_decay": group["weight_decay"]}
+            for name, wish in self.wishes.values.items():
                 if _KEYS[name] in own:
                     continue
-                is_rate = name == "learning_rate"
-                present = group.get("initial_lr", group["lr"]) if is_rate else group["weight_decay"]
-                if name not in still_open or present not in (wish, getattr(self._choice, name)):
-                    self.wishes.compare(name, present, f"The organiser sets that as task.optimizer.{name}.")
-                elif is_rate:
-                    group["lr"] *= wish / present
-                    group["initial_lr"] = wish
-                    if hasattr(scheduler, "base_lrs"):
-                        scheduler.base_lrs[number] = wish
-                else:
-                    group["weight_decay"] = wish
+                if name in still_open and values[name] in (wish, getattr(self._choice, name)):
+                    values[name] = wish
+                self.wishes.compare(name, values[name], f"The organiser sets that as task.optimizer.{name}.")
+            group["weight_decay"] = values["weight_decay"]
+            if scheduler is None:
+                group["lr"] = values["learning_rate"]
+            elif (bases := getattr(scheduler, "base_lrs", None)) and bases[number] != values["learning_rate"]:
+                if bases[number]:
+                    group["lr"] = scheduler.get_last_lr()[number] * values["learning_rate"] / bases[number]
+                group["initial_lr"] = bases[number] = values["learning_rate"]
 
     @property
     def _choice(self) -> OptimizerChoice:
@@ -70,6 +73,11 @@ class TaskOptimizer:
         for group, own in zip(optimizer.param_groups, self._own_keys, strict=True):
             kept = 1 - group["lr"] * group["weight_decay"]
             for each in group["params"] if 0 < kept < 1 else ():
-                decays = "weight_decay" in own or decays_by_default(each)
+                decays = "weight_decay" in own or each.dim() > 1
                 if each.grad is not None and not (decays and each.grad.any()):
                     each /= kept
+
+
+def base_rate(group: Mapping[str, Any]) -> float:
+    """The rate of a parameter group, before any schedule."""
+    return float(group.get("initial_lr", group["lr"]))

@@ -79,13 +79,18 @@ def first_kept_step(folder: Path) -> int:
 
 
 def describe_model(
-    store: BlobStore, parts: ModelParts, files: Mapping[str, bytes], task: str, own: OwnSettings | None = None
+    store: BlobStore,
+    parts: ModelParts,
+    files: Mapping[str, bytes],
+    task: str,
+    own: OwnSettings | None = None,
+    rate: float = 1.0,
 ) -> ModelInfo:
     constants = {
         name: each.tensor.detach().to("cpu", copy=True).contiguous() for each in parts.frozen for name in each.names
     }
     return ModelInfo(
-        parameters=[describe_trained(each, own or {}) for each in parts.trained],
+        parameters=[describe_trained(each, own or {}, rate) for each in parts.trained],
         buffers=[each.describe() for each in parts.buffers],
         frozen=[each.describe() for each in parts.frozen],
         frozen_digest=digest_of_values(each.tensor for each in parts.frozen),
@@ -226,9 +231,12 @@ class Chain:
         return StepWeights(self.link, self.info, self.store, self.vector, self.buffers, self.credit, self.returned)
 
     def recent_steps(self, count: int) -> dict[str, int]:
-        """The head and the `count` steps before it, by digest, as far as they are kept."""
-        first = max(self.link.step.step - count, self.first_step)
-        return {link.digest: link.step.step for link in links_back_to(self.store, self.link.digest, first)}
+        """The head and the `count` steps before it, by digest, as far as they are kept and can be read."""
+        steps = {self.link.digest: self.link.step.step}
+        with suppress(MissingBlob):
+            for link in links_back_to(self.store, self.link.digest, max(self.link.step.step - count, self.first_step)):
+                steps[link.digest] = link.step.step
+        return steps
 
     def close_step(
         self,

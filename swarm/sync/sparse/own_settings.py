@@ -9,7 +9,6 @@ import torch
 from swarmpulse.schemas.chain import TensorInfo
 from swarmpulse.schemas.task import OptimizerChoice
 from swarmpulse.swarm.runtime.errors import ConfigError
-from swarmpulse.swarm.sync.param_groups import decays_by_default
 from swarmpulse.swarm.sync.shapes import OtherModel
 from swarmpulse.swarm.sync.sparse.tensors import Named
 
@@ -32,15 +31,11 @@ def own_settings(groups: Iterable[Any]) -> OwnSettings:
     return found
 
 
-def relative_to(rate: float, settings: OwnSettings) -> OwnSettings:
-    """With each `lr` as a factor of the task's `rate`, so that the schedule and a tuning move all alike."""
-    return {tensor: {**own, **({"lr": own["lr"] / rate} if "lr" in own else {})} for tensor, own in settings.items()}
-
-
-def describe_trained(parameter: Named, relative: OwnSettings) -> TensorInfo:
-    own = relative.get(parameter.tensor, {})
-    decay = own.get("weight_decay", None if decays_by_default(parameter.tensor) else 0.0)
-    return parameter.describe().model_copy(update={"rate_factor": own.get("lr"), "weight_decay": decay})
+def describe_trained(parameter: Named, settings: OwnSettings, task_rate: float) -> TensorInfo:
+    own = settings.get(parameter.tensor, {})
+    factor = own.get("lr", task_rate) / task_rate
+    described = {"learning_rate": own.get("lr"), "rate_factor": factor, "weight_decay": own.get("weight_decay")}
+    return parameter.describe().model_copy(update=described)
 
 
 def wishes_in(
@@ -49,17 +44,20 @@ def wishes_in(
     """What a peer's groups ask of the run as a whole. Raises `OtherModel` if they ask more than the run's do."""
     rates = [settings.get(each.tensor, {}).get("lr") for each in ours]
     decays = [settings.get(each.tensor, {}).get("weight_decay") for each in ours]
-    factors = [1.0 if each.rate_factor is None else each.rate_factor for each in theirs]
     rate = _shared(rates)
-    if rate is None:
-        rate = _shared([own and own / factor for own, factor in zip(rates, factors, strict=True) if factor])
-        _require("lr", ours, rates, [(rate or run.learning_rate) * factor for factor in factors])
+    if rate is None:  # then each must be as the run began, whatever has been tuned since
+        rest = [own for own, each in zip(rates, theirs, strict=True) if each.learning_rate is None]
+        rate = _shared(rest)
+        _require("lr", ours, rates, [each.learning_rate for each in theirs], rate or run.learning_rate)
     decay = _shared(decays)
     if decay is None:
-        decay = _shared([own for own, each in zip(decays, theirs, strict=True) if each.weight_decay is None])
-        usual = run.weight_decay if decay is None else decay
+        decay = _shared([own for own, each in zip(decays, theirs, strict=True) if each.own_decay is None])
         _require(
-            "weight_decay", ours, decays, [usual if each.weight_decay is None else each.weight_decay for each in theirs]
+            "weight_decay",
+            ours,
+            decays,
+            [each.own_decay for each in theirs],
+            run.weight_decay if decay is None else decay,
         )
     return {name: value for name, value in (("learning_rate", rate), ("weight_decay", decay)) if value is not None}
 
@@ -71,8 +69,11 @@ def _shared(values: Sequence[float | None]) -> float | None:
     )
 
 
-def _require(setting: str, ours: Sequence[Named], wanted: Sequence[float | None], given: Sequence[float]) -> None:
-    for parameter, own, of_run in zip(ours, wanted, given, strict=True):
+def _require(
+    setting: str, ours: Sequence[Named], wanted: Sequence[float | None], given: Sequence[float | None], usual: float
+) -> None:
+    for parameter, own, special in zip(ours, wanted, given, strict=True):
+        of_run = usual if special is None else special
         if own is not None and not math.isclose(own, of_run):
             raise OtherModel(
                 f"Your group gives {parameter.names[0]} the {setting} {own:g}, and the run gives it {of_run:g}. In a "

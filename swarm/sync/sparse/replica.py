@@ -34,6 +34,10 @@ class Replica:
         self._published_buffers = torch.zeros(0)
         self.holding = self._digests()
 
+    @property
+    def changed_by_others(self) -> bool:
+        return self._weights.changed_by_others
+
     def check_untouched(self, *, thoroughly: bool = False) -> None:
         """Only a `thorough` check notices a change that was made through `.data`."""
         if thoroughly or self._weights.changed_by_others:

@@ -41,7 +41,7 @@ class StepRule:
         step_keeps_one_in: int = STEP_KEEPS_ONE_IN,
     ) -> None:
         self._choice = choice
-        self._stretches = list(_stretches(tensors or [TensorInfo(names=[], shape=[len(like)], dtype="float32")]))
+        self._stretches = list(_stretches(tensors or [TensorInfo(names=[], shape=[1, len(like)], dtype="float32")]))
         self._beta2 = beta2
         self._update_keeps_one_in = update_keeps_one_in
         self._step_keeps_one_in = step_keeps_one_in
@@ -117,7 +117,6 @@ def _stretches(tensors: Sequence[TensorInfo]) -> Iterator[tuple[slice, float, fl
     start = 0
     for tensor in tensors:
         stop = start + tensor.size
-        factor = 1.0 if tensor.rate_factor is None else tensor.rate_factor
         for first in range(start, stop, BLOCK):
-            yield slice(first, min(first + BLOCK, stop)), factor, tensor.weight_decay
+            yield slice(first, min(first + BLOCK, stop)), tensor.rate_factor, tensor.own_decay
         start = stop

@@ -14,7 +14,6 @@ from swarmpulse.schemas.chain import ModelInfo
 from swarmpulse.schemas.report import Averaging
 from swarmpulse.schemas.rounds import Head
 from swarmpulse.schemas.spec import RunSpec
-from swarmpulse.schemas.task import OptimizerWish
 from swarmpulse.swarm.core.failover import best_chain, leader
 from swarmpulse.swarm.core.orders import Halt
 from swarmpulse.swarm.core.staleness import MAX_AGE, ORDINARY_AGE, Position, must_wait
@@ -142,7 +141,8 @@ class SparseSync:
         uploader.finished = uploader.flushing = True
         self._flush(cut_short)
         give_up = time.monotonic() + _LONGEST_FLUSH
-        if (leading := uploader.leading()) and uploader.delivered_after is not None:
+        is_untouched = not self._replica.changed_by_others  # the user may have loaded the best weights
+        if (leading := uploader.leading()) and uploader.delivered_after is not None and is_untouched:
             self._watcher.ask(leading[0], uploader.poll())
             step = uploader.delivered_after + 1
             self._follow_until(
@@ -207,7 +207,7 @@ class SparseSync:
             self._stepped_at = time.monotonic()
         if self._stepped_at is not None and time.monotonic() - self._stepped_at > _FINAL_GRACE:
             still_open = {}
-        self._uploader.wish = OptimizerWish(**still_open) if still_open else None
+        self._uploader.wish = self._wishes.message(still_open)
         for name in self._wishes.values.keys() - still_open.keys():
             self._wishes.compare(name, getattr(self._spec.optimizer, name), _REMEDIES[name])
 

@@ -10,10 +10,11 @@ import transformers
 import trl
 
 import swarmpulse
-from support import METHODS, lines_with, wait_until
-from support.sparse import Net, kept
+from support import METHODS, ROOT, lines_with, wait_until
+from support.sparse import Net, kept, same_bits
 from swarmpulse.peers.training.blueprint import Blueprint
-from swarmpulse.schemas.task import Task
+from swarmpulse.schemas.task import SETTINGS, Task
+from swarmpulse.swarm.core.orders import Halt
 
 TIMING = {"timing": {"matchmaking_time": 1, "averaging_timeout": 5}}
 QUIET = {"report_to": [], "save_strategy": "no", "use_cpu": True, "disable_tqdm": True, "bf16": False}
@@ -220,3 +221,78 @@ def test_grpo_trains_and_counts_its_completions(run_of, join, tmp_path):
     status = wait_until(lambda: (found := coordinator.status()).active_peers == 0 and found)
     assert (status.samples_total, status.tokens_total, status.peers[0].samples_delivered) == (24, 24 * 8, 24)
     assert largest_change(model) > 0.01 and peer.exit_code == 0
+
+
+@pytest.mark.parametrize("schedule", [{}, {"warmup_steps": 1}])
+def test_in_all_reduce_a_latecomer_gets_the_first_scripts_rate(coordinate, join, trainee, schedule):
+    coordinator = coordinate(task=TIMING | {"target_batch_size": 8, "optimizer": schedule})
+    first = join(coordinator)
+    optimizer = first.optimizer(model := Net())
+    first.shared_model.sync.propose({"learning_rate": 2e-5})
+    while optimizer.local_epoch < 3:
+        model(torch.randn(8, 4)).backward()
+        optimizer.step(batch_size=8)
+    late = trainee(coordinator, client_mode=False)
+    assert late.first_step == 3 and late.optimizer.param_groups[0]["lr"] == pytest.approx(2e-5)
+    first.close()
+    wait_until(lambda: late.step > 5)
+    assert late.optimizer.param_groups[0]["lr"] == pytest.approx(2e-5)
+
+
+def test_the_status_names_the_rates_of_averaging_peers_that_differ(coordinate, trainee):
+    coordinator = coordinate(task=TIMING | {"target_batch_size": 10**6})
+    for rate in 2e-5, 3e-5:
+        trainee(coordinator, client_mode=False).peer.shared_model.sync.propose({"learning_rate": rate})
+    wait_until(lambda: any("from 2e-05" in each and "to 3e-05" in each for each in coordinator.status().warnings))
+
+
+def test_a_scripts_choice_beats_anothers_default(sparse_run, join):
+    coordinator = sparse_run(task=None)
+    for settings, defaults in ({"learning_rate": 5e-5, "weight_decay": 0}, SETTINGS), ({"learning_rate": 2e-5}, ()):
+        with join(coordinator) as peer:
+            optimizer = peer.optimizer(model := Net())
+            peer.shared_model.sync.propose(settings, defaults)
+            model(torch.randn(8, 4)).backward()
+            optimizer.step(batch_size=8)
+            peer.controller.causes.add(Halt("interrupted", "Ctrl-C"))
+    coordinator.stop(now=True)
+    assert coordinator.wait(60) and coordinator._context.spec.left_open == {"learning_rate": 2e-5, "weight_decay": 0}
+
+
+PLAIN_LOOP = """
+import sys, torch, swarmpulse
+from support.sparse import Net
+def train(peer):
+    optimizer = peer.optimizer(model := Net())
+    for _ in range(int(sys.argv[2])):
+        model(torch.randn(8, 4)).backward()
+        optimizer.step(batch_size=8)
+        optimizer.zero_grad()
+        peer.report(step=optimizer.local_epoch, samples=8)
+peer = swarmpulse.join(sys.argv[1], host_maddrs="/ip4/127.0.0.1/tcp/0")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["train(peer)", "with peer: train(peer); sys.exit(peer.exit_code)"])
+def test_however_a_plain_loop_ends_its_work_is_kept(run_of, machine, ending):
+    coordinator = run_of(Net(), task=TIMING | {"target_batch_size": 32})
+    script = machine.python("-c", PLAIN_LOOP + ending, coordinator.addresses[0], 10, PYTHONPATH=str(ROOT / "tests"))
+    assert script.wait() == 0 and "Traceback" not in script.err
+    status = wait_until(lambda: (found := coordinator.status()).active_peers == 0 and found)
+    assert (status.peers[0].samples_delivered, status.samples_dropped) == (80, {})
+    wait_until(lambda: list(coordinator.state_dir.glob(f"checkpoints/step-{status.model_step}-*")))
+
+
+@pytest.mark.parametrize("loads_best", [False, True])
+def test_a_plain_loop_that_ends_before_the_first_step_does_not_pass_for_trained(run_of, join, loads_best):
+    with join(run_of(Net())) as peer:
+        optimizer = peer.optimizer(model := Net())
+        model(torch.randn(8, 4)).backward()
+        optimizer.step(batch_size=8)
+        if loads_best:
+            model.load_state_dict(Net(seed=1).state_dict())
+    if loads_best:
+        assert same_bits(model, Net(seed=1).state_dict())
+    else:
+        assert peer.exit_code == 1 and "a model that it has saved by now is untrained" in peer.reason

@@ -111,3 +111,14 @@ def test_a_running_coordinator_goes_on_from_memory(sparse_run, trainee):
     assert same_bits(early.model, late.model.state_dict())
     wait_until(lambda: "No step was lost" in line(coordinator.status()))
     assert "undone" not in coordinator.status().samples_dropped
+
+
+def test_a_damaged_step_before_the_newest_snapshot_costs_nothing(sparse_run, trainee):
+    with sparse_run(max_steps=34) as first:
+        assert trainee(first).wait() and first.wait(60)
+    chain = Chain.load(first.state_dir / "steps")
+    flip_a_bit(chain.store.folder / next(digest for digest, step in chain.recent_steps(8).items() if step == 30))
+    again = sparse_run()
+    again.extend(max_steps=36)
+    late = trainee(again)
+    assert late.first_step == 34 and late.wait() and again.wait(60)

@@ -6,7 +6,7 @@ import torch
 from swarmpulse import ConfigError
 from swarmpulse.schemas.task import OptimizerChoice
 from swarmpulse.swarm.sync.sparse.codec import Entries, decode
-from swarmpulse.swarm.sync.sparse.own_settings import describe_trained, own_settings, relative_to, wishes_in
+from swarmpulse.swarm.sync.sparse.own_settings import describe_trained, own_settings, wishes_in
 from swarmpulse.swarm.sync.sparse.step_rule import StepRule
 from swarmpulse.swarm.sync.sparse.tensors import join_values, split_model
 
@@ -22,7 +22,7 @@ def groups(matrices=None, vectors=None, head=None):
 
 
 def described(of_run):
-    return [describe_trained(each, relative_to(CHOICE.learning_rate, own_settings(of_run))) for each in TRAINED]
+    return [describe_trained(each, own_settings(of_run), CHOICE.learning_rate) for each in TRAINED]
 
 
 @pytest.mark.parametrize("of_run", [groups(), groups({"lr": 0.1}, {"weight_decay": 2}, {"lr": 0, "weight_decay": 0})])
@@ -55,11 +55,13 @@ def test_the_coordinator_steps_as_adamw_does_with_those_groups(of_run):
         (groups(), groups(*[{"lr": 2e-5}] * 3), {"learning_rate": 2e-5}),
         (groups(), groups({"weight_decay": 0.1}, {"weight_decay": 0}, {"weight_decay": 0.1}), {"weight_decay": 0.1}),
         (groups(head={"lr": 0.1}), groups(head={"lr": 0.1}), {}),
-        (groups(head={"lr": 0.1}), groups({"lr": 0.02}, {"lr": 0.02}, {"lr": 0.2}), {"learning_rate": 0.02}),
+        (groups(head={"lr": 0.1}), groups({"lr": 0.02}, {"lr": 0.02}, {"lr": 0.1}), {"learning_rate": 0.02}),
     ],
 )
 def test_a_peers_groups_may_say_what_the_runs_do(of_run, of_peer, wishes):
     assert wishes_in(own_settings(of_peer), TRAINED, described(of_run), CHOICE) == pytest.approx(wishes)
+    tuned = CHOICE.model_copy(update={"learning_rate": 5.0})
+    assert wishes_in(own_settings(of_peer), TRAINED, described(of_run), tuned) == pytest.approx(wishes)
 
 
 @pytest.mark.parametrize(
