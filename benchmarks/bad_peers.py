@@ -35,7 +35,8 @@ from swarmpulse.swarm.core.trust import Trust, newcomer_share
 from swarmpulse.swarm.protocol.identity import Identity
 from swarmpulse.swarm.protocol.records import Rejected
 from swarmpulse.swarm.sync.sparse.candidates import Candidates
-from swarmpulse.swarm.sync.sparse.chain import Chain, begin_chain, blobs_in, describe_model
+from swarmpulse.swarm.sync.sparse.chain import Chain, begin_chain, describe_model
+from swarmpulse.swarm.sync.sparse.chain_files import blobs_in
 from swarmpulse.swarm.sync.sparse.codec import Entries
 from swarmpulse.swarm.sync.sparse.error_buffer import ErrorBuffer
 from swarmpulse.swarm.sync.sparse.open_step import Arrival, OpenStep

@@ -29,7 +29,8 @@ from swarmpulse.swarm.protocol.blobs import MissingBlob
 from swarmpulse.swarm.protocol.fingerprint import fingerprint
 from swarmpulse.swarm.runtime.errors import ConfigError, gist
 from swarmpulse.swarm.runtime.files import NewerFormat, load_stored, set_aside
-from swarmpulse.swarm.sync.sparse.chain import DAMAGED_FOLDER, Chain, StepWeights
+from swarmpulse.swarm.sync.sparse.chain import Chain, StepWeights
+from swarmpulse.swarm.sync.sparse.chain_files import DAMAGED_FOLDER
 from swarmpulse.swarm.sync.sparse.rule_state import load_rule_state, save_rule_state
 from swarmpulse.swarm.sync.sparse.step_rule import StepRule
 

@@ -9,7 +9,8 @@ from swarmpulse.peers.coordinator.mender import Mender
 from swarmpulse.peers.coordinator.salvage import last_damage
 from swarmpulse.peers.coordinator.startup import RunContext
 from swarmpulse.peers.coordinator.store.kept_models import CHAIN_FOLDER
-from swarmpulse.swarm.sync.sparse.chain import DAMAGED_FOLDER, Chain
+from swarmpulse.swarm.sync.sparse.chain import Chain
+from swarmpulse.swarm.sync.sparse.chain_files import DAMAGED_FOLDER
 
 _LOOK_PERIOD = 1.0
 _THOROUGH_PERIOD = 60.0

@@ -21,7 +21,8 @@ from swarmpulse.swarm.protocol.records import encode
 from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.runtime.files import flush_to_disk
 from swarmpulse.swarm.runtime.progress_bar import format_size
-from swarmpulse.swarm.sync.sparse.chain import begin_chain, blobs_in, describe_model, stored_head
+from swarmpulse.swarm.sync.sparse.chain import begin_chain, describe_model
+from swarmpulse.swarm.sync.sparse.chain_files import blobs_in, stored_head
 from swarmpulse.swarm.sync.sparse.codec import STEP_KEEPS_ONE_IN, max_encoded_size
 from swarmpulse.swarm.sync.sparse.own_settings import own_settings, wishes_in
 from swarmpulse.swarm.sync.sparse.tensors import ModelParts, split_model

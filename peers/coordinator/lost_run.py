@@ -28,7 +28,7 @@ class Traces(NamedTuple):
 
 def traces_of_run(state_dir: Path, options: CoordinatorOptions, owner: Identity) -> Traces:
     if (state_dir / CHAIN_FOLDER).exists():
-        from swarmpulse.swarm.sync.sparse.chain import stored_head  # imports PyTorch
+        from swarmpulse.swarm.sync.sparse.chain_files import stored_head  # imports PyTorch
 
         if (head := stored_head(state_dir / CHAIN_FOLDER)) is not None and head.step:
             return Traces(head.instance, head.step)

@@ -17,7 +17,7 @@ from swarmpulse.swarm.protocol.addresses import peer_id_in
 from swarmpulse.swarm.protocol.blobs import BlobStore, Bytes, MissingBlob, digest_of
 from swarmpulse.swarm.runtime.errors import SwarmpulseError
 from swarmpulse.swarm.runtime.worker import Worker
-from swarmpulse.swarm.sync.sparse.chain import blobs_in, blobs_of_model, shards_of
+from swarmpulse.swarm.sync.sparse.chain_files import blobs_in, blobs_of_model, shards_of
 
 _PERIOD = 60.0
 _TIMEOUT = 20.0

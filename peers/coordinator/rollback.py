@@ -21,7 +21,8 @@ from swarmpulse.swarm.protocol.fingerprint import fingerprint
 from swarmpulse.swarm.protocol.identity import Identity
 from swarmpulse.swarm.runtime.errors import ConfigError, gist
 from swarmpulse.swarm.runtime.files import load_stored
-from swarmpulse.swarm.sync.sparse.chain import Chain, RootWeights, StepsDamaged, first_kept_step, stored_head
+from swarmpulse.swarm.sync.sparse.chain import Chain, RootWeights
+from swarmpulse.swarm.sync.sparse.chain_files import StepsDamaged, first_kept_step, stored_head
 from swarmpulse.swarm.sync.sparse.tensors import join_values
 
 

@@ -20,7 +20,8 @@ from swarmpulse.swarm.core.work import with_work
 from swarmpulse.swarm.dht.round_calls import open_round
 from swarmpulse.swarm.protocol.blobs import MissingBlob
 from swarmpulse.swarm.runtime.errors import ConfigError
-from swarmpulse.swarm.sync.sparse.chain import Chain, links_back_to
+from swarmpulse.swarm.sync.sparse.chain import Chain
+from swarmpulse.swarm.sync.sparse.chain_files import links_back_to
 
 
 class Progress(NamedTuple):

@@ -16,10 +16,10 @@ from swarmpulse.swarm.protocol.identity import Identity
 from swarmpulse.swarm.runtime.errors import ConfigError, SwarmpulseError
 from swarmpulse.swarm.runtime.files import NewerFormat, load_stored, set_aside
 from swarmpulse.swarm.sync.sparse.catch_up import Link, read_link
-from swarmpulse.swarm.sync.sparse.chain import (
+from swarmpulse.swarm.sync.sparse.chain import Chain
+from swarmpulse.swarm.sync.sparse.chain_files import (
     DAMAGED_FOLDER,
     HEAD_FILE,
-    Chain,
     StepsDamaged,
     blobs_in,
     blobs_of_step,

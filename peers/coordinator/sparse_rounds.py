@@ -38,7 +38,8 @@ from swarmpulse.swarm.protocol.blobs import MissingBlob
 from swarmpulse.swarm.protocol.standings import ModelFacts
 from swarmpulse.swarm.runtime.errors import NodeDown, SwarmpulseError, gist
 from swarmpulse.swarm.runtime.worker import Worker
-from swarmpulse.swarm.sync.sparse.chain import Chain, StepsDamaged, blobs_in, stored_head
+from swarmpulse.swarm.sync.sparse.chain import Chain
+from swarmpulse.swarm.sync.sparse.chain_files import StepsDamaged, blobs_in, stored_head
 from swarmpulse.swarm.sync.sparse.coordinators import RoundWatcher
 from swarmpulse.swarm.sync.sparse.follower import follow
 from swarmpulse.swarm.sync.sparse.open_step import OpenStep

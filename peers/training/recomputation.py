@@ -20,7 +20,8 @@ from swarmpulse.swarm.core.dealing import locate
 from swarmpulse.swarm.protocol.blobs import MissingBlob
 from swarmpulse.swarm.sync.sparse.candidates import Sample
 from swarmpulse.swarm.sync.sparse.catch_up import Link
-from swarmpulse.swarm.sync.sparse.chain import SNAPSHOT_EVERY, blobs_in, links_back_to
+from swarmpulse.swarm.sync.sparse.chain import SNAPSHOT_EVERY
+from swarmpulse.swarm.sync.sparse.chain_files import blobs_in, links_back_to
 from swarmpulse.swarm.sync.sparse.codec import UPDATE_KEEPS_ONE_IN, decode
 from swarmpulse.swarm.sync.sparse.shards import Sequences, shard_digests, unpack_shard
 from swarmpulse.swarm.sync.sparse.tensors import Weights, split_model

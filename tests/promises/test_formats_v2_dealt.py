@@ -10,7 +10,8 @@ from swarmpulse.peers.coordinator.store.step_record import StepRecord
 from swarmpulse.schemas.stored import CHAIN_STATE_FILE, ChainState
 from swarmpulse.swarm.core.dealing import locate
 from swarmpulse.swarm.runtime.files import load_stored
-from swarmpulse.swarm.sync.sparse.chain import Chain, shards_of
+from swarmpulse.swarm.sync.sparse.chain import Chain
+from swarmpulse.swarm.sync.sparse.chain_files import shards_of
 from swarmpulse.swarm.sync.sparse.shards import unpack_shard
 from swarmpulse.swarm.sync.sparse.updates import unpack_update
 

@@ -1,8 +1,8 @@
 """A coordinator's chain of steps, and the weights at its head. A step is on disk before anybody hears of it."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -17,13 +17,23 @@ from swarmpulse.schemas.stored import ChainHead
 from swarmpulse.swarm.protocol.blobs import BlobStore, MissingBlob
 from swarmpulse.swarm.protocol.documents import sign_document
 from swarmpulse.swarm.protocol.identity import Identity
-from swarmpulse.swarm.protocol.records import encode
 from swarmpulse.swarm.runtime.errors import ConfigError, SwarmpulseError
-from swarmpulse.swarm.runtime.files import NewerFormat, load_stored, write_atomically
+from swarmpulse.swarm.runtime.files import load_stored
 from swarmpulse.swarm.sync.sparse.catch_up import Link, read_link
+from swarmpulse.swarm.sync.sparse.chain_files import (
+    HEAD_FILE,
+    StepsDamaged,
+    blobs_in,
+    blobs_of_model,
+    blobs_of_snapshot,
+    blobs_of_step,
+    links_back_to,
+    noticing_damage,
+    shards_of,
+    write_head,
+)
 from swarmpulse.swarm.sync.sparse.journal import Journal
 from swarmpulse.swarm.sync.sparse.own_settings import OwnSettings, describe_trained
-from swarmpulse.swarm.sync.sparse.shards import shard_digests
 from swarmpulse.swarm.sync.sparse.tensors import (
     ModelParts,
     Weights,
@@ -35,47 +45,8 @@ from swarmpulse.swarm.sync.sparse.tensors import (
 
 SNAPSHOT_EVERY = 32  # about as many steps as weigh one snapshot
 KEPT_SNAPSHOTS = 3
-HEAD_FILE = "head.json"
-DAMAGED_FOLDER = "damaged"
 _SPANS: TypeAdapter[Spans] = TypeAdapter(Spans)
 _CREDIT = TypeAdapter(dict[PeerId, Count])
-
-
-class StepsDamaged(ConfigError):
-    """The newest step cannot be made from the files as they are."""
-
-
-def blobs_in(folder: Path) -> BlobStore:
-    return BlobStore(folder / "blobs", folder / DAMAGED_FOLDER)
-
-
-def stored_head(folder: Path) -> Step | None:
-    if not (folder / HEAD_FILE).exists():
-        return None
-    with _noticing_damage():
-        step = read_link(blobs_in(folder), load_stored(folder / HEAD_FILE, ChainHead).head).step
-        blobs_in(folder).get(step.model)
-    return step
-
-
-def write_head(folder: Path, head: str, snapshots: Iterable[str]) -> None:
-    write_atomically(folder / HEAD_FILE, encode(ChainHead(head=head, snapshots=list(snapshots))))
-
-
-@contextmanager
-def _noticing_damage() -> Iterator[None]:
-    try:
-        yield
-    except NewerFormat:
-        raise
-    except (MissingBlob, ConfigError) as error:
-        raise StepsDamaged(str(error)) from None
-
-
-def first_kept_step(folder: Path) -> int:
-    """From there to the head, `Chain.load` can make any step."""
-    with _noticing_damage():
-        return blobs_in(folder).get_message(load_stored(folder / HEAD_FILE, ChainHead).snapshots[0], Snapshot).step
 
 
 def describe_model(
@@ -160,7 +131,7 @@ class Chain:
     @classmethod
     def load(cls, folder: Path, at_step: int = MAX_COUNT) -> Self:
         """From the newest snapshot that is whole. `at_step` is for a rollback."""
-        with _noticing_damage():
+        with noticing_damage():
             stored = load_stored(folder / HEAD_FILE, ChainHead)
         store = blobs_in(folder)
         problem = None
@@ -313,7 +284,7 @@ class Chain:
     def _blobs_of_steps(self) -> set[str]:
         needed: set[str] = set()
         for digest in self._snapshots:
-            needed.update(_blobs_of_snapshot(digest, self.store.get_message(digest, Snapshot)))
+            needed.update(blobs_of_snapshot(digest, self.store.get_message(digest, Snapshot)))
         for link in links_back_to(self.store, self.link.digest, self.first_step):
             needed.update(blobs_of_step(link))
         return needed
@@ -340,7 +311,7 @@ class Chain:
             weights = self.store.put_payload(as_bytes(self.vector))
             snapshot = Snapshot(step=step, head=self.link.digest, weights=weights, credit=self._put_credit(self.credit))
             digest = self.store.put_message(snapshot)
-            written += _blobs_of_snapshot(digest, snapshot)
+            written += blobs_of_snapshot(digest, snapshot)
             self._snapshots = dict([*self._snapshots.items(), (digest, step)][-KEPT_SNAPSHOTS:])
         self.store.flush(written)
         write_head(self._folder, self.link.digest, self._snapshots)
@@ -348,34 +319,6 @@ class Chain:
 
     def _put_credit(self, credit: Mapping[str, int]) -> Payload:
         return self.store.put_payload(_CREDIT.dump_json(dict(sorted(credit.items()))))
-
-
-def blobs_of_step(link: Link) -> Iterator[str]:
-    yield link.digest
-    for payload in filter(None, [link.step.change, link.step.buffers, link.step.credit, link.step.returned]):
-        yield from payload.parts
-
-
-def blobs_of_model(digest: str, info: ModelInfo) -> Iterator[str]:
-    yield digest
-    corpus = info.start and info.start.corpus
-    for payload in info.constants, *info.files.values(), corpus and corpus.shards, corpus and corpus.held_out:
-        yield from payload.parts if payload else ()
-
-
-def shards_of(store: BlobStore, info: ModelInfo) -> list[str]:
-    """Once the `blobs_of_model` are in the store."""
-    return shard_digests(store, info.start.corpus) if info.start and info.start.corpus else []
-
-
-def _blobs_of_snapshot(digest: str, snapshot: Snapshot) -> list[str]:
-    return [digest, *snapshot.weights.parts, *snapshot.credit.parts]
-
-
-def links_back_to(store: BlobStore, digest: str | None, first_step: int) -> Iterator[Link]:
-    while digest is not None and (link := read_link(store, digest)).step.step >= first_step:
-        yield link
-        digest = link.step.parent if link.step.step > first_step else None
 
 
 def put_spans(store: BlobStore, positions: Spans) -> Payload | None:

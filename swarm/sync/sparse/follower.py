@@ -5,7 +5,8 @@ from pathlib import Path
 from swarmpulse.schemas.rounds import Head
 from swarmpulse.swarm.network.blob_fetcher import BlobFetcher
 from swarmpulse.swarm.sync.sparse.catch_up import fetch_info, find_route
-from swarmpulse.swarm.sync.sparse.chain import Chain, blobs_of_model, blobs_of_step, shards_of
+from swarmpulse.swarm.sync.sparse.chain import Chain
+from swarmpulse.swarm.sync.sparse.chain_files import blobs_of_model, blobs_of_step, shards_of
 
 
 def follow(chain: Chain | None, folder: Path, fetcher: BlobFetcher, origin: str, head: Head) -> Chain:

@@ -5,9 +5,7 @@ import time
 from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
-import torch
 from loguru import logger
 
 from swarmpulse.schemas.chain import ModelInfo
@@ -25,12 +23,11 @@ from swarmpulse.swarm.sync.sparse.downloader import Downloader
 from swarmpulse.swarm.sync.sparse.error_buffer import ErrorBuffer
 from swarmpulse.swarm.sync.sparse.hand import Hand
 from swarmpulse.swarm.sync.sparse.optimizer import SparseOptimizer
-from swarmpulse.swarm.sync.sparse.own_settings import own_settings, wishes_in
 from swarmpulse.swarm.sync.sparse.replica import Replica
+from swarmpulse.swarm.sync.sparse.script_settings import ScriptSettings
 from swarmpulse.swarm.sync.sparse.uploader import TOO_LATE, Uploader
 from swarmpulse.swarm.sync.step_driver import parameters_in
 from swarmpulse.swarm.sync.weight_sync import SyncContext, SyncStatus
-from swarmpulse.swarm.sync.wishes import Wishes
 
 NO_COORDINATOR = "no coordinator answers, and steps need one"
 NO_MORE_STEPS = "the coordinator takes no more steps"
@@ -39,10 +36,6 @@ _GRACE = 3.0  # a restart or a takeover that is this quick goes unmentioned
 _FINAL_GRACE = 20.0
 _FLUSH_SILENCE = 10.0
 _LONGEST_FLUSH = 120.0
-_REMEDIES = {
-    "learning_rate": "The organiser can change that with `swarmpulse tune`.",
-    "weight_decay": "The organiser sets that in task.optimizer.",
-}
 _TICK = 0.1
 
 
@@ -56,10 +49,7 @@ class SparseSync:
         self._context = context
         self._member = member = context.member
         self._account = context.driver.account
-        self._own_settings = own_settings(context.groups)
-        self._wishes = Wishes()
-        self._stepped_at: float | None = None
-        self._heed(options)
+        self._script = ScriptSettings(context.groups, options)
         self._replica = Replica(context.model, parameters_in(context.groups))
         self._buffer = ErrorBuffer([each.tensor for each in self._replica.parts.trained])
         self._news = threading.Event()
@@ -112,7 +102,7 @@ class SparseSync:
             raise self._downloader.other_model
 
     def propose(self, settings: Mapping[str, float], defaults: Container[str] = ()) -> None:
-        self._wishes.add(settings, defaults)
+        self._script.wishes.add(settings, defaults)
 
     def pause(self, *, alone: bool) -> None:
         self._resting = self.dealt.resting = True
@@ -181,35 +171,9 @@ class SparseSync:
         assert self._member.orders.spec is not None
         return self._member.orders.spec
 
-    def _heed(self, options: Mapping[str, Any]) -> None:
-        """Of the user's own optimizer, an Adam's rate and weight decay can be kept."""
-        ignored = [name for name, value in options.items() if value is not None and name != "batch_size_per_step"]
-        if "optimizer" in ignored:
-            with suppress(Exception):  # it may want other parameters than this one
-                own = options["optimizer"]([torch.zeros(1, 1, requires_grad=True)])
-                if isinstance(own, torch.optim.Adam | torch.optim.AdamW):
-                    self.propose({"learning_rate": own.defaults["lr"], "weight_decay": own.defaults["weight_decay"]})
-        if ignored:
-            kept = " but for an Adam's rate and weight decay" * bool(self._wishes.values)
-            logger.warning(
-                "In a sparse run the coordinator steps task.optimizer, so these do nothing{}: {}.", kept, ignored
-            )
-
     def _check_model(self, info: ModelInfo) -> None:
-        parts = self._replica.parts
-        parts.check_against(info)
-        self.propose(wishes_in(self._own_settings, parts.trained, info.parameters, self._spec.optimizer))
-
-    def _follow_wishes(self) -> None:
-        """An open setting is decided with the first step, and the spec that says so may come a little later."""
-        still_open = self._wishes.open_in(self._spec)
-        if self.optimizer.local_epoch and self._stepped_at is None:
-            self._stepped_at = time.monotonic()
-        if self._stepped_at is not None and time.monotonic() - self._stepped_at > _FINAL_GRACE:
-            still_open = {}
-        self._uploader.wish = self._wishes.message(still_open)
-        for name in self._wishes.values.keys() - still_open.keys():
-            self._wishes.compare(name, getattr(self._spec.optimizer, name), _REMEDIES[name])
+        self._replica.parts.check_against(info)
+        self._script.check_groups(self._replica.parts, info, self._spec)
 
     def _flush(self, cut_short: Callable[[], bool]) -> None:
         """It waits for as long as a slow link carries bytes, within a limit."""
@@ -254,8 +218,8 @@ class SparseSync:
             uploader.finished = uploader.flushing = False
             uploader.working = not self._resting
         self._replica.check_untouched()
-        if self._wishes.values:
-            self._follow_wishes()
+        if self._script.wishes.values:
+            uploader.wish = self._script.review(self._spec, self.optimizer.local_epoch)
         link = self._replica.link
         if link is not None and self._steps_behind() <= MAX_AGE and not self._buffer.is_full:
             self._buffer.add(samples, link, self._replica.buffers(), self.dealt.signs)

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 import trl
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import swarmpulse
 from support import METHODS, ROOT, lines_with, wait_until
@@ -124,13 +125,16 @@ def test_norms_biases_and_layers_that_are_still_frozen_do_not_decay(run_of, join
     task = {"target_batch_size": 8, "optimizer": {"learning_rate": 0.1, "weight_decay": 1}}
     model = layers()
     model[2].requires_grad_(False)
-    with join(run_of(layers(), task=task, max_steps=3)) as peer:
+    with join(coordinator := run_of(layers(), task=task, max_steps=3)) as peer:
         optimizer = peer.optimizer(model, params=model.parameters())
         while not peer.should_stop():
             (1e-15 * model(torch.ones(4))).sum().backward()  # far below Adam's epsilon, so only the decay acts
             optimizer.step(batch_size=8)
             optimizer.zero_grad()
             peer.report(step=optimizer.local_epoch, samples=8)
+    if peer.spec.task.is_sparse:  # a step is rounded, and the coordinator keeps the rest
+        exact = parameters_to_vector(model.parameters()) + coordinator._refresh._keeper._maker.rule.unpublished
+        vector_to_parameters(exact.detach(), model.parameters())
     pairs = zip(model.named_parameters(), layers().parameters(), strict=True)
     assert [name for (name, new), old in pairs if not torch.allclose(new, old, atol=1e-5)] == ["0.weight"]
 

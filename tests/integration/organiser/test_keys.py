@@ -18,7 +18,8 @@ from swarmpulse.swarm.dht.round_calls import ask_for_deal, poll_round, upload_pa
 from swarmpulse.swarm.protocol.admission import Invitation
 from swarmpulse.swarm.protocol.run_key import RunKey
 from swarmpulse.swarm.runtime.errors import SwarmpulseError
-from swarmpulse.swarm.sync.sparse.chain import Chain, shards_of
+from swarmpulse.swarm.sync.sparse.chain import Chain
+from swarmpulse.swarm.sync.sparse.chain_files import shards_of
 
 AVERAGING = {"target_batch_size": 32, "timing": {"matchmaking_time": 1, "averaging_timeout": 5}}
 

@@ -8,7 +8,8 @@ from support import flip_a_bit, lines_with, wait_until
 from support.sparse import Net, kept, same_bits
 from support.tasks import chat_task
 from swarmpulse.peers.observer.display import line
-from swarmpulse.swarm.sync.sparse.chain import Chain, shards_of
+from swarmpulse.swarm.sync.sparse.chain import Chain
+from swarmpulse.swarm.sync.sparse.chain_files import shards_of
 
 PER_SHARD = 16
 

@@ -14,7 +14,8 @@ from swarmpulse.peers.coordinator.salvage import last_damage, mend_head, salvage
 from swarmpulse.peers.coordinator.store.kept_models import KeptModels
 from swarmpulse.schemas.stored import CheckpointInfo
 from swarmpulse.swarm.protocol.identity import Identity
-from swarmpulse.swarm.sync.sparse.chain import Chain, StepsDamaged, begin_chain, blobs_in, describe_model
+from swarmpulse.swarm.sync.sparse.chain import Chain, begin_chain, describe_model
+from swarmpulse.swarm.sync.sparse.chain_files import StepsDamaged, blobs_in
 from swarmpulse.swarm.sync.sparse.codec import take_largest
 from swarmpulse.swarm.sync.sparse.tensors import split_model
 

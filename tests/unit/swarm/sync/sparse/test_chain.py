@@ -16,14 +16,8 @@ from swarmpulse.swarm.core.trust import Trust
 from swarmpulse.swarm.protocol.blobs import BlobStore
 from swarmpulse.swarm.protocol.identity import Identity
 from swarmpulse.swarm.protocol.records import Rejected
-from swarmpulse.swarm.sync.sparse.chain import (
-    SNAPSHOT_EVERY,
-    Chain,
-    StepsDamaged,
-    begin_chain,
-    blobs_in,
-    describe_model,
-)
+from swarmpulse.swarm.sync.sparse.chain import SNAPSHOT_EVERY, Chain, begin_chain, describe_model
+from swarmpulse.swarm.sync.sparse.chain_files import StepsDamaged, blobs_in
 from swarmpulse.swarm.sync.sparse.codec import UPDATE_KEEPS_ONE_IN, Entries, decode, take_largest
 from swarmpulse.swarm.sync.sparse.open_step import Arrival, OpenStep, Verdict
 from swarmpulse.swarm.sync.sparse.rule_state import load_rule_state, save_rule_state
