@@ -81,11 +81,11 @@ class SparseRounds:
         self._failed_rollback: Rollback | None = None
         self._chain: Chain | None = None
         self._closing_since: float | None = None
-        self._has_closed = False
         self._ended_in_term: int | None = None
         self._pruned_at: str | None = None
         self._anyone_works = True
         self._load()
+        self._has_closed = context.database.orders().stop is not None and not self._maker.credit
         self._watch = ChainWatch(context, options.data_files)
         self._worker = Worker("sparse rounds", self._turn)
         self._watcher = RoundWatcher(context.node, self._others, self._poll, self._worker.nudge)
@@ -320,6 +320,7 @@ class SparseRounds:
         at_rest = duty == "paused" or (duty == "leading" and not self._anyone_works)
         self._checkpoints.review(chain, self._maker.rule, orders, at_rest=at_rest, final=duty == "final")
         self._ended_in_term = orders.spec.term if duty == "final" else None
+        self._has_closed |= duty == "final"
         final_in_term = self._ended_in_term if self._checkpoints.final == chain.link.digest else None
         progress = self._figures.progress
         if (final_in_term, self._checkpoints.rollback) != (progress.final_in_term, progress.rollback):

@@ -71,10 +71,11 @@ def join_run(options: PeerOptions, stack: ExitStack, on_change: Callable[[], Non
         )
     spec = subscriber.orders.spec
     node.use_key(key_for_run(spec, options.run_keys))
-    if spec is not None and (need_spec or node.key) and (problem := key_problem(spec, node.key)):
-        raise JoinError(problem)
     admission = invitation.pass_for(identity.id) if invitation else None
     member = Membership(folder, identity, admission, SwarmClock(), node, run, seeds, subscriber)
+    needs_key = (need_spec or node.key is not None) and member.ended_reason() is None
+    if spec is not None and needs_key and (problem := key_problem(spec, node.key)):
+        raise JoinError(problem)
     _tell_whom_we_obey(member)
     return member
 

@@ -4,7 +4,7 @@ import contextlib
 import shutil
 import threading
 from collections.abc import Awaitable, Callable
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar, TypeVarTuple
 
@@ -36,6 +36,7 @@ from swarmpulse.swarm.dht.process import DhtProcess, Network
 from swarmpulse.swarm.dht.report_fetcher import Cursors, Fetched
 from swarmpulse.swarm.dht.rpc_handlers import DIAL_BACK_TIMEOUT, LEDGER_TIMEOUT, STEER_TIMEOUT
 from swarmpulse.swarm.dht.seeds import SeedState
+from swarmpulse.swarm.dht.state_upload import serve_state_through
 from swarmpulse.swarm.dht.stock import StockEntry, StockSigner, new_stock_key
 from swarmpulse.swarm.protocol.admission import Invitation
 from swarmpulse.swarm.protocol.blobs import BlobStore
@@ -152,8 +153,12 @@ class Node:
 
     def forking_averagers(self) -> contextlib.AbstractContextManager[None]:
         """Those that start in the block are tied to this process, and deal only with members."""
-        guard = partial(keep_streams_among_members, self.dht) if self.is_private else None
-        return tied_to_this_process(self.socket_folder, self.traffic, guard)
+        return tied_to_this_process(self.socket_folder, self.traffic, self._prepare_averager)
+
+    def _prepare_averager(self) -> None:
+        serve_state_through(self.socket_folder)
+        if self.is_private:
+            keep_streams_among_members(self.dht)
 
     def revoke(self, invitations: list[str]) -> None:
         self.call_lastingly(Agent.revoke, invitations)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import swarmpulse
-from support import LOOPBACK, ROOT, lines_with, peer_id, wait_until
+from support import LOOPBACK, ROOT, lines_with, peer_id, plain, wait_until
 from support.strangers import store
 from swarmpulse.swarm.dht import hivemind
 from swarmpulse.swarm.dht.stock import key_of
@@ -206,7 +206,7 @@ time.sleep(300)
 @pytest.mark.slow
 def test_the_state_of_stock_trainers_is_kept_and_loads_as_the_guide_says(coordinate, machine, monkeypatch):
     coordinator = coordinate(checkpoint_every=1, ack_timeout=0)
-    machine.python("-c", STOCK_TRAINER, coordinator.addresses[0], HIVEMIND_MEMORY_SHARING_STRATEGY="file_descriptor")
+    machine.python("-c", STOCK_TRAINER, plain(coordinator)[0], HIVEMIND_MEMORY_SHARING_STRATEGY="file_descriptor")
     wait_until((machine.folder / "trainer.pt").exists)
     wait_until((coordinator.state_dir / "checkpoints/latest").exists)
     coordinator.stop()

@@ -73,7 +73,7 @@ def test_a_dead_seed_is_named_and_a_late_one_is_waited_for(coordinate, join, mac
     dead, late = coordinate("dead"), coordinate()
     dead.close()
     assert join(dead.addresses + late.addresses).run_id == "run"
-    assert any(line.startswith(f"Joined without {dead.addresses[0]}: its port is closed") for line in log)
+    assert any(line.startswith(f"Joined without {plain(dead)[0]}: its port is closed") for line in log)
     late.close()
     peer = machine.loop(late.addresses, join_timeout="2m")
     peer.wait_for("Trying again for up to 120 s")

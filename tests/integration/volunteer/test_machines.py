@@ -80,7 +80,10 @@ def test_dockers_shared_memory_suffices_or_is_named(train_under, method, depth, 
 def test_doctor_checks_the_shared_memory(machine, coordinate):
     need(os.geteuid() == 0, "root")
     coordinator = coordinate(
-        task={"model": {"config": {"model_type": "gpt2", "n_layer": 4, "n_embd": 512, "n_head": 8}}}
+        task={
+            "model": {"config": {"model_type": "gpt2", "n_layer": 4, "n_embd": 512, "n_head": 8}},
+            "sync": {"method": "allreduce"},
+        }
     )
     flags = ["--initial_peers", *coordinator.addresses, "--host_maddrs", LOOPBACK]
     doctor = machine.start(*SMALL_SHM, sys.executable, "-m", "swarmpulse", "doctor", *flags)
@@ -114,12 +117,14 @@ def serve():
         reply = dns.message.make_response(dns.message.from_wire(question))
         reply.flags |= dns.flags.RA
         if (name := reply.question[0].name).to_text() == "_dnsaddr.run.test.":
-            reply.answer.append(dns.rrset.from_text(name, 60, "IN", "TXT", f'"dnsaddr={{run.addresses[0]}}"'))
+            reply.answer.append(dns.rrset.from_text(name, 60, "IN", "TXT", f'"dnsaddr={{address}}"'))
         server.sendto(reply.to_wire(), asker)
 
 threading.Thread(target=serve, daemon=True).start()
 with swarmpulse.coordinate("run", host_maddrs="{LOOPBACK}", dashboard="off") as run:
-    with swarmpulse.join(f"/dnsaddr/run.test/p2p/{{run.id}}", host_maddrs="{LOOPBACK}", join_timeout=20) as peer:
+    address, key = run.addresses[0].split("/key/")
+    by_name = f"/dnsaddr/run.test/p2p/{{run.id}}/key/{{key}}"
+    with swarmpulse.join(by_name, host_maddrs="{LOOPBACK}", join_timeout=20) as peer:
         print("joined", peer.spec.run_id)
 """
 

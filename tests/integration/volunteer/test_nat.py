@@ -8,6 +8,7 @@ import pytest
 
 from support import METHODS, example_config, wait_until
 from support.internet import SERVER, can_build, internet
+from swarmpulse.swarm.protocol.addresses import peer_id_in
 
 pytestmark = pytest.mark.skipif(not can_build() and "CI" not in os.environ, reason="needs root, iproute2 and nftables")
 
@@ -36,7 +37,7 @@ def test_peers_behind_nat_train_are_counted_and_obey(machine, stack, method):
         )
 
     relayed, hidden = peer(laptop, "relayed", "--use_auto_relay"), peer(laptop, "hidden")
-    assert f"/p2p/{coordinator.address.split('/')[-1]}/p2p-circuit/p2p/" in relayed.address
+    assert f"/p2p/{peer_id_in(coordinator.address)}/p2p-circuit/p2p/" in relayed.address
     hidden.wait_for("Others cannot dial this machine at /ip4/11.0.0.2/tcp/")
     assert hidden.address == coordinator.address
     outsider = peer(server, "outsider", through=relayed)

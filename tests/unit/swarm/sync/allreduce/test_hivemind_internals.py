@@ -11,7 +11,7 @@ from swarmpulse.swarm.dht import hivemind
 
 PRIVATE = re.compile(r"_[A-Za-z]\w*(?<!__)")
 RELIED_ON = {
-    "averaging/averager.py": "_inner_pipe",
+    "averaging/averager.py": "_get_current_state_from_host_process _inner_pipe",
     "compression/serialization.py": "_BASE_COMPRESSION_TYPES",
     "dht/crypto.py": "_PUBLIC_KEY_RE _private_key",
     "dht/dht.py": "_outer_pipe",
