@@ -68,7 +68,7 @@ if __name__ == "__main__":
         os.environ[INSIDE] = "1"
         script = f"ip link set lo up && exec {shlex.join([sys.executable, *sys.argv])}"
         os.execvp("unshare", ["unshare", "--net", "sh", "-c", script])
-    batch = int(sys.argv[1]) if len(sys.argv) > 1 else 2400
-    steps = int(sys.argv[2]) if len(sys.argv) > 2 else 3
+    batch = int(sys.argv[1]) if len(sys.argv) > 1 else 1800
+    steps = int(sys.argv[2]) if len(sys.argv) > 2 else 2
     with tempfile.TemporaryDirectory() as temporary:
         measure(Path(temporary), batch, steps)

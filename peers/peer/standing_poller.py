@@ -50,6 +50,8 @@ class StandingPoller:
                 return text
         if self.standing is None or self.standing.rank is None:
             return f"{text} No coordinator has acknowledged them yet."
+        if work is not None and (counted := self.standing.samples_accepted) is not None and counted < work.delivered:
+            text += f" The coordinator has taken {work.delivered:,}."  # a slow step makes its last count old
         return f"{text} At the coordinator's last count you had {place_of(self.standing)}. Thank you!"
 
     def _period(self) -> float:

@@ -162,4 +162,5 @@ def test_the_page_shows_pending_and_dropped_work_and_not_the_key(browser, sparse
     shows(browser, "#step-detail", "pending")
     coordinator.rollback(0)
     shows(browser, "#notices", "because a rollback, a takeover or a damaged file undid their step")
-    assert texts(browser, "#copy") == [""] and coordinator.addresses[0][-32:] not in browser.page_source
+    assert not browser.find_element("id", "copy").is_displayed()
+    assert coordinator.addresses[0][-32:] not in browser.page_source
