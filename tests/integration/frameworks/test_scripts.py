@@ -7,7 +7,6 @@ import peft
 import pytest
 import torch
 import transformers
-import trl
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import swarmpulse
@@ -166,6 +165,8 @@ def test_parameter_groups_hold_from_the_coordinator_and_a_peers_others_are_refus
 
 
 def trl_trainer(kind, peer, model, rows, folder, *, ref_model=None, reward_funcs=None, **settings):
+    import trl  # which the environment of `make test-floors` lacks
+
     config = getattr(trl, f"{kind}Config")(folder, **QUIET | {"gradient_checkpointing": False} | settings)
     optimizers = peer.optimizer(model), None
     return getattr(trl, f"{kind}Trainer")(

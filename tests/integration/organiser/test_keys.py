@@ -120,31 +120,28 @@ def test_an_averager_gives_its_weights_only_to_members(coordinate, join, start_n
 
 
 @pytest.mark.slow
-def test_a_stock_trainer_without_the_key_neither_averages_with_members_nor_gives_them_weights(
-    coordinate, join, start_plain_node, stack
+@pytest.mark.parametrize("public", [None, True])
+def test_a_stock_trainer_shares_weights_and_gradients_only_in_a_public_run(
+    coordinate, join, start_plain_node, stack, public
 ):
-    coordinator = coordinate(task=AVERAGING)
+    coordinator = coordinate(task=AVERAGING, public=public)
     theirs, ours = torch.nn.Linear(4, 1), torch.nn.Linear(4, 1)
-    shared = {"offload_optimizer": True, "matchmaking_time": 1, "averaging_timeout": 5, "target_batch_size": 32}
     stranger = hivemind.Optimizer(
-        dht=start_plain_node(coordinator.addresses),
+        dht=(dht := start_plain_node(coordinator.addresses)),
         run_id="run",
         params=theirs.parameters(),
         optimizer=lambda params: torch.optim.AdamW(params),
+        offload_optimizer=True,
+        target_batch_size=32,
         averager_opts={"request_timeout": 0.5},
-        **shared,
+        **AVERAGING["timing"],
     )
     stack.callback(stranger.shutdown)
-    before = ours.weight.detach().clone()
+    wait_until(lambda: dht.get("run_state_averager.all_averagers", latest=True))
     optimizer = join(coordinator).optimizer(ours)
-    assert torch.equal(ours.weight, before)
-    rounds = [stranger.state_averager.step(averaging_round=True, delay_averaging=True, averaging_opts={"timeout": 8})]
-    mine = optimizer.averagers[0].schedule_step(timeout=8)
-    mine.allow_allreduce()
-    with pytest.raises(Exception, match=r"Could not find a group|timed out|Timeout|Averaging step failed"):
-        mine.result(60)
-    stranger.state_averager.load_state_from_peers(timeout=10)
-    assert rounds and not torch.allclose(theirs.weight, before) and torch.equal(ours.weight, before)
+    assert torch.allclose(ours.weight, theirs.weight, atol=1e-4) == bool(public)
+    rounds = [each.grad_averager.step(wait=False, timeout=30 if public else 8) for each in (stranger, optimizer)]
+    assert [each.exception(60) is None for each in rounds] == [bool(public)] * 2
 
 
 def test_a_task_that_names_a_model_or_data_uses_sparse_rounds_and_an_old_run_stays_as_it_was(coordinate, log):
