@@ -119,6 +119,10 @@ class ModelArchiver:
     def _keeps_copies(self, spec: RunSpec) -> bool:
         return spec.checkpoint_every is not None or self._has_averaged
 
+    def _trusts_stock_trainers(self, ledger: Ledger) -> bool:
+        """Anybody can pass for one, and must not replace the model of a run's members."""
+        return not self._context.node.is_private or not any(each.latest.report.averaging for each in ledger)
+
     def _is_due(self, spec: RunSpec, step: int) -> bool:
         if spec.checkpoint_every is None:
             return step > self._tried_step and time.monotonic() - self._tried_at >= _UNASKED_PERIOD
@@ -134,9 +138,7 @@ class ModelArchiver:
     def _start_what_is_due(self, orders: Orders, ledger: Ledger, status: RunStatus, offered: list[Source]) -> None:
         spec = orders.spec
         assert spec is not None
-        # Anybody can pass for a stock trainer, and must not replace the model of a run's members.
-        has_members = self._context.node.is_private and any(each.latest.report.averaging for each in ledger)
-        stock = stock_sources(status) if spec.checkpoint_every and not has_members else []
+        stock = stock_sources(status) if spec.checkpoint_every and self._trusts_stock_trainers(ledger) else []
         step = status.step or 0
         shared = bool(averaging_peers(ledger, status))
         ended = orders.has_ended(status.updated_at)

@@ -66,9 +66,8 @@ class RoundFigures:
                 returned=spans.count(chain.returned),
                 in_open_step=in_open_step,
             )
-            with suppress(
-                ConfigError, MissingBlob
-            ):  # the refresh says what is wrong, and the next step makes up for it
+            # The refresh or the chain's watch says what is wrong, and the next step makes up for it.
+            with suppress(ConfigError, MissingBlob):
                 self._add_to_record(chain)
 
     def show_trust(self) -> None:

@@ -149,7 +149,7 @@ class SparseRounds:
     def _show(self, chain: Chain) -> None:
         if chain.link.digest != self._figures.progress.head:
             self._evaluator.follow_rollback(chain.link.step)
-        if self._in_charge:
+        if self._in_charge and self._maker.step is None:
             self._maker.open(chain, None)
         self._figures.show(chain, self._maker.credit)
 

@@ -89,11 +89,14 @@ class AllReduceSync:
         return SyncStatus(self._completed_step, self._downloading, has_weights, failure=failure, ends_with_others=True)
 
     def describe(self) -> Averaging:
-        rounds: dict[str, object] = {"failed_rounds": self._current.failed_rounds, "failing": self._current.failing}
-        rounds |= {"learning_rate": base_rate(self._current.opt.param_groups[0])}
-        return self._averaging.model_copy(
-            update=rounds | {"rewind": self._start.rewind, "apart": self._built_in is not None}
-        )
+        facts = {
+            "failed_rounds": self._current.failed_rounds,
+            "failing": self._current.failing,
+            "learning_rate": base_rate(self._current.opt.param_groups[0]),
+            "rewind": self._start.rewind,
+            "apart": self._built_in is not None,
+        }
+        return self._averaging.model_copy(update=facts)
 
     def load_weights(self, state_dict: Mapping[str, object] | None) -> None:
         if state_dict is None:

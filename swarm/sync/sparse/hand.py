@@ -130,7 +130,7 @@ class Hand:
             return _RETRY_PERIOD
         contact, state = leading
         is_wanted = state.duty == "leading" and not self.resting
-        if not is_wanted and state.session == self._session:  # another coordinator must hear what we hold
+        if not is_wanted and state.session == self._session:  # at rest, only a new coordinator needs to hear from us
             return _RETRY_PERIOD
         with self._changed:
             if spec.corpus != self._corpus:  # until step 1, it can be replaced
