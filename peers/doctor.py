@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import swarmpulse
-from swarmpulse.peers.data.files import check_data_flag, find_files
+from swarmpulse.peers.data.files import check_data_flag, find_splits
 from swarmpulse.peers.loop import sensors
 from swarmpulse.peers.loop.hardware import describe
 from swarmpulse.peers.peer.connect import IDENTITY_IN_USE
@@ -167,9 +167,9 @@ def _task(spec: RunSpec, options: TrainerOptions) -> Iterator[Finding]:
     except SwarmpulseError:  # which has a finding of its own
         return
     try:
-        check_data_flag(task.data, find_files(options.data))
+        check_data_flag(task.data, find_splits(options.data).train)
         dtype = getattr(torch, choose_precision(device, options.precision, frozen_base=bool(task.model.lora)))
-        blueprint = Blueprint(task, spec.corpus)
+        blueprint = Blueprint(task, spec.start)
         needs = volunteer_needs(blueprint, device, dtype)
         folder = StateFolder.would_use(options.state_dir, "peer").path
         warning = require_room(needs, device, folder, options.max_gpu_memory)

@@ -44,6 +44,8 @@ class Corpus(Message):
     longest: Positive
     """In tokens, without padding."""
     has_chats: bool = False
+    end_of_turn: Annotated[str, Field(max_length=256)] | None = None
+    """The token that ends the chats' answers, at which the model must stop."""
 
 
 class Start(Message):

@@ -55,6 +55,8 @@ class RunSpec(Message):
     contact: PeerId | None = None
     """The coordinator's network ID, if it is not the owner's ID: so it is with an RSA identity file."""
     max_steps: Positive | None = None
+    epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    """Passes over the data that the coordinator deals."""
     max_samples: Positive | None = None
     max_tokens: Positive | None = None
     target_loss: Number | None = None
@@ -104,6 +106,13 @@ class RunSpec(Message):
     @property
     def corpus(self) -> Corpus | None:
         return self.start.corpus if self.start else None
+
+    def has_done_epochs(self, passes: float | None) -> bool:
+        return self.epochs is not None and passes is not None and passes >= self.epochs
+
+    def passes_after(self, samples: int) -> float | None:
+        """For so many dealt sequences. None if none are dealt."""
+        return samples / self.corpus.sequences if self.corpus else None
 
     @property
     def namespace(self) -> str | None:

@@ -1,5 +1,6 @@
 """What `swarmpulse peer` trains. It comes from a stranger, so it names things on the hub and never a path or code."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -29,6 +30,10 @@ Setting = Literal["learning_rate", "weight_decay"]
 SETTINGS: tuple[Setting, ...] = ("learning_rate", "weight_decay")
 
 _LOADER_KEYS = ("auto_map", "custom_pipelines", "quantization_config", "transformers_weights", "trust_remote_code")
+
+
+def is_hub_name(name: str) -> bool:
+    return re.fullmatch(f"{_PART}(/{_PART})?", name) is not None
 
 
 def steers_loading(key: str) -> bool:
@@ -86,13 +91,14 @@ class ModelChoice(Message):
 
 
 class DataChoice(Message):
-    """Where a task's text comes from. The organiser's `files` are a setting of the coordinator, and never come here."""
+    """Where a task's text comes from. The organiser's `files` and `validation` stay with the coordinator."""
 
     source: Literal["builtin", "dataset", "files", "organiser"] = "builtin"
     name: HubName | None = None
     subset: Word | None = None
     split: Word = "train"
-    text_field: Word = "text"
+    text_field: Word | None = None
+    """A column that is plain text, whatever else its row has. Without one, the row's type decides."""
 
     @model_validator(mode="after")
     def _names_its_dataset(self) -> Self:

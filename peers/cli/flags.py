@@ -17,8 +17,17 @@ _ALIASES = {"run_id": ["--experiment_prefix"]}
 _METAVARS = {"peers": "ADDR", "maddrs": "ADDR", "dir": "DIR", "path": "FILE", "config": "FILE", "data": "FILE"}
 _METAVARS |= dict.fromkeys(("time", "limit", "timeout", "period", "expires"), "TIME") | {"coordinator": "ID"}
 _METAVARS |= {"dashboard": "HOST:PORT", "webhook": "URL", "from": "PATH", "repo": "OWNER/NAME", "remove": "NAME"}
-_METAVARS |= {"alert": "RULE", "key": "FILE", "upload": "MBITS", "download": "MBITS", "memory": "SIZE", "threads": "N"}
-_METAVARS |= dict.fromkeys(("steps", "samples", "tokens", "size", "step", "every", "patience"), "N")
+_METAVARS |= {
+    "alert": "RULE",
+    "key": "FILE",
+    "validation": "FILE",
+    "field": "COLUMN",
+    "upload": "MBITS",
+    "download": "MBITS",
+    "memory": "SIZE",
+    "threads": "N",
+}
+_METAVARS |= dict.fromkeys(("steps", "samples", "tokens", "size", "step", "every", "patience", "epochs"), "N")
 
 
 class Parser(argparse.ArgumentParser):

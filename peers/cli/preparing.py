@@ -1,6 +1,7 @@
 """The commands that come before a run. Each takes the flags that were given, and returns the exit code."""
 
 import json
+import os
 import shlex
 from pathlib import Path
 from typing import Any
@@ -8,18 +9,27 @@ from typing import Any
 from pydantic import Field
 
 from swarmpulse.peers.cli.flags import as_flag
-from swarmpulse.peers.coordinator.config_template import first_config
+from swarmpulse.peers.coordinator.config_template import Inputs, first_config
+from swarmpulse.peers.coordinator.local_model import hub_origin, model_folder, refuse_a_folder
 from swarmpulse.peers.coordinator.options import load_options
-from swarmpulse.peers.data.files import find_files
+from swarmpulse.peers.data.files import split_by_name
 from swarmpulse.schemas.base import RunId
-from swarmpulse.schemas.task import HubName
+from swarmpulse.schemas.task import Word, is_hub_name
+from swarmpulse.schemas.text import printable
 from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.runtime.options import Options, UserPath
 
 
 class InitOptions(Options):
-    model: HubName | None = Field(None, description="a causal language model on the hub (default: a tiny new one)")
+    model: str | None = Field(
+        None, description="a causal language model on the hub, or its folder (default: a tiny new one)"
+    )
+    init_from: UserPath | None = Field(
+        None, description="start from the weights in this folder, which --model describes"
+    )
     data: list[UserPath] = Field([], description="your files, folders or globs (default: the built-in text)")
+    validation: list[UserPath] = Field([], description="your own held-out files (default: a tenth of the data at most)")
+    text_field: Word | None = Field(None, description="the column to learn as plain text, whatever else the rows have")
     run_id: RunId = Field("my-run", description="the run's name (default: my-run)")
     config: UserPath = Field(
         Path("run.toml"), description="the file to write (default: run.toml)", validate_default=True
@@ -37,18 +47,55 @@ class PlanOptions(Options):
 
 def init(flags: dict[str, Any]) -> int:
     options = InitOptions.parse(flags, as_flag)
-    find_files(options.data)
     path = options.config
+    if os.path.lexists(path):  # before the data, which can take long
+        raise ConfigError(f"Cannot write {path}: File exists. Name another file with --config.")
+    inputs = Inputs(*_model_and_start(options), *_data_and_validation(options), options.text_field)
+    from swarmpulse.peers.coordinator.first_reading import settings_for  # imports PyTorch
+
+    chosen, files = settings_for(inputs)
     try:
-        content = first_config(options.run_id, options.model, options.data, path.parent).encode()
+        content = first_config(options.run_id, inputs, chosen, path.parent).encode()
         with path.open("xb") as file:
             file.write(content)
     except UnicodeError:
         raise ConfigError("A path in --data is not UTF-8, so a config cannot hold it. Name its folder.") from None
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error.strerror}. Name another file with --config.") from None
+    summary = (
+        f"Chose {chosen.epochs} {'epoch' if chosen.epochs == 1 else 'epochs'}: about {chosen.steps:,} steps of "
+        f"{chosen.batch_size} sequences, of up to {chosen.sequence_length:,} tokens each."
+    )
+    print(*files, summary, sep="\n")
     print(f"Wrote {path}. Read it through, and check it with: swarmpulse plan --config {shlex.quote(str(path))}")
     return 0
+
+
+def _model_and_start(options: InitOptions) -> tuple[str | None, Path | None]:
+    """A folder is the start, if it says which model on the hub it was made from."""
+    name = options.model
+    if name is not None and options.init_from is None and (folder := model_folder(name, Path())):
+        if origin := hub_origin(folder):
+            return origin, folder.absolute()
+        refuse_a_folder(name, Path())
+    if name is not None and not is_hub_name(name):
+        raise ConfigError(
+            f"--model: {name!a:.80} is neither a name on the hub, such as OWNER/NAME, nor a folder with a config.json."
+        )
+    return name, options.init_from
+
+
+def _data_and_validation(options: InitOptions) -> tuple[list[Path], list[Path]]:
+    """A shell turns data/* into files that are named outright, so those are sorted into their splits here."""
+    files = [each for each in options.data if each.is_file()]
+    if len(files) < 2:
+        return options.data, options.validation
+    splits = split_by_name(files, Path(os.path.commonpath([each.parent for each in files])))
+    for file in splits.test + splits.validation * bool(options.validation):
+        if file not in options.validation:
+            print(printable(f"{file.name}: left alone, by the name of the split"))
+    unused = {*splits.validation, *splits.test}
+    return [each for each in options.data if each not in unused], options.validation or splits.validation
 
 
 def plan(flags: dict[str, Any]) -> int:

@@ -5,7 +5,6 @@ import shutil
 import sys
 from typing import Any, Literal
 
-from loguru import logger
 from pydantic import Field
 from rich import box
 from rich.console import Console
@@ -26,7 +25,12 @@ class PublishOptions(RunStoreOptions):
     output: UserPath | None = Field(None, description="a new folder for the model")
     repo: HubName | None = Field(None, description="upload it to this repository on the Hugging Face hub")
     public: bool = Field(False, description="make a new repository public (default: private)")
-    checkpoint: Literal["latest", "final", "best"] = Field("latest", description="latest (the default), final or best")
+    checkpoint: Literal["latest", "final", "best"] | None = Field(
+        None, description="best, latest or final (default: best if the run was evaluated, or else latest)"
+    )
+    provisional: bool = Field(
+        False, description="with --repo: leave adapters unmerged, and let the next upload delete these weights"
+    )
 
 
 class RunsOptions(Options):
@@ -43,20 +47,29 @@ def publish(flags: dict[str, Any]) -> int:
     output = options.output
     if output is None and options.repo is None:
         raise ConfigError("Say where to: --output DIR, --repo OWNER/NAME, or both.")
-    from swarmpulse.peers.publishing.release import make_room, release, upload
+    if options.provisional and output is not None:
+        raise ConfigError("--provisional is for uploads. Leave it out, or leave out --output.")
+    from swarmpulse.peers.publishing.release import default_checkpoint, make_room, release
+    from swarmpulse.peers.publishing.upload import upload
 
     with options.open() as store:
         scratch = make_room(output) if output else store.folder.path
-        with release(store, options.checkpoint, scratch) as (folder, step):
-            if (held_out := store.database.held_out()) and held_out.since_best and held_out.best_step != step:
-                logger.info("Step {:,} had a lower held-out loss. --checkpoint best takes it.", held_out.best_step)
+        link = options.checkpoint or default_checkpoint(store)
+        with release(store, link, scratch, merged=not options.provisional) as (folder, step):
             if output is not None:
                 for file in list(folder.iterdir()):
                     shutil.move(file, output)
                 folder = output
                 print(f"Wrote the model of step {step:,} to {output}")
             if options.repo is not None:
-                address = upload(folder, options.repo, f"Step {step}", public=options.public)
+                address = upload(
+                    folder,
+                    options.repo,
+                    f"Step {step}",
+                    store.database,
+                    public=options.public,
+                    provisional=options.provisional,
+                )
                 print(f"Uploaded the model of step {step:,} to {address}")
     return 0
 

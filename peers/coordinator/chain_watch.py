@@ -3,9 +3,9 @@
 import math
 import time
 from contextlib import suppress
-from pathlib import Path
 
 from swarmpulse.peers.coordinator.mender import Mender
+from swarmpulse.peers.coordinator.options import CoordinatorOptions
 from swarmpulse.peers.coordinator.salvage import last_damage
 from swarmpulse.peers.coordinator.startup import RunContext
 from swarmpulse.peers.coordinator.store.kept_models import CHAIN_FOLDER
@@ -19,8 +19,8 @@ _THOROUGH_PERIOD = 60.0
 class ChainWatch:
     """For the thread that owns the chain. Whichever process reads a damaged blob sets it aside, and that shows here."""
 
-    def __init__(self, context: RunContext, data_files: list[Path]) -> None:
-        self.mender = Mender(context, data_files)
+    def __init__(self, context: RunContext, options: CoordinatorOptions) -> None:
+        self.mender = Mender(context, options)
         self._state_dir = context.folder.path
         self._looked_at = self._searched_at = -math.inf
         self._set_aside_at: int | None = None

@@ -80,6 +80,7 @@ class Commands:
         more_time: Duration | None = None,
         time_limit: Duration | None = None,
         max_steps: int | None = None,
+        epochs: float | None = None,
         max_samples: int | None = None,
         max_tokens: int | None = None,
         target_loss: float | None = None,

@@ -3,43 +3,68 @@
 import json
 import os
 from pathlib import Path
+from typing import NamedTuple
+
+from swarmpulse.peers.coordinator.first_settings import Settings
 
 _TEMPLATE = """\
 # Check it with `swarmpulse plan`, and start it with `swarmpulse coordinator --config`. docs/tasks.md lists every key.
 
 run_id = "{run_id}"
-max_steps = 200
-patience = 5  # stop early, after so many evaluations that are not the best
+{start}epochs = {chosen.epochs}  # passes over about {chosen.sequences:,} sequences, in about {chosen.steps:,} steps
+# patience = 5  # stop early, after so many evaluations that are not the best
 # time_limit = "8h"
 # invite_only = true  # a line for each volunteer, which you can revoke. Otherwise all share one
 
 [task]
 sync = {{ method = "sparse" }}  # volunteers need no open port
-sequence_length = {length}  # in tokens. A longer chat is cut
-target_batch_size = {batch}  # sequences in a step, over all volunteers
+sequence_length = {chosen.sequence_length}  # in tokens. A longer chat is cut
+target_batch_size = {chosen.batch_size}  # sequences in a step, over all volunteers
 {model}
 {data}
-evaluation = {{ every = 10, samples = 256 }}  # on documents that are held out for it
+evaluation = {{ every = {chosen.evaluate_every}, samples = 256 }}  # on documents that are held out for it
 
 [task.optimizer]
-learning_rate = {rate}  # `swarmpulse tune` changes it while the run trains
-warmup_steps = 5
+learning_rate = {chosen.learning_rate}  # `swarmpulse tune` changes it while the run trains
+warmup_steps = {chosen.warmup_steps}
+schedule = "linear"  # it falls until the last epoch ends
 """
 _PRETRAINED = 'model = {{ name = "{}", lora = {{ rank = 8 }} }}  # without lora, every weight is trained'
 _TINY = (
     '# model = { name = "HuggingFaceTB/SmolLM2-135M-Instruct", lora = { rank = 8 } }  # the default is a tiny new GPT'
 )
-_OWN_DATA = 'data = {{ source = "organiser", files = [{}] }}  # relative to this file'
 _BUILT_IN = '# data = { source = "organiser", files = ["chats"] }  # the default is the Python language reference'
 
 
-def first_config(run_id: str, model: str | None, data: list[Path], folder: Path) -> str:
-    paths = [os.path.relpath(path, folder) if path.is_relative_to(folder) else str(path) for path in data]
+class Inputs(NamedTuple):
+    """What the organiser has named."""
+
+    model: str | None
+    init_from: Path | None
+    files: list[Path]
+    validation: list[Path]
+    text_field: str | None
+
+
+def first_config(run_id: str, inputs: Inputs, chosen: Settings, folder: Path) -> str:
+    """Paths in `folder` are written relative to it."""
+
+    def quoted(path: Path) -> str:
+        return json.dumps(
+            os.path.relpath(path, folder) if path.is_relative_to(folder) else str(path), ensure_ascii=False
+        )
+
+    lists = {"files": inputs.files, "validation": inputs.validation}
+    keys = [f"{key} = [{', '.join(map(quoted, paths))}]" for key, paths in lists.items() if paths]
+    keys = (
+        ['source = "organiser"'] * bool(inputs.files)
+        + keys
+        + [f'text_field = "{inputs.text_field}"'] * bool(inputs.text_field)
+    )
     return _TEMPLATE.format(
         run_id=run_id,
-        length=512 if model else 128,
-        batch=32 if model else 256,
-        rate=0.001 if model else 0.003,
-        model=_PRETRAINED.format(model) if model else _TINY,
-        data=_OWN_DATA.format(", ".join(json.dumps(path, ensure_ascii=False) for path in paths)) if data else _BUILT_IN,
+        start=f"init_from = {quoted(inputs.init_from)}  # the weights to start from\n" if inputs.init_from else "",
+        chosen=chosen,
+        model=_PRETRAINED.format(inputs.model) if inputs.model else _TINY,
+        data=f"data = {{ {', '.join(keys)} }}  # paths are relative to this file" if keys else _BUILT_IN,
     )

@@ -19,6 +19,7 @@ def coordinate(
     model: "torch.nn.Module | None" = None,
     params: Iterable[Any] | None = None,
     max_steps: int | None = None,
+    epochs: float | None = None,
     max_samples: int | None = None,
     max_tokens: int | None = None,
     target_loss: float | None = None,

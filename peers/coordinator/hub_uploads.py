@@ -24,7 +24,8 @@ class HubUploads:
     def is_busy(self) -> bool:
         return self._upload is not None
 
-    def review(self, models_kept: int) -> None:
+    def review(self, models_kept: int, *, has_ended: bool) -> None:
+        """The last upload is the model that `swarmpulse publish` gives. Each before it replaces the one before."""
         if self._upload is not None and self._upload[0].poll() is not None:
             self._tell(*self._upload)
             self._upload = None
@@ -32,6 +33,7 @@ class HubUploads:
             self._begun_at = models_kept
             output = tempfile.TemporaryFile(dir=self._state_dir)  # noqa: SIM115 (it lasts as long as the upload)
             command = ["-P", "-m", "swarmpulse", "publish", "--state_dir", str(self._state_dir), "--repo", self._repo]
+            command += [] if has_ended else ["--checkpoint", "latest", "--provisional"]
             process = subprocess.Popen(
                 [sys.executable, *command], stdin=subprocess.DEVNULL, stdout=output, stderr=output
             )

@@ -11,7 +11,6 @@ from loguru import logger
 
 from swarmpulse.peers.coordinator.options import CoordinatorOptions
 from swarmpulse.peers.coordinator.store.kept_models import CHAIN_FOLDER
-from swarmpulse.peers.data.files import find_files
 from swarmpulse.schemas.chain import ModelInfo, Start
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.task import Task
@@ -88,7 +87,7 @@ def _begin(folder: Path, signer: Identity, spec: RunSpec, options: CoordinatorOp
         if model is None:
             from swarmpulse.peers.coordinator.task_start import start_task  # imports transformers
 
-            model, files, start = start_task(spec.task, options, blobs_in(draft))
+            model, files, start = start_task(spec, options, blobs_in(draft))
         parts = _parts_of(model, options.params)
         own = own_settings(options.params or ())
         info = describe_model(blobs_in(draft), parts, files, task, own, spec.optimizer.learning_rate)
@@ -105,7 +104,8 @@ def _begin(folder: Path, signer: Identity, spec: RunSpec, options: CoordinatorOp
 def _inputs(options: CoordinatorOptions) -> str | None:
     """None if this start names no files, or they are gone: the run has its own copy."""
     with suppress(ConfigError, OSError):
-        paths = [*find_files(options.data_files), *filter(None, [options.init_from])]
+        splits = options.splits()
+        paths = [*splits.train, *splits.validation, *filter(None, [options.init_from])]
         marks = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
         return digest_of([ascii(marks).encode()]) if marks else None
     return None

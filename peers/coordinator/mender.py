@@ -6,6 +6,7 @@ from pathlib import Path
 
 import safetensors.torch
 
+from swarmpulse.peers.coordinator.options import CoordinatorOptions
 from swarmpulse.peers.coordinator.salvage import note_damage
 from swarmpulse.peers.coordinator.startup import RunContext
 from swarmpulse.peers.coordinator.store.kept_models import CHAIN_FOLDER, KeptModels
@@ -39,11 +40,11 @@ class _Sieve(BlobStore):
 class Mender:
     """It looks once a minute, and when it is told to. Any thread may read `lost` and `warnings`."""
 
-    def __init__(self, context: RunContext, data_files: list[Path]) -> None:
+    def __init__(self, context: RunContext, options: CoordinatorOptions) -> None:
         self.lost: LostShards | None = None
         self.warnings: list[str] = []
         self._context = context
-        self._data_files = data_files
+        self._options = options
         self._store = blobs_in(context.folder.path / CHAIN_FOLDER)
         self._model: tuple[str, ModelInfo] | None = None
         self._remade: set[str] = set()  # that takes as long as the first start, so it is tried once for each
@@ -116,7 +117,7 @@ class Mender:
         from swarmpulse.peers.training.blueprint import Blueprint
 
         with suppress(SwarmpulseError):  # the files may have gone, as they are free to
-            deal_out(Blueprint(self._context.spec.pinned_task), self._data_files, _Sieve(self._store.folder, missing))
+            deal_out(Blueprint(self._context.spec.pinned_task), self._options, _Sieve(self._store.folder, missing))
 
     def _give_up_on(self, info: ModelInfo, missing: set[str]) -> None:
         corpus = info.start.corpus if info.start else None

@@ -9,11 +9,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, StringConstraints, field_validator, model_validator
 
+from swarmpulse.peers.coordinator.local_model import refuse_a_folder
 from swarmpulse.peers.dashboard.listening import Endpoint
+from swarmpulse.peers.data.files import Splits, find_splits
 from swarmpulse.peers.sinks.options import SinkOptions
 from swarmpulse.schemas.base import MAX_COUNT, Number
 from swarmpulse.schemas.spec import RunSpec
-from swarmpulse.schemas.task import HubName, LearningRate, Task
+from swarmpulse.schemas.task import HubName, LearningRate, Task, is_hub_name
 from swarmpulse.schemas.text import printable
 from swarmpulse.swarm.core.alerts import Rule
 from swarmpulse.swarm.network.options import NodeOptions
@@ -32,7 +34,20 @@ def _scientific(value: object) -> object:
         return value
 
 
+def _folder_of(config: Any) -> Path:
+    """That of the config file, against which its paths are read."""
+    return Path(os.path.expanduser(config or "config")).parent
+
+
+def _paths(given: object, key: str, base: Path) -> list[Path]:
+    paths = [given] if isinstance(given, str | os.PathLike) else given
+    if not isinstance(paths, list | tuple) or not all(isinstance(each, str | os.PathLike) for each in paths):
+        raise ValueError(f'task.data.{key} takes a list of paths, such as ["chats/*.jsonl"]')
+    return [base / os.path.expanduser(each) for each in paths]
+
+
 Target = Annotated[int, Field(ge=1, le=MAX_COUNT), BeforeValidator(_scientific)]
+Epochs = Annotated[float, Field(gt=0, le=1e6), BeforeValidator(_scientific)]
 Period = Annotated[Seconds, Field(ge=0.05, le=300)]
 
 MAX_ALERTS = 32
@@ -43,6 +58,7 @@ class CoordinatorOptions(SinkOptions, NodeOptions):
 
     config: UserPath | None = Field(None, description="a TOML file with these settings and the [task]")
     max_steps: Target | None = Field(None, description="stop at this global step")
+    epochs: Epochs | None = Field(None, description="stop after this many passes over the run's data")
     max_samples: Target | None = Field(None, description="stop at this many samples, over all peers")
     max_tokens: Target | None = Field(None, description="stop at this many tokens, over all peers")
     target_loss: Number | None = Field(None, description="stop when the smoothed loss is this low")
@@ -84,26 +100,32 @@ class CoordinatorOptions(SinkOptions, NodeOptions):
     )
     task: Task | None = None
     data_files: list[UserPath] = Field([])
-    """They are given as `task.data.files`."""
+    validation_files: list[UserPath] = Field([])
+    """They are given as `task.data.files` and `task.data.validation`."""
     model: Any = None
     params: list[Any] | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _keep_paths_out_of_the_task(cls, given: dict[str, Any]) -> dict[str, Any]:
+        base = _folder_of(given.get("config"))
+        match given:
+            case {"task": {"model": {"name": str(name)}}} if not is_hub_name(name):
+                refuse_a_folder(name, base)
         match given:
             case {"task": {"data": {"files": files, **data}} as task}:
                 if data.get("source") != "organiser":
                     raise ValueError('task.data.files needs source = "organiser". Volunteers name theirs with --data')
-                paths = [files] if isinstance(files, str | os.PathLike) else files
-                if not isinstance(paths, list | tuple) or not all(
-                    isinstance(each, str | os.PathLike) for each in paths
-                ):
-                    raise ValueError('task.data.files takes a list of paths, such as ["chats/*.jsonl"]')
-                base = Path(os.path.expanduser(given.get("config", "config"))).parent
-                in_place = [base / os.path.expanduser(each) for each in paths]
-                return given | {"task": {**task, "data": data}, "data_files": in_place}
+                given = given | {"task": {**task, "data": data}, "data_files": _paths(files, "files", base)}
+        match given:
+            case {"task": {"data": {"validation": files, **data}} as task}:
+                task = {"evaluation": {}, **task, "data": data}
+                given = given | {"task": task, "validation_files": _paths(files, "validation", base)}
         return given
+
+    @property
+    def config_folder(self) -> Path:
+        return _folder_of(self.config)
 
     @field_validator("alert", mode="before")
     @classmethod
@@ -131,6 +153,10 @@ class CoordinatorOptions(SinkOptions, NodeOptions):
         if self.params is not None and self.model is None:
             raise ValueError("params= names parameters of your own model, so it needs model= too")
         return self
+
+    def splits(self) -> Splits:
+        """Raises `ConfigError` if the organiser's files are not there."""
+        return find_splits(self.data_files, self.validation_files)
 
     def chosen_for_optimizer(self) -> set[str]:
         """The settings that the organiser has named, in the task or in a parameter group."""
@@ -165,6 +191,7 @@ class ExtendOptions(Options):
     )
     time_limit: Minutes | None = Field(None, description="the new time limit, counted from the run's first start")
     max_steps: Target | None = Field(None, description="the new last step")
+    epochs: Epochs | None = Field(None, description="the new number of passes over the data")
     max_samples: Target | None = Field(None, description="the new number of samples")
     max_tokens: Target | None = Field(None, description="the new number of tokens")
     target_loss: Number | None = Field(None, description="the new, lower loss")

@@ -8,10 +8,16 @@ import torch
 
 from swarmpulse.peers.coordinator.options import CoordinatorOptions
 from swarmpulse.peers.coordinator.spec_draft import next_spec
-from swarmpulse.peers.coordinator.task_start import is_dealt, starting_model, task_reading
-from swarmpulse.peers.data.files import find_files
-from swarmpulse.peers.data.held_out import HELD_OUT_SHARE
-from swarmpulse.peers.data.survey import Survey, survey
+from swarmpulse.peers.coordinator.task_check import check_paths
+from swarmpulse.peers.coordinator.task_start import (
+    is_dealt,
+    planned_passes,
+    starting_model,
+    task_reading,
+    warn_of_many_passes,
+)
+from swarmpulse.peers.data.files import find_splits
+from swarmpulse.peers.data.survey import Stretch, Survey, survey
 from swarmpulse.peers.training.blueprint import Blueprint
 from swarmpulse.peers.training.memory import GPU_RUNTIME
 from swarmpulse.peers.training.needs import Needs, coordinator_needs, volunteer_needs
@@ -21,7 +27,10 @@ from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.runtime.logs import adopt_library_logs
 from swarmpulse.swarm.runtime.progress_bar import format_size
 
-_SHOWN = 1200  # characters of the example
+_SHOWN = 600  # characters of each stretch of the example
+_MARKS = "\u27e6\u27e7"
+_INDENT = " " * 13
+_AMOUNTS = ("documents", "held_out_documents", "tokens", "sequences")
 
 
 class Plan(NamedTuple):
@@ -29,6 +38,7 @@ class Plan(NamedTuple):
     blueprint: Blueprint
     data: Survey | None
     """None if each volunteer brings their own."""
+    is_streamed: bool
     on_cpu: Needs
     on_gpu: Needs
     coordinator_memory: int
@@ -39,7 +49,10 @@ class Plan(NamedTuple):
         return {
             "parameters": self.blueprint.parameters,
             "trainable_parameters": self.blueprint.trainable_parameters,
-            **{name: getattr(data, name, None) for name in ("documents", "tokens", "sequences", "skipped", "example")},
+            **{name: None if self.is_streamed else getattr(data, name, None) for name in _AMOUNTS},
+            **{name: getattr(data, name, None) for name in ("row_types", "skipped", "dropped")},
+            "example": data and "".join(each.text for each in data.example),
+            "learnt": data and [each.text for each in data.example if each.is_learnt],
             "upload_bytes_per_step": self.on_cpu.upload_per_step,
             "download_bytes_per_step": self.on_cpu.download_per_step,
             "download_bytes": self.on_cpu.download,
@@ -68,31 +81,33 @@ class Plan(NamedTuple):
         if task.is_sparse:
             lines.append("             carries each volunteer's traffic, less what bootstrap nodes pass on")
         if self.data is not None:
-            lines += ["", "An example, as the model will read it:", "", *_shown(self.data.example)]
-        if self.data is not None and self.data.learnt != self.data.example:
-            lines += ["", "Of that, it learns:", "", *_shown(self.data.learnt)]
+            title = (
+                f"A row that will be trained on, as the model will read it. It learns what is in {' '.join(_MARKS)}:"
+            )
+            lines += ["", title, "", *_shown(self.data.example)]
         return "\n".join(lines)
 
     def _data_lines(self) -> list[str]:
         data = self.data
         if data is None:
             return ["Data         each volunteer's own. Try some with --data"]
-        if data.documents is None or data.tokens is None or data.sequences is None:
-            return ["Data         is streamed from the hub by each volunteer"]
+        files = [_INDENT + line for line in data.files]
+        if self.is_streamed:
+            return ["Data         is streamed from the hub by each volunteer", *files]
         about = "" if data.is_exact else "about "
-        task = self.spec.task
-        held_out = min(task.evaluation.samples, data.sequences // HELD_OUT_SHARE) if task.evaluation else 0
-        steps = (data.sequences - held_out) / task.target_batch_size
-        aside = f"about {held_out:,} sequences are held out, and " if held_out else ""
-        passes = (
-            f", so {self.spec.max_steps:,} steps make {self.spec.max_steps / steps:,.1f} passes"
-            if self.spec.max_steps
-            else ""
+        trained = data.sequences - data.held_out_sequences
+        steps = trained / self.spec.task.target_batch_size
+        aside = (
+            f"{data.held_out_documents:,} documents are held out, and {data.held_out_sequences:,} sequences evaluated"
         )
+        passes = planned_passes(self.spec, trained)
+        whole = f", and the run's {round(passes, 2):,g} take about {passes * steps:,.0f}" if passes else ""
         return [
             f"Data         {data.documents:,} documents and {about}{data.tokens:,} tokens, in {data.sequences:,} "
             f"sequences; {sum(data.skipped.values()):,} rows skipped",
-            f"             {aside}a pass takes {steps:,.1f} steps{passes}",
+            *files,
+            *([_INDENT + aside] if data.held_out_documents or data.held_out_sequences else []),
+            f"{_INDENT}a pass takes {steps:,.1f} steps{whole}",
         ]
 
 
@@ -103,22 +118,29 @@ def make_plan(options: CoordinatorOptions, own_files: list[Path]) -> Plan:
     task = spec.task
     if own_files and task.data.source != "files":
         raise ConfigError('--data is for a task with source = "files". This one names its data itself.')
-    find_files([*options.data_files, *own_files])
+    files = find_splits(own_files) if own_files else check_paths(task, options)
     _, blueprint, _ = starting_model(task, options.init_from)
     data = None
     stored = 0
+    is_streamed = False
     if task.data.source != "files" or own_files:
-        reading = task_reading(blueprint, own_files or options.data_files)
-        dealt = is_dealt(task, reading)
-        data = survey(reading, blueprint.tokenizer, is_endless=reading.dataset is not None and not dealt)
+        reading = task_reading(blueprint, files)
+        dealt = is_dealt(task, reading, spec.epochs)
+        is_streamed = reading.dataset is not None and not dealt
+        data = survey(reading, is_endless=is_streamed)
         blueprint.longest_sequence = reading.encoder.longest
-        stored = data.stored_bytes if dealt else 0
+        if dealt:
+            stored = data.stored_bytes
+            warn_of_many_passes(spec, data.sequences - data.held_out_sequences)
     on_cpu = volunteer_needs(blueprint, torch.device("cpu"), torch.float32)
     on_gpu = volunteer_needs(blueprint, torch.device("cuda"), torch.bfloat16)
     needs = coordinator_needs(blueprint, stored, checks=bool(stored and options.check_share))
-    return Plan(spec, blueprint, data, on_cpu, on_gpu, *needs)
+    return Plan(spec, blueprint, data, is_streamed, on_cpu, on_gpu, *needs)
 
 
-def _shown(text: str) -> list[str]:
-    short = text[:_SHOWN] + " ..." * (len(text) > _SHOWN)
-    return [f"    {printable(line.expandtabs(4))}".rstrip() for line in short.rstrip().split("\n")]
+def _shown(example: list[Stretch]) -> list[str]:
+    marked = ""
+    for text, is_learnt in example:
+        short = text if len(text) <= _SHOWN else f"{text[: _SHOWN // 2]} ... {text[-_SHOWN // 2 :]}"
+        marked += short.join(_MARKS) if is_learnt else short
+    return [f"    {printable(line.expandtabs(4))}".rstrip() for line in marked.rstrip().split("\n")]

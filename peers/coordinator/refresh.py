@@ -140,7 +140,7 @@ class RefreshLoop:
         model = self._keeper.review(orders, self._ledger, status, in_charge=in_charge)
         is_ending = orders.stop is not None and self._keeper.is_busy(orders)
         if not is_ending:  # so that the last upload has the last evaluation
-            self._uploads.review(self.recorder.models_kept)
+            self._uploads.review(self.recorder.models_kept, has_ended=orders.stop is not None)
         hurry = self._track_acks(orders, before, must_stay=is_ending or self._uploads.is_busy)
         self._publish(model)
 

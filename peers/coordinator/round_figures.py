@@ -6,6 +6,8 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import NamedTuple
 
+from loguru import logger
+
 from swarmpulse.peers.coordinator.startup import RunContext
 from swarmpulse.peers.coordinator.store.step_record import StepEntry, StepRecord
 from swarmpulse.schemas.base import MAX_SENTENCE
@@ -77,6 +79,14 @@ class RoundFigures:
             with suppress(ConfigError):
                 self._context.database.note_conducts(Conducts(peers=trust.conducts))
 
+    def count_refusals(self, reasons: Counter[str]) -> None:
+        if reasons["no_room"] and not self.progress.refused["update_no_room"]:
+            folder = self._context.folder.path
+            logger.warning("There is no room for updates in {}, so no step is taken. Check the free space.", folder)
+        if reasons:
+            named = Counter({f"update_{reason}": count for reason, count in reasons.items()})
+            self.progress = self.progress._replace(refused=self.progress.refused + named)
+
     def show_warnings(self, warnings: list[str]) -> None:
         self.progress = self.progress._replace(warnings=tuple(warnings))
 
@@ -94,10 +104,9 @@ class RoundFigures:
         spec = self._context.spec
         figures: dict[str, object] = {
             "open_round": lacking,
+            "passes": spec.passes_after(folded.returned),
             "warnings": [each[:MAX_SENTENCE] for each in folded.warnings],
         }
-        if spec.corpus:
-            figures["passes"] = folded.returned / spec.corpus.sequences
         if held_out or status.held_out:
             loss = held_out.loss if held_out else None
             perplexity = None if loss is None else perplexity_of(loss)

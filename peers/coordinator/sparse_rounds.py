@@ -84,9 +84,10 @@ class SparseRounds:
         self._ended_in_term: int | None = None
         self._pruned_at: str | None = None
         self._anyone_works = True
+        self._had_done_epochs = False
         self._load()
         self._has_closed = context.database.orders().stop is not None and not self._maker.credit
-        self._watch = ChainWatch(context, options.data_files)
+        self._watch = ChainWatch(context, options)
         self._worker = Worker("sparse rounds", self._turn)
         self._watcher = RoundWatcher(context.node, self._others, self._poll, self._worker.nudge)
         self._fetcher = BlobFetcher(context.node, blobs_in(self._folder), lambda: self._worker.closing)
@@ -250,7 +251,7 @@ class SparseRounds:
             return 0
         inbox = next_update(self._context.node, _TICK if step else 0)
         self._anyone_works = inbox.anyone_works
-        self._count_refusals(inbox.refused)
+        self._figures.count_refusals(inbox.refused)
         if inbox.update is not None and step is not None:
             self._judge(step, chain, inbox.update, inbox, closes=duty == "leading")
         elif inbox.update is not None:
@@ -281,11 +282,16 @@ class SparseRounds:
         if not self._in_charge or behind or not self._watcher.has_tried_all or (self._deliver_only and other):
             return "standing_by"
         can_step = self._anyone_works and not self._deliver_only
-        duty = duty_of(orders, chain.head.step, time.time(), can_step=can_step)
+        is_done = self._maker.has_done_epochs(chain)
+        duty = duty_of(orders, chain.head.step, time.time(), can_step=can_step, has_done_epochs=is_done)
+        if is_done and not self._had_done_epochs:
+            self._show(chain)
+            self._on_last_step()
+        self._had_done_epochs = is_done
         if duty != "final":
             self._closing_since = None
             self._has_closed = False
-        elif not self._has_closed and has_room_for_last_step(orders, chain.head.step):
+        elif not (self._has_closed or is_done) and has_room_for_last_step(orders, chain.head.step):
             return "closing"
         return "standing_by" if self._deliver_only and duty != "final" else duty
 
@@ -334,17 +340,8 @@ class SparseRounds:
     def _judge(self, step: OpenStep, chain: Chain, update: Path, inbox: Inbox, *, closes: bool) -> None:
         verdict = self._maker.judge(step, chain, update, inbox)
         if not verdict.counted:
-            self._count_refusals(Counter([verdict.word]))
+            self._figures.count_refusals(Counter([verdict.word]))
         self._show(chain)  # before its peer can report it as delivered
         give_verdict(self._context.node, verdict.word, verdict.counted, step.returned)
         if closes and step.is_full:
             self._maker.close_step()
-
-    def _count_refusals(self, reasons: Counter[str]) -> None:
-        if reasons["no_room"] and not self._figures.progress.refused["update_no_room"]:
-            logger.warning(
-                "There is no room for updates in {}, so no step is taken. Check the free space.", self._spool
-            )
-        if reasons:
-            named = Counter({f"update_{reason}": count for reason, count in reasons.items()})
-            self._figures.progress = self._figures.progress._replace(refused=self._figures.progress.refused + named)

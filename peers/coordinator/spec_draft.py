@@ -37,7 +37,7 @@ def next_spec(
         unchanged = [name for name, value in options.task.tunables.items() if given_before.get(name) == value]
         given["task"] = options.task.tuned({name: old.task.tunables[name] for name in unchanged})
     if options.task is not None:
-        given["task"] = _with_method(given["task"], old.task if old else None)
+        given["task"] = _with_method(_with_text_field(given["task"], old), old.task if old else None)
     spec = spec.model_copy(update=given)
     if options.model is not None or spec.own_model:
         spec = _with_own_model(spec, options.task)
@@ -62,6 +62,16 @@ def _check_admission(options: CoordinatorOptions, old: RunSpec | None) -> None:
         )
 
 
+def _with_text_field(task: Task, old: RunSpec | None) -> Task:
+    """Stored runs of format 2 and before have the column's default written out, and their configs do not."""
+    data = task.data.model_copy(update={"text_field": task.data.text_field or "text"})
+    return (
+        task.model_copy(update={"data": data})
+        if old and (old.task.model, old.task.data) == (task.model, data)
+        else task
+    )
+
+
 def _with_method(task: Task, old: Task | None) -> Task:
     """A task that names a model or data uses sparse rounds unless it says otherwise, or its run is not sparse."""
     if "sync" in task.model_fields_set:
@@ -84,9 +94,11 @@ def _with_schedule_length(spec: RunSpec, old: RunSpec | None) -> RunSpec:
     optimizer = spec.task.optimizer
     if optimizer.schedule == "constant" or optimizer.total_steps is not None:
         return spec
-    total_steps = (old.task.optimizer.total_steps if old else None) or spec.max_steps
-    if total_steps is None:
-        raise ConfigError(f"A {optimizer.schedule} schedule needs task.optimizer.total_steps or --max_steps.")
+    total_steps = old.task.optimizer.total_steps if old else None
+    if total_steps is None and spec.epochs is not None:  # the coordinator works it out at each step
+        return spec
+    if (total_steps := total_steps or spec.max_steps) is None:
+        raise ConfigError(f"A {optimizer.schedule} schedule needs task.optimizer.total_steps, --max_steps or --epochs.")
     task = spec.task.model_copy(update={"optimizer": optimizer.model_copy(update={"total_steps": total_steps})})
     return spec.model_copy(update={"task": task})
 
@@ -115,6 +127,7 @@ def _check_features(spec: RunSpec, options: CoordinatorOptions) -> None:
         'task.data.source = "organiser"': task.data.source == "organiser",
         "task.evaluation": task.evaluation,
         "--init_from": options.init_from,
+        "--epochs": spec.epochs,
     }
     for name in (name for name, value in wanted.items() if value):
         if spec.own_model:
@@ -125,6 +138,8 @@ def _check_features(spec: RunSpec, options: CoordinatorOptions) -> None:
             )
     if task.evaluation and task.data.source == "files":
         raise ConfigError('task.evaluation needs data that the coordinator has. Use source = "organiser".')
+    if spec.epochs and (task.data.source == "files" or (spec.start and not spec.corpus)):
+        raise ConfigError('--epochs needs data that the coordinator deals. Use --max_steps, or source = "organiser".')
     if task.evaluation is None and (spec.target_eval_loss is not None or spec.patience):
         raise ConfigError("--target_eval_loss and --patience need task.evaluation, such as { every = 10 }.")
     if options.repo and not task.is_sparse and not spec.checkpoint_every:

@@ -136,7 +136,7 @@ def _open_run(options: CoordinatorOptions, stack: ExitStack) -> tuple[StateFolde
     parameters = None
     if is_new := path is None or not (path / FILE_NAME).exists():
         spec = _draft(options, None)
-        parameters = None if spec.own_model else check_task(spec.task, options.data_files)
+        parameters = None if spec.own_model else check_task(spec.task, options)
     assert path is not None
     require_shared_locks(path)
     folder = stack.enter_context(closing(StateFolder.claim(path, "coordinator")))
@@ -155,7 +155,7 @@ def _open_run(options: CoordinatorOptions, stack: ExitStack) -> tuple[StateFolde
             "Restore it, or start a new run with another --run_id and --state_dir."
         )
     if is_another and not is_new and not spec.own_model:
-        parameters = check_task(spec.task, options.data_files)
+        parameters = check_task(spec.task, options)
     if parameters is not None and not spec.task.is_sparse:
         tell_upload(spec.task, parameters)
     if spec.task.is_sparse and options.task is not None and "sync" not in options.task.model_fields_set:

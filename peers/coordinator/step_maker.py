@@ -10,7 +10,9 @@ from swarmpulse.peers.coordinator.chain_checkpoints import ChainCheckpoints
 from swarmpulse.peers.coordinator.checker import Checker
 from swarmpulse.peers.coordinator.startup import RunContext
 from swarmpulse.schemas.task import SETTINGS, Setting
+from swarmpulse.swarm.core import spans
 from swarmpulse.swarm.core.dealing import LostShards
+from swarmpulse.swarm.core.schedule import optimizer_after
 from swarmpulse.swarm.dht.round_service import Inbox
 from swarmpulse.swarm.protocol.records import Rejected
 from swarmpulse.swarm.sync.sparse.chain import Chain
@@ -30,6 +32,7 @@ class StepMaker:
         self._checker = checker
         self._checkpoints = checkpoints
         self._doubt: str | None = None
+        self._trained = 0, 0  # steps, and the dealt sequences in them
         self._fallbacks: dict[Setting, float] = {}  # frameworks' defaults, for what no script has chosen by step 1
 
     @property
@@ -48,7 +51,8 @@ class StepMaker:
             self.rule = self.rule or self._checkpoints.restore_rule(chain, spec.optimizer)
             self.step = OpenStep(chain, spec.task, self._session, checker.trust, checker.candidates, self.rule)
             self.attempt += 1
-        self.step.follow(spec.task.target_batch_size, spec.optimizer)
+        self._trained = chain.link.step.step, spans.count(chain.returned)
+        self._follow(self.step)
         if lost is not None:
             self.step.skip(lost)
         return self.step
@@ -83,9 +87,16 @@ class StepMaker:
         if self.step is not None and (self.step.credit or self.step.is_half_closed):
             self._adopt(self._fallbacks)
             self._fallbacks = {}
-            spec = self._context.spec
-            self.step.follow(spec.task.target_batch_size, spec.optimizer)
+            self._follow(self.step)
             self.step.close(self._context.identity, time.time())
+
+    def has_done_epochs(self, chain: Chain) -> bool:
+        spec = self._context.spec
+        return spec.has_done_epochs(spec.passes_after(spans.count(chain.returned)))
+
+    def _follow(self, step: OpenStep) -> None:
+        spec = self._context.spec
+        step.follow(spec.task.target_batch_size, optimizer_after(spec, *self._trained))
 
     def _adopt(self, values: Mapping[Setting, float]) -> None:
         """What the organiser has left open, the first script that sends an update decides."""

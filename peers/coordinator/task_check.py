@@ -1,18 +1,17 @@
 """Refusing a task on which every volunteer would fail, before its run is created."""
 
-from collections.abc import Sequence
-from pathlib import Path
-
 from loguru import logger
 
-from swarmpulse.peers.data.files import find_files
+from swarmpulse.peers.coordinator.local_model import refuse_a_folder
+from swarmpulse.peers.coordinator.options import CoordinatorOptions
+from swarmpulse.peers.data.files import Splits
 from swarmpulse.schemas.task import Task
 from swarmpulse.swarm.runtime.errors import ConfigError, HubUnreachable
 
 
-def check_task(task: Task, data_files: Sequence[Path]) -> int | None:
+def check_task(task: Task, options: CoordinatorOptions) -> int | None:
     """Returns the number of parameters, if it has looked. A sparse run checks weights and data as it loads them."""
-    check_data_files(task, data_files)
+    check_paths(task, options)
     if task.model == Task().model and task.data.source != "dataset":
         return None
     import torch
@@ -38,7 +37,9 @@ def check_task(task: Task, data_files: Sequence[Path]) -> int | None:
     return blueprint.parameters
 
 
-def check_data_files(task: Task, data_files: Sequence[Path]) -> list[Path]:
-    if task.data.source == "organiser" and not data_files:
+def check_paths(task: Task, options: CoordinatorOptions) -> Splits:
+    if task.model.name is not None and options.init_from is None:
+        refuse_a_folder(task.model.name, options.config_folder)
+    if task.data.source == "organiser" and not options.data_files:
         raise ConfigError('source = "organiser" needs task.data.files, such as ["chats/*.jsonl"].')
-    return find_files(data_files)
+    return options.splits()

@@ -8,8 +8,10 @@ import torch
 from loguru import logger
 
 from swarmpulse.peers.coordinator.options import CoordinatorOptions
-from swarmpulse.peers.coordinator.task_check import check_data_files
-from swarmpulse.peers.data.corpus import Reading, prepare_corpus
+from swarmpulse.peers.coordinator.task_check import check_paths
+from swarmpulse.peers.data.corpus import prepare_corpus
+from swarmpulse.peers.data.files import Splits
+from swarmpulse.peers.data.reading import Reading
 from swarmpulse.peers.training.adapters import load_adapters, shared_part
 from swarmpulse.peers.training.architecture import hub_commit
 from swarmpulse.peers.training.blueprint import Blueprint
@@ -17,12 +19,15 @@ from swarmpulse.peers.training.memory import RUNTIME, base_dtype, main_memory
 from swarmpulse.peers.training.needs import coordinator_needs
 from swarmpulse.peers.training.saved_model import SavedModel
 from swarmpulse.schemas.chain import Corpus, Start
+from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.stored import ADAPTER_FOLDER
 from swarmpulse.schemas.task import Task
 from swarmpulse.swarm.protocol.blobs import BlobStore
 from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.runtime.logs import adopt_library_logs
 from swarmpulse.swarm.runtime.progress_bar import format_size
+
+_MOST_SENSIBLE_PASSES = 15
 
 
 class TaskStart(NamedTuple):
@@ -31,12 +36,15 @@ class TaskStart(NamedTuple):
     start: Start
 
 
-def start_task(task: Task, options: CoordinatorOptions, store: BlobStore) -> TaskStart:
+def start_task(spec: RunSpec, options: CoordinatorOptions, store: BlobStore) -> TaskStart:
     """The model comes first, since the data can take long."""
     adopt_library_logs()
-    shared, blueprint, start = starting_model(task, options.init_from)
-    corpus = deal_out(blueprint, options.data_files, store)
-    return TaskStart(shared, Blueprint(blueprint.task, corpus).files(), start.model_copy(update={"corpus": corpus}))
+    shared, blueprint, start = starting_model(spec.task, options.init_from)
+    corpus = deal_out(blueprint, options, store)
+    if corpus is not None:
+        warn_of_many_passes(spec, corpus.sequences)
+    start = start.model_copy(update={"corpus": corpus})
+    return TaskStart(shared, Blueprint(spec.task, start).files(), start)
 
 
 def starting_model(task: Task, init_from: Path | None) -> tuple[torch.nn.Module, Blueprint, Start]:
@@ -52,9 +60,11 @@ def starting_model(task: Task, init_from: Path | None) -> tuple[torch.nn.Module,
 def _model_from(task: Task, saved: SavedModel | None, commit: str | None) -> tuple[torch.nn.Module, Blueprint, Start]:
     continues = saved is not None and saved.has_adapters_of(task.model, commit)
     start = Start(commit=commit, own_weights=saved is not None and (not continues or saved.has_weights))
-    blueprint = Blueprint(start.pin(task))
+    blueprint = Blueprint(task, start)
     _require_memory(blueprint)
     choice = blueprint.task.model
+    if saved is not None:
+        saved.require_vocabulary(blueprint.tokenizer)
     with torch.random.fork_rng(devices=[]):  # the caller's seed stays
         if saved is not None and start.own_weights:
             base = saved.base(blueprint.config) if continues else saved.merged(blueprint.config)
@@ -66,27 +76,45 @@ def _model_from(task: Task, saved: SavedModel | None, commit: str | None) -> tup
     return shared, blueprint, start
 
 
-def task_reading(blueprint: Blueprint, data_files: list[Path]) -> Reading:
-    return Reading(blueprint.task, check_data_files(blueprint.task, data_files), blueprint.tokenizer)
+def task_reading(blueprint: Blueprint, files: Splits) -> Reading:
+    return Reading(blueprint.task, files, blueprint.tokenizer, blueprint.vocabulary)
 
 
-def is_dealt(task: Task, reading: Reading) -> bool:
+def is_dealt(task: Task, reading: Reading, epochs: float | None) -> bool:
     if not task.is_sparse or task.data.source == "files":
         return False
     if reading.dataset is None or reading.dataset.is_small():
         return True
-    if task.evaluation:
+    if task.evaluation or epochs:
         raise ConfigError(
-            f"{task.data.name} is over 1 GiB, so each peer streams it, and nothing can be held out. Remove "
-            'task.evaluation, or download the files that you want and use source = "organiser".'
+            f"{task.data.name} is over 1 GiB, so each peer streams it, and nothing can be held out or counted. "
+            'Remove task.evaluation and epochs, or download the files that you want and use source = "organiser".'
         )
     logger.info("{} is over 1 GiB, so each peer streams it by itself.", task.data.name)
     return False
 
 
-def deal_out(blueprint: Blueprint, data_files: list[Path], store: BlobStore) -> Corpus | None:
-    reading = task_reading(blueprint, data_files)
-    return prepare_corpus(reading, blueprint.task, store) if is_dealt(blueprint.task, reading) else None
+def deal_out(blueprint: Blueprint, options: CoordinatorOptions, store: BlobStore) -> Corpus | None:
+    reading = task_reading(blueprint, check_paths(blueprint.task, options))
+    return prepare_corpus(reading, blueprint.task, store) if is_dealt(blueprint.task, reading, options.epochs) else None
+
+
+def planned_passes(spec: RunSpec, sequences: int) -> float | None:
+    """Over so many sequences, by the first target that the run will reach."""
+    samples = [spec.max_samples, spec.max_steps and spec.max_steps * spec.task.target_batch_size]
+    return min(filter(None, [spec.epochs, *(each / sequences for each in samples if each)]), default=None)
+
+
+def warn_of_many_passes(spec: RunSpec, sequences: int) -> None:
+    """The built-in text is only for trying things out."""
+    passes = planned_passes(spec, sequences) or 0
+    if passes > _MOST_SENSIBLE_PASSES and spec.task.data.source != "builtin":
+        logger.warning(
+            "This run will make {:,.0f} passes over its {:,} sequences, so the model will learn them by heart and "
+            "forget other things. 1 to 10 are usual: set epochs, or bring more data.",
+            passes,
+            sequences,
+        )
 
 
 def _require_memory(blueprint: Blueprint) -> None:

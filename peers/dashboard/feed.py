@@ -22,7 +22,7 @@ from swarmpulse.swarm.core.verdicts import flags_in_words, is_counted
 
 _FRESH_FOR = 0.25
 _MOST_MACHINES = 100
-_TARGETS = {"max_steps", "max_samples", "max_tokens", "target_loss", "target_eval_loss", "patience"}
+_TARGETS = {"max_steps", "epochs", "max_samples", "max_tokens", "target_loss", "target_eval_loss", "patience"}
 
 
 class NotFound(Exception):

@@ -3,17 +3,19 @@
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import RunStatus
 from swarmpulse.schemas.task import DataChoice, ModelChoice, OptimizerChoice
-from swarmpulse.swarm.core.schedule import learning_rate_factor
+from swarmpulse.swarm.core.schedule import learning_rate_factor, optimizer_after
 
 _SOURCES = {"builtin": "the built-in text", "files": "each volunteer's own files", "organiser": "the organiser's files"}
 
 
 def describe_task(spec: RunSpec, status: RunStatus) -> dict[str, str]:
     task = spec.task
+    step = status.model_step or 0
+    samples = round((status.passes or 0) * spec.corpus.sequences) if spec.corpus else 0
     parts = {
         "model": "the organiser's own" if spec.own_model else _model(task.model),
         "data": "what the organiser's script reads" if spec.own_model else _data(task.data),
-        "learning_rate": _learning_rate(spec.optimizer, status.model_step or 0),
+        "learning_rate": _learning_rate(optimizer_after(spec, step, samples), step),
         "step": f"{task.target_batch_size:,} samples, by {'sparse rounds' if task.is_sparse else 'all-reduce'}",
     }
     if not task.is_sparse:

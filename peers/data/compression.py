@@ -1,29 +1,13 @@
-"""The file inside a compressed one."""
+"""The file inside a compressed one, through fsspec, as datasets opens it."""
 
-import bz2
-import gzip
 import io
-import lzma
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 from zipfile import BadZipFile, ZipFile
 
-
-def _open_zstandard(path: Path) -> IO[bytes]:
-    """Arrow notices a file that is cut short, and the zstandard package does not."""
-    import pyarrow
-
-    return io.BufferedReader(pyarrow.input_stream(path, compression="zstd"))
-
-
-_OPENERS: dict[str, Callable[[Path], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-    ".zst": _open_zstandard,
-}
+import fsspec
+from fsspec.utils import infer_compression
 
 
 def plain_name(path: Path) -> Path:
@@ -32,15 +16,19 @@ def plain_name(path: Path) -> Path:
         with suppress(OSError, ValueError, BadZipFile), ZipFile(path) as archive:
             if (name := Path(_only_file(archive))).suffix:
                 return name
-    return path.with_suffix("") if path.suffix.lower() in (*_OPENERS, ".zip") else path
+    return path.with_suffix("") if infer_compression(path.name) else path
 
 
 def open_plain(path: Path) -> IO[bytes]:
     if path.suffix.lower() == ".zip":
         with ZipFile(path) as archive:
             return archive.open(_only_file(archive))
-    opener = _OPENERS.get(path.suffix.lower())
-    return opener(path) if opener else path.open("rb")
+    if path.suffix.lower() == ".zst":  # Arrow notices a file that is cut short, and fsspec's zstandard does not
+        import pyarrow
+
+        return io.BufferedReader(pyarrow.input_stream(path, compression="zstd"))
+    file: IO[bytes] = fsspec.filesystem("file").open(path, compression="infer")
+    return file
 
 
 def _only_file(archive: ZipFile) -> str:

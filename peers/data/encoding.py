@@ -1,25 +1,26 @@
 """From documents to sequences of one length. Text is packed. A chat has a sequence to itself."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from tokenizers import Encoding
 from transformers import PreTrainedTokenizerFast
 
-from swarmpulse.peers.data.documents import Skipped
+from swarmpulse.peers.data.chats import Chat
+from swarmpulse.peers.data.findings import Findings, Skip
 from swarmpulse.peers.data.formats import Text
-from swarmpulse.peers.data.rows import Chat, Document, Skip
-from swarmpulse.peers.training.tokenizer import PLAIN_TEMPLATE
+from swarmpulse.peers.data.rendering import render
+from swarmpulse.peers.data.rows import Document
+from swarmpulse.peers.training.chat_template import ChatTemplate
+from swarmpulse.peers.training.tokenizer import opening_tokens, with_a_template
 from swarmpulse.swarm.sync.sparse.shards import PADDING, Sequences
 
-_BEGIN, _END, _AGAIN = _MARKS = "\ufdd0", "\ufdd1", "\ufdd2"  # Unicode keeps them out of all text, for uses like this
-_ANSWER = re.compile(rf"((?:{_BEGIN}|(?:<think>\s*)?{_AGAIN})[^{_BEGIN}{_END}]*){_END}")
-_AFTER_THINK_TAG = re.compile(r"(</?think>\s*)(?=\S)(?!</think>)")
 _TEXT_AT_ONCE = 2**20
 _LEAST_PIECE = 4096
+_CHARACTERS_A_TOKEN = 32  # at most, over a whole sequence
 _CLOSING_TOKENS = 3
 
 
@@ -31,33 +32,49 @@ class Piece(NamedTuple):
     """In a chat, the characters that are learnt."""
     is_first: bool = True
     is_last: bool = True
+    group: int | None = None
+    """Chats of one group are held out together or not at all."""
 
 
 class Encoder:
     """It gives a tokenizer that has no chat template a plain one, at the first chat."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerFast, length: int, skipped: Skipped) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, length: int, vocabulary: int, findings: Findings) -> None:
+        """`vocabulary` is the model's, which may lack the tokenizer's last tokens."""
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # or it warns at each fork; no child of ours uses it
         self.length = length
         self.tokens = self.longest = self.chats = self.cut_chats = self.chats_without_room = 0
         self.has_chats = False
-        self._tokenizer = tokenizer
-        self._skipped = skipped
-        self._special = {number for number, each in tokenizer.added_tokens_decoder.items() if each.special}
-        self._opening = [each for each in tokenizer("").input_ids[:1] if each == tokenizer.bos_token_id]
+        self.tokenizer = tokenizer
+        self._findings = findings
+        self._piece_size = max(_LEAST_PIECE, _CHARACTERS_A_TOKEN * length)
+        added = tokenizer.added_tokens_decoder
+        self._special = {number for number, each in added.items() if each.special}
+        self._unembedded = [each.content for number, each in added.items() if number >= vocabulary]
+        self._opening = opening_tokens(tokenizer)
         self._closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self._end_of_text = tokenizer.eos_token or ""
 
-    def pieces(self, documents: Iterable[Document]) -> Iterator[Piece]:
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(with_a_template(self.tokenizer))
+
+    def pieces(self, documents: Iterable[tuple[Document, int | None]]) -> Iterator[Piece]:
+        """Each document comes with its group."""
         is_first = True
-        for document in documents:
-            if isinstance(document, Text):
-                yield from self._cut(document, is_first)
-                is_first = document.is_last
-                continue
+        for document, group in documents:
             try:
-                yield self._render(document)
+                if isinstance(document, Text):
+                    begins, is_first = is_first, document.is_last
+                    yield from self._cut(document, begins)
+                else:
+                    yield self._render(document, group)
             except Skip as skip:
-                self._skipped.add(str(skip))
+                self._findings.skip(str(skip))
+
+    def lengths(self, pieces: list[Piece]) -> list[int]:
+        """In tokens."""
+        return list(map(len, self._tokenized(pieces)))
 
     def sequences(self, pieces: Iterable[Piece], skip: int = 0, at_once: int = _TEXT_AT_ONCE) -> Iterator[Sequences]:
         """From about `at_once` characters at a time, which all cores share. `skip` shifts the cuts in text."""
@@ -75,8 +92,8 @@ class Encoder:
 
     def _cut(self, document: Text, is_first: bool) -> Iterator[Piece]:
         """Before a line's or a word's end where there is one, so that the tokens are those of the whole."""
-        text = document.text
-        size = max(_LEAST_PIECE, 32 * self.length)
+        text = self._embeddable(document.text)
+        size = self._piece_size
         start = 0
         while start < len(text):
             stop = start + size
@@ -86,49 +103,46 @@ class Encoder:
             yield Piece(text[start:stop], (), is_first and not start, document.is_last and stop >= len(text))
             start = stop
 
-    def _render(self, chat: Chat) -> Piece:
-        """Few templates say where the answers are, so those are marked for the time of rendering."""
+    def _render(self, chat: Chat, group: int | None) -> Piece:
         self.has_chats = True
-        self._tokenizer.chat_template = self._tokenizer.chat_template or PLAIN_TEMPLATE
-        messages = [each | {"content": _unmarked(each["content"])} for each in chat.messages]
-        for place in chat.answers:
-            messages[place]["content"] = _marked(messages[place]["content"])
-        try:
-            marked = str(self._tokenizer.apply_chat_template(messages, tokenize=False))
-        except Exception:  # a template raises what its author chose, as when roles do not alternate
-            raise Skip("refused by the model's chat template") from None
-        text = ""
-        answers = []
-        for number, part in enumerate(map(_unmarked, _ANSWER.split(marked))):
-            if number % 2:
-                answers.append((len(text), len(text) + len(part)))
-            text += part
-        if not answers or len(answers) != marked.count(_END):
-            raise Skip("refused by the model's chat template")
-        return Piece(text, tuple(answers))
+        rendered = render(self.template, chat, self._piece_size)
+        text = self._embeddable(rendered.text)
+        if rendered.lacks_reasoning:
+            self._findings.drop("with reasoning for which the model's chat template has no place")
+        return Piece(text, rendered.answers, group=group)
+
+    def _embeddable(self, text: str) -> str:
+        for token in (token for token in self._unembedded if token in text):
+            raise Skip(f"with the token {token}, for which the model has no embedding")
+        return text
+
+    def _tokenized(self, pieces: list[Piece]) -> list[Encoding]:
+        texts = [each.text for each in pieces]
+        return list(self.tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False))
 
     def _texts(self, pieces: list[Piece]) -> list[Sequences]:
-        encodings = self._tokenizer.backend_tokenizer.encode_batch_fast(
-            [each.text for each in pieces], add_special_tokens=False
-        )
-        rows = [
-            np.array(self._opening * piece.is_first + encoding.ids + self._closing * piece.is_last, np.int32)
-            for piece, encoding in zip(pieces, encodings, strict=True)
-        ]
+        """Text that a template has written has its first and last tokens already."""
+        rows = []
+        for piece, encoding in zip(pieces, self._tokenized(pieces), strict=True):
+            ids = encoding.ids
+            opens = piece.is_first and ids[:1] != self._opening
+            closes = piece.is_last and not piece.text.rstrip().endswith(self._end_of_text)
+            rows.append(np.array(self._opening * opens + ids + self._closing * closes, np.int32))
         self.tokens += sum(map(len, rows))
         return rows
 
     def _chats(self, pieces: list[Piece]) -> Sequences:
-        encodings = self._tokenizer.backend_tokenizer.encode_batch(
+        encodings = self.tokenizer.backend_tokenizer.encode_batch(
             [each.text for each in pieces], add_special_tokens=False
         )
         rows = list(map(self._masked, pieces, encodings))
         self.tokens += sum(map(len, rows))
-        kept = [row for row in rows if (row[1 : self.length] >= 0).any()]
+        kept = [(piece, row) for piece, row in zip(pieces, rows, strict=True) if (row[1 : self.length] >= 0).any()]
         self.chats += len(rows)
         self.chats_without_room += len(rows) - len(kept)
-        self.cut_chats += sum(bool((row[self.length :] >= 0).any()) for row in kept)
-        return self._padded([row[: self.length] for row in kept])
+        for piece, row in kept:
+            self.cut_chats += piece.answers[-1][1] > len(piece.text) or bool((row[self.length :] >= 0).any())
+        return self._padded([row[: self.length] for _, row in kept])
 
     def _masked(self, piece: Piece, encoding: Encoding) -> Sequences:
         """An answer is learnt with the token that ends its turn, or the model would never stop."""
@@ -149,18 +163,6 @@ class Encoder:
             place[: len(row)] = row
             self.longest = max(self.longest, len(row))
         return padded
-
-
-def _marked(content: str) -> str:
-    """Inside any white space, which templates trim. Those of reasoning models keep only what follows a think tag."""
-    answer = content.strip()
-    return content.replace(answer, _BEGIN + _AFTER_THINK_TAG.sub(rf"\1{_AGAIN}", answer) + _END, 1)
-
-
-def _unmarked(text: str) -> str:
-    for mark in _MARKS:
-        text = text.replace(mark, "")
-    return text
 
 
 def in_groups(pieces: Iterable[Piece], characters: int) -> Iterator[list[Piece]]:

@@ -1,24 +1,24 @@
 """The rows of one file, a few at a time.
 
-datasets reads Parquet. Its other loaders hold a whole line or array in memory, lose a file over one odd row, and let a
-stray quote mark swallow the rows after it, so the other formats are read as streams here.
+datasets reads Parquet and Arrow. Its other loaders hold a whole line or array in memory, lose a file over one odd row,
+turn "007" into 7, and let a stray quote mark swallow the rows after it, so the other formats are read as streams here.
 """
 
 import csv
 import glob
 import io
-import itertools
 import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import ijson
 
 from swarmpulse.peers.data.compression import open_plain
 from swarmpulse.peers.data.files import format_of
+from swarmpulse.peers.data.tables import read_table
 from swarmpulse.schemas.text import printable
 from swarmpulse.swarm.runtime.errors import ConfigError, gist
 
@@ -42,11 +42,11 @@ class Unreadable(NamedTuple):
     reason: str
 
 
-def read_rows(path: Path) -> Iterator[object]:
+def read_rows(path: Path, text_field: str | None) -> Iterator[object]:
     """Each is a `Text`, an `Unreadable`, or what JSON can hold. Raises `ConfigError`."""
     try:
-        if (suffix := format_of(path)) == ".parquet":
-            yield from _parquet(path)
+        if (suffix := format_of(path)) in (".parquet", ".arrow"):
+            yield from _columnar(path, suffix)
             return
         with open_plain(path) as raw:
             head = raw.readline(LONGEST_ROW) if suffix in _JSON_LINES else b""
@@ -58,8 +58,11 @@ def read_rows(path: Path) -> Iterator[object]:
                 f"{path} holds NUL bytes, so it is binary or UTF-16 without a mark. Save it as UTF-8 text."
             )
         with io.TextIOWrapper(open_plain(path), encoding) as file:
-            read = _delimited if suffix in (".csv", ".tsv") else _rows_of_stream
-            yield from read(file, start.lstrip(" \r\n"), suffix)
+            if suffix in (".csv", ".tsv"):
+                csv.field_size_limit(LONGEST_ROW)
+                yield from read_table(_bounded_lines(file), suffix, text_field)
+            else:
+                yield from _rows_of_stream(file, start, suffix)
     except ConfigError:
         raise
     except UnicodeError as error:
@@ -69,47 +72,24 @@ def read_rows(path: Path) -> Iterator[object]:
         raise ConfigError(printable(f"Cannot read {path}: {gist(error)} Check the file, or leave it out.")) from None
 
 
-def _parquet(path: Path) -> Iterator[object]:
+def _columnar(path: Path, suffix: str) -> Iterator[object]:
     """Not through `load_dataset`, which reports each use to a server."""
-    from datasets import IterableDataset  # which takes a second
+    from datasets import Dataset, IterableDataset  # which takes a second
 
     with tempfile.TemporaryDirectory() as unused_cache:
-        table = IterableDataset.from_parquet(glob.escape(str(path)), cache_dir=unused_cache, batch_size=_ROWS_AT_ONCE)
-        for batch in table.iter(_ROWS_AT_ONCE):
+        if suffix == ".arrow":
+            table = Dataset.from_file(str(path)).to_iterable_dataset()
+        else:
+            table = IterableDataset.from_parquet(
+                glob.escape(str(path)), cache_dir=unused_cache, batch_size=_ROWS_AT_ONCE
+            )
+        for batch in without_decoding(table).iter(_ROWS_AT_ONCE):
             yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
 
 
-def _delimited(file: IO[str], start: str, suffix: str) -> Iterator[object]:
-    """Every cell stays text, "007" and "NA" too."""
-    first_line = "".join(start.splitlines()[:1]).strip()
-    csv.field_size_limit(LONGEST_ROW)
-    separator = max("\t,;" if suffix == ".tsv" else ",;\t", key=first_line.count)
-    is_spaced = f"{separator} " in first_line
-    reader = csv.reader(_bounded_lines(file), delimiter=separator, skipinitialspace=is_spaced, strict=True)
-    header: list[str] = []
-    line = 1
-    try:
-        for cells in reader:
-            if not header:
-                header = _numbered_apart(cells) if "".join(cells).strip() else []
-            elif len(cells) > len(header):
-                raise ValueError(
-                    f"line {line:,} has more cells than its first, {first_line!r:.80}, which must be the header."
-                )
-            elif cells:
-                yield dict(itertools.zip_longest(header, cells))
-            line = reader.line_num + 1
-    except csv.Error:
-        raise ValueError(
-            f"a cell in line {line:,} begins with a quote mark, and does not end with the next. Put that cell in quote "
-            "marks and double those inside it, or use JSON Lines."
-        ) from None
-
-
-def _numbered_apart(names: list[str]) -> list[str]:
-    """Of columns with one name, the first keeps it."""
-    first = {name: place for place, name in reversed(list(enumerate(names)))}
-    return [name if first[name] == place else f"{name}.{place}" for place, name in enumerate(names)]
+def without_decoding(dataset: Any) -> Any:
+    """datasets would open each picture and sound, with libraries that may be missing, for rows that we skip."""
+    return dataset.decode(False) if dataset.features else dataset
 
 
 def _rows_of_stream(file: IO[str], start: str, suffix: str) -> Iterator[object]:

@@ -12,10 +12,13 @@ from huggingface_hub import HfFileSystem
 from huggingface_hub.errors import HfHubHTTPError
 from loguru import logger
 
-from swarmpulse.peers.data.documents import Skipped, documents_in
-from swarmpulse.peers.data.rows import Document, Skip, document_of
+from swarmpulse.peers.data.documents import documents_in
+from swarmpulse.peers.data.findings import Findings, Skip
+from swarmpulse.peers.data.formats import without_decoding
+from swarmpulse.peers.data.rows import Document, read_row
 from swarmpulse.schemas.task import DataChoice
 from swarmpulse.swarm.runtime.errors import ConfigError, HubUnreachable, gist
+from swarmpulse.swarm.runtime.proxies import proxy_hint
 
 LARGEST_DEALT = 2**30
 _SHUFFLE_BUFFER = 1000
@@ -44,11 +47,13 @@ class HubDataset:
                 raise ValueError("it names files outside the hub")
             if builder.name not in ("text", "json", "csv", "parquet", "arrow"):
                 raise ValueError(f"its format, {builder.name}, is not text, JSON, CSV, Parquet or Arrow")
-            self._dataset = builder.as_streaming_dataset(split=choice.split)
+            self._dataset = without_decoding(builder.as_streaming_dataset(split=choice.split))
+            self.has_validation = choice.split == "train" and "validation" in builder.config.data_files
+            self._validation = builder.as_streaming_dataset(split="validation") if self.has_validation else None
             self._files = builder.config.data_files[choice.split]
         except Exception as error:  # datasets raises its own errors, the hub's and those of each format
             raise self._failure(error) from None
-        next(documents_in(self.rows(), choice.name, choice.text_field, Skipped()), None)
+        next(documents_in(self.rows(), choice.name, choice.text_field, Findings()), None)
 
     def is_small(self) -> bool:
         """Whether a coordinator should read all of it, and deal it out."""
@@ -58,9 +63,9 @@ class HubDataset:
         except Exception as error:  # as above
             raise self._failure(error) from None
 
-    def rows(self) -> Iterator[object]:
+    def rows(self, *, validation: bool = False) -> Iterator[object]:
         try:
-            yield from self._dataset
+            yield from without_decoding(self._validation) if validation else self._dataset
         except Exception as error:  # as above
             raise self._failure(error) from None
 
@@ -72,7 +77,7 @@ class HubDataset:
             try:
                 for row in self._dataset.shuffle(seed=rng.getrandbits(32), buffer_size=_SHUFFLE_BUFFER):
                     with suppress(Skip):
-                        recent.append(document_of(row, self._choice.text_field))
+                        recent.append(read_row(row, self._choice.text_field).document)
                         worked_at = time.monotonic()
                         if rng.randrange(_KEEP_ONE_IN) == 0:
                             yield recent[-1]
@@ -84,11 +89,11 @@ class HubDataset:
                 while time.monotonic() < retry_at:
                     yield rng.choice(recent)
             if not recent:
-                raise ConfigError(f"The column {self._choice.text_field} of {self._choice.name} holds no text.")
+                raise ConfigError(f"No row of {self._choice.name} can be used. Check task.data.text_field.")
 
     def _failure(self, error: Exception) -> ConfigError:
         kind = HubUnreachable if _is_outage(error) else ConfigError
-        return kind(f"Cannot stream the dataset {self._choice.name}: {gist(error)}")
+        return kind(f"Cannot stream the dataset {self._choice.name}: {gist(error)}{proxy_hint()}")
 
 
 def _is_outage(error: BaseException | None) -> bool:

@@ -4,15 +4,15 @@ import pickle
 import random
 import tempfile
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from transformers import PreTrainedTokenizerFast
+from loguru import logger
 
-from swarmpulse.peers.data.corpus import Reading
 from swarmpulse.peers.data.encoding import Piece, in_groups
-from swarmpulse.schemas.task import Task
+from swarmpulse.peers.data.file_report import describe_files
+from swarmpulse.peers.data.reading import Reading
 from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.sync.sparse.shards import Sequences
 
@@ -24,17 +24,18 @@ _MOST_EMPTY_GROUPS = 1000
 class OwnData:
     """Files are read once into a nameless file in `folder`, and tokenized as they are needed."""
 
-    def __init__(
-        self, task: Task, files: Sequence[Path], tokenizer: PreTrainedTokenizerFast, folder: Path, rng: random.Random
-    ) -> None:
-        self._reading = reading = Reading(task, files, tokenizer)
+    def __init__(self, reading: Reading, folder: Path, rng: random.Random) -> None:
+        self._reading = reading
+        length = reading.encoder.length
         self._rng = rng
         if reading.dataset is not None:
-            pieces = reading.encoder.pieces(reading.dataset.sample_for_ever(rng))
+            pieces = reading.pieces_of_a_stream(reading.dataset.sample_for_ever(rng))
         else:
             pieces = _shuffled_for_ever(reading.pieces(), folder, rng)
-        self._rows = self._rows_of(reading.encoder.sequences(pieces, rng.randrange(task.sequence_length), _BLOCK))
-        self._pool = [next(self._rows) for _ in range(max(1, _POOL_TOKENS // task.sequence_length))]
+        self._rows = self._rows_of(reading.encoder.sequences(pieces, rng.randrange(length), _BLOCK))
+        self._pool = [next(self._rows) for _ in range(max(1, _POOL_TOKENS // length))]
+        for line in describe_files(reading.findings, reading.files):
+            logger.info("{}", line)
         reading.tell_of_losses(is_sample=True)
 
     def take(self, size: int) -> Sequences:

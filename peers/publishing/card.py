@@ -13,6 +13,8 @@ from swarmpulse.schemas.stored import ADAPTER_FOLDER
 from swarmpulse.swarm.core.progress import by_contribution
 
 _TABLE_ROWS = 20
+_MERGED = f"The LoRA adapter is merged into them, and is also in `{ADAPTER_FOLDER}/`."
+_UNMERGED = "They are a LoRA adapter for the base model. The merged model follows when the run has ended."
 _SOURCES = {
     "builtin": "the Python language reference",
     "files": "each volunteer's own files",
@@ -20,7 +22,9 @@ _SOURCES = {
 }
 
 
-def model_card(spec: RunSpec, status: RunStatus, step: int, points: list[Point], changes: list[str]) -> ModelCard:
+def model_card(
+    spec: RunSpec, status: RunStatus, step: int, points: list[Point], changes: list[str], *, merged: bool = True
+) -> ModelCard:
     task = spec.task
     is_language_model = not spec.own_model
     metadata = ModelCardData(
@@ -34,7 +38,7 @@ def model_card(spec: RunSpec, status: RunStatus, step: int, points: list[Point],
         f"---\n{metadata.to_yaml()}\n---",
         f"# {_text(spec.run_id)}",
         f"Volunteers trained this model together, with swarmpulse. These are the weights of step {step:,}.",
-        *([f"The LoRA adapter is merged into them, and is also in `{ADAPTER_FOLDER}/`."] if task.model.lora else []),
+        *([_MERGED if merged else _UNMERGED] if task.model.lora else []),
         "## Task",
         _table(["Setting", "Value"], _settings(spec, status, changes)),
         "## Loss",

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import HfApi
+from loguru import logger
 
 from swarmpulse.peers.coordinator.store.history_store import HistoryStore
 from swarmpulse.peers.coordinator.store.run_store import RunStore
@@ -16,12 +16,11 @@ from swarmpulse.peers.publishing.curves import CURVES_FILE, draw_curves
 from swarmpulse.schemas.history import Point
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.stored import (
-    ADAPTER_CONFIG_FILE,
     ADAPTER_FILE,
-    ADAPTER_FOLDER,
     CHAIN_STATE_FILE,
     CHECKPOINT_INFO_FILE,
     RULE_STATE_FILE,
+    WEIGHTS_FILE,
     CheckpointInfo,
 )
 from swarmpulse.swarm.core.history import without_undone
@@ -29,9 +28,25 @@ from swarmpulse.swarm.runtime.errors import ConfigError, SwarmpulseError, gist
 from swarmpulse.swarm.runtime.files import load_stored
 
 
+def default_checkpoint(store: RunStore) -> str:
+    """That with the lowest held-out loss, unless that is the model from before any training."""
+    held_out = store.database.held_out()
+    if held_out is None or not (store.folder.path / "checkpoints/best").exists():
+        return "latest"
+    if held_out.best_step == 0:
+        if held_out.step:
+            logger.warning(
+                "No step has lowered the held-out loss, so the latest is taken. It may be worse than its base."
+            )
+        return "latest"
+    if held_out.best_step != store.database.model_step():
+        logger.info("Step {:,} has the lowest held-out loss. --checkpoint latest takes the last.", held_out.best_step)
+    return "best"
+
+
 @contextmanager
-def release(store: RunStore, link: str, scratch: Path) -> Iterator[tuple[Path, int]]:
-    """A folder under `scratch`, which goes afterwards, and its step."""
+def release(store: RunStore, link: str, scratch: Path, *, merged: bool = True) -> Iterator[tuple[Path, int]]:
+    """A folder under `scratch`, which goes afterwards, and its step. Adapters need not be `merged` into their base."""
     checkpoint = store.folder.path / "checkpoints" / link
     spec = store.database.spec()
     if not checkpoint.exists():
@@ -45,12 +60,17 @@ def release(store: RunStore, link: str, scratch: Path) -> Iterator[tuple[Path, i
                 checkpoint.resolve(), folder, ignore=shutil.ignore_patterns(CHAIN_STATE_FILE, RULE_STATE_FILE, ".*")
             )
             step = load_stored(folder / CHECKPOINT_INFO_FILE, CheckpointInfo).step
-            if (folder / ADAPTER_FILE).exists():
-                folder = _merged(folder, spec)
+            is_of_task = (folder / ADAPTER_FILE).exists() or (folder / "config.json").exists()
+            merged = merged or (folder / WEIGHTS_FILE).exists()
+            if is_of_task and merged:
+                from swarmpulse.peers.publishing.model_folder import write_model  # imports PyTorch
+
+                copy, folder = folder, folder.with_name("whole")
+                write_model(copy, spec, folder)
             points = without_undone(HistoryStore(store.database).points(), store.database.rollbacks())
             then, changes = _without_later_tunings(store.database.specs(), step, points)
             (folder / CURVES_FILE).write_text(draw_curves(points))
-            model_card(then, store.status(), step, points, changes).save(folder / "README.md")
+            model_card(then, store.status(), step, points, changes, merged=merged).save(folder / "README.md")
             for file in folder.rglob("*.safetensors"):  # which safetensors makes private
                 shutil.copymode(folder / CURVES_FILE, file)
             yield folder, step
@@ -69,21 +89,6 @@ def make_room(output: Path) -> Path:
     return output
 
 
-def upload(folder: Path, repo: str, message: str, *, public: bool) -> str:
-    """Returns its address."""
-    try:
-        api = HfApi()
-        created = api.create_repo(repo, private=not public, exist_ok=True)
-        api.upload_folder(
-            repo_id=created.repo_id, folder_path=folder, commit_message=message, ignore_patterns=".publish-*"
-        )
-    except Exception as error:  # the hub's client raises its own errors and those of its HTTP library
-        raise SwarmpulseError(
-            f"Cannot upload to {repo}: {gist(error)} Check the connection, and that `hf auth login` may write there."
-        ) from None
-    return str(created)
-
-
 def _without_later_tunings(specs: list[RunSpec], step: int, points: list[Point]) -> tuple[RunSpec, list[str]]:
     """The newest spec and the changes that led to it, less what has had no part in the weights of `step`."""
     reached_at = next((point.time for point in points if (point.step or 0) >= step), math.inf)
@@ -92,24 +97,3 @@ def _without_later_tunings(specs: list[RunSpec], step: int, points: list[Point])
     task = specs[-1].task.tuned(earlier[-1].task.tunables)
     spec = specs[-1].model_copy(update={"task": task, "left_open": earlier[-1].left_open})
     return spec, [each.change for each in earlier + later if each.change]
-
-
-def _merged(checkpoint: Path, spec: RunSpec) -> Path:
-    """In float32, because half precision would round much of the adapter away."""
-    from safetensors import SafetensorError
-
-    from swarmpulse.peers.training.blueprint import Blueprint  # these import PyTorch
-    from swarmpulse.peers.training.saved_model import SavedModel
-
-    folder = checkpoint.with_name("merged")
-    try:
-        SavedModel(checkpoint).merged(Blueprint(spec.pinned_task).config).save_pretrained(folder)
-    except SafetensorError as error:
-        raise OSError(error) from None
-    (folder / ADAPTER_FOLDER).mkdir()
-    for file in checkpoint.iterdir():
-        if file.name in (ADAPTER_FILE, ADAPTER_CONFIG_FILE):
-            file.rename(folder / ADAPTER_FOLDER / file.name)
-        elif file.suffix != ".safetensors" and file.name != "config.json":
-            file.replace(folder / file.name)
-    return folder

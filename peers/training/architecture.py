@@ -24,18 +24,45 @@ from swarmpulse.swarm.runtime.errors import ConfigError, gist
 from swarmpulse.swarm.runtime.options import suggest
 
 _MAX_LAYERS = 1024
+_POSITIONS = ("max_position_embeddings", "max_target_positions", "max_seq_len", "seq_length", "context_length")
 _GENERATION_FILE = "generation_config.json"
 
 
 def load_config(task: Task, tokenizer: PreTrainedTokenizerFast) -> PretrainedConfig:
-    return _build(task, _from_hub(task.model), len(tokenizer), tokenizer.eos_token_id)
+    config = _build(task, _from_hub(task.model), len(tokenizer), tokenizer.eos_token_id)
+    rows = config.get_text_config(decoder=True).vocab_size
+    if max(tokenizer.vocab_size, 1 + (tokenizer.eos_token_id or 0)) > rows:  # Gemma 3 adds one for pictures only
+        raise ConfigError(f"The task's tokenizer has {len(tokenizer)} tokens, but its model only {rows}.")
+    if (most := longest_sequence(config)) and most < task.sequence_length:
+        raise ConfigError(f"task.sequence_length is {task.sequence_length}, but the model takes {most} at most.")
+    return config
+
+
+def longest_sequence(config: PretrainedConfig) -> int | None:
+    """None if the model has no limit."""
+    text = config.get_text_config(decoder=True)
+    limits = (getattr(text, name, None) for name in _POSITIONS)
+    return next((each for each in limits if isinstance(each, int) and each > 0), None)
 
 
 def hub_commit(choice: ModelChoice) -> str | None:
     return None if choice.name is None else hub.fetch(choice.name, choice.revision, "config.json").name
 
 
-def generation_settings(choice: ModelChoice, config: PretrainedConfig) -> GenerationConfig:
+def generation_settings(
+    choice: ModelChoice, config: PretrainedConfig, end_of_turn: int | None = None
+) -> GenerationConfig:
+    """A base model stops only at the end of a text, which one that has learnt chats never writes."""
+    settings = _own_generation_settings(choice, config)
+    ends = settings.eos_token_id
+    ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
+    if end_of_turn is not None and end_of_turn not in ends:
+        settings.eos_token_id = [end_of_turn, *ends]
+        settings._from_model_config = False  # or transformers 4 takes the model's config in its place
+    return settings
+
+
+def _own_generation_settings(choice: ModelChoice, config: PretrainedConfig) -> GenerationConfig:
     """The hub model's own, unless transformers would refuse to save them."""
     if choice.name is not None:
         folder = hub.fetch(choice.name, choice.revision, "config.json", _GENERATION_FILE)
@@ -100,12 +127,6 @@ def _build(task: Task, from_hub: dict[str, Any], vocabulary: int, end_of_text: i
             config: PretrainedConfig = config_class.from_pretrained(folder)
     except Exception as error:  # as above
         raise _unusable(error) from None
-    text = config.get_text_config(decoder=True)
-    if vocabulary > text.vocab_size:
-        raise ConfigError(f"The task's tokenizer has {vocabulary} tokens, but its model only {text.vocab_size}.")
-    positions = getattr(text, "max_position_embeddings", None)
-    if positions and 0 < positions < task.sequence_length:
-        raise ConfigError(f"task.sequence_length is {task.sequence_length}, but the model takes {positions} at most.")
     return config
 
 

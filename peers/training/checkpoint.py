@@ -51,9 +51,9 @@ class Checkpoints:
         self.folder.mkdir(parents=True, exist_ok=True)
         draft = Path(tempfile.mkdtemp(prefix=f"step-{step}-", dir=self.folder))
         try:
+            _save_weights(shared, draft)
             for name, content in files.items():
                 (draft / name).write_bytes(content)
-            _save_weights(shared, draft)
             torch.save(state, draft / _OPTIMIZER_FILE)
             info = CheckpointInfo(run_id=self._run_id, step=step, fingerprint=_fingerprint(shared))
             (draft / CHECKPOINT_INFO_FILE).write_text(info.model_dump_json())

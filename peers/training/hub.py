@@ -3,7 +3,7 @@
 import glob
 import json
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from swarmpulse.swarm.runtime.errors import ConfigError, HubUnreachable, gist
 from swarmpulse.swarm.runtime.progress_bar import library_bar
+from swarmpulse.swarm.runtime.proxies import proxy_hint
 
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
@@ -62,6 +63,7 @@ def _shard_names(folder: Path) -> list[str]:
 
 
 def _download(name: str, revision: str | None, patterns: list[str], *, quiet: bool = False) -> Path:
+    """The hub's client uses its cache when there is no connection, but not when a proxy is at fault."""
     try:
         with disable_progress_bars() if quiet else nullcontext():
             bar: Any = None if quiet else library_bar(f"Downloading {name}")
@@ -71,7 +73,10 @@ def _download(name: str, revision: str | None, patterns: list[str], *, quiet: bo
         is_verdict = isinstance(error, HFValidationError) or (
             refusal and refusal.response.status_code in (401, 403, 404)
         )
+        with suppress(OSError, ValueError):
+            if not is_verdict:
+                return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, local_files_only=True))
         raise (ConfigError if is_verdict else HubUnreachable)(
             f"Cannot fetch {name} from the Hugging Face hub: {gist(error)} "
-            "Check the name and the connection; a gated model needs `hf auth login`."
+            f"Check the name and the connection; a gated model needs `hf auth login`.{proxy_hint()}"
         ) from None

@@ -60,7 +60,7 @@ def volunteer_needs(blueprint: Blueprint, device: torch.device, dtype: torch.dty
         memory += _ALLREDUCE_BYTES * trained
     checkpoint = _shared_bytes(blueprint) + (0 if task.is_sparse else 8 * trained)
     return Needs(
-        download=hub_bytes(blueprint),
+        download=hub_bytes(blueprint) + _shared_bytes(blueprint) * blueprint.has_own_weights,
         memory=memory,
         device_memory=on_device,
         least_device_memory=used.total(1, checkpointing=True),

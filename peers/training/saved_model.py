@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from transformers import PretrainedConfig, PreTrainedModel
+from tokenizers import Tokenizer
+from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 from swarmpulse.peers.training import hub
 from swarmpulse.peers.training.adapters import merge_adapters
@@ -47,6 +48,18 @@ class SavedModel(NamedTuple):
         has_base = self.has_weights or (choice.has_hub_weights and is_for_it)
         is_alike = (saved.get("r"), saved.get("lora_alpha")) == (choice.lora.rank, choice.lora.scale)
         return has_base and is_alike and not any(map(saved.get, _LORA_VARIANTS))
+
+    def require_vocabulary(self, tokenizer: PreTrainedTokenizerFast) -> None:
+        """Weights of the right shapes load without a word, even if their rows stand for other tokens."""
+        try:
+            own = Tokenizer.from_file(str(self.folder / "tokenizer.json")).get_vocab()
+        except Exception:  # it need not have one, and tokenizers raises no narrower class
+            return
+        if differing := own.items() - tokenizer.get_vocab().items():
+            raise ConfigError(
+                f"The tokenizer in {self.folder} is not the task's: it has {min(differing)[0]!a:.40} as token "
+                f"{min(differing)[1]}. Name the model that it was made from, or its tokenizer in task.model.tokenizer."
+            )
 
     def base(self, config: PretrainedConfig) -> PreTrainedModel:
         if self.has_weights:

@@ -14,7 +14,7 @@ _END_OF_TEXT = "<|endoftext|>"
 _SETTINGS = ("special_tokens_map.json", "tokenizer_config.json", "chat_template.json")
 _TEMPLATE = "chat_template.jinja"
 _KEPT_SETTINGS = {"model_max_length": int, "padding_side": str, "clean_up_tokenization_spaces": bool}
-PLAIN_TEMPLATE = (
+_PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
     "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:\n{% endif %}"
@@ -27,9 +27,19 @@ def load_tokenizer(choice: ModelChoice, *, for_chats: bool = False) -> PreTraine
     tokenizer = (
         _of_bytes() if name == BYTE_TOKENIZER else _from_hub(name, choice.revision if name == choice.name else None)
     )
-    if for_chats:
-        tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
+    return with_a_template(tokenizer) if for_chats else tokenizer
+
+
+def with_a_template(tokenizer: PreTrainedTokenizerFast) -> PreTrainedTokenizerFast:
+    """The same one, which gets a plain chat template if it has none."""
+    if not tokenizer.chat_template:
+        tokenizer.chat_template = "{{ bos_token }}" * bool(opening_tokens(tokenizer)) + _PLAIN_TEMPLATE
     return tokenizer
+
+
+def opening_tokens(tokenizer: PreTrainedTokenizerFast) -> list[int]:
+    """The one that it puts before every text, if any."""
+    return [each for each in tokenizer("").input_ids[:1] if each == tokenizer.bos_token_id]
 
 
 def _of_bytes() -> PreTrainedTokenizerFast:

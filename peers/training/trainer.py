@@ -11,7 +11,7 @@ import torch
 import transformers
 from loguru import logger
 
-from swarmpulse.peers.data.files import check_data_flag
+from swarmpulse.peers.data.files import Splits, check_data_flag
 from swarmpulse.peers.loop.hardware import describe, log_hardware
 from swarmpulse.peers.peer.peer import Peer
 from swarmpulse.peers.training.adapters import shared_part
@@ -50,7 +50,7 @@ class Trainer:
         self._dtype = getattr(torch, choose_precision(device, options.precision, frozen_base=bool(task.model.lora)))
         self._scaler = torch.amp.GradScaler(device.type, enabled=self._dtype == torch.float16)
         log_hardware(device, self._dtype)
-        blueprint = Blueprint(task, spec.corpus)
+        blueprint = Blueprint(task, spec.start)
         self._tell_needs(blueprint, options.max_gpu_memory)
         own_data = None if spec.corpus else _own_data(blueprint, options.data, peer.state_dir, rng)
         self._files = blueprint.files()
@@ -199,7 +199,9 @@ class Trainer:
 
 def _own_data(blueprint: Blueprint, files: list[Path], folder: Path, rng: random.Random) -> SequenceSource:
     from swarmpulse.peers.data.own_data import OwnData
+    from swarmpulse.peers.data.reading import Reading
 
     adopt_library_logs()
     logger.info("Reading the data.")
-    return OwnData(blueprint.task, files, blueprint.tokenizer, folder, rng)
+    reading = Reading(blueprint.task, Splits(files, [], []), blueprint.tokenizer, blueprint.vocabulary)
+    return OwnData(reading, folder, rng)

@@ -5,12 +5,13 @@ from contextlib import ExitStack, closing
 
 from loguru import logger
 
-from swarmpulse.peers.data.files import find_files
+from swarmpulse.peers.data.files import find_splits
 from swarmpulse.peers.loop.signals import exit_on_second_interrupt, interruptible
 from swarmpulse.peers.peer.peer import Peer
 from swarmpulse.peers.training.options import TrainerOptions
 from swarmpulse.peers.training.versions import require_transformers_5
 from swarmpulse.peers.volunteer.live_view import LiveView, is_terminal
+from swarmpulse.schemas.text import printable
 from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.runtime.rank import world_size
 
@@ -24,7 +25,12 @@ def volunteer(options: TrainerOptions) -> int:
             "on. With the same --volunteer_key FILE, they share a row on the leaderboard."
         )
     require_transformers_5()
-    options = options.model_copy(update={"data": find_files(options.data)})
+    splits = find_splits(options.data)
+    if others := splits.validation + splits.test:
+        logger.info(
+            "{:,} files are left alone by the name of their split, such as {}.", len(others), printable(others[0].name)
+        )
+    options = options.model_copy(update={"data": splits.train})
     with ExitStack() as stack:
         view = stack.enter_context(closing(LiveView())) if is_terminal() else None
         return _train(options, view)

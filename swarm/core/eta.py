@@ -1,5 +1,6 @@
 """How far a run has come, and how long the rest will take."""
 
+import math
 from typing import NamedTuple
 
 from swarmpulse.schemas.status import RunStatus
@@ -50,10 +51,13 @@ def nearest_goal(orders: Orders, status: RunStatus) -> Goal | None:
 def _goals(orders: Orders, status: RunStatus) -> list[Goal]:
     spec = orders.spec
     assert spec is not None
+    sequences = spec.corpus.sequences if spec.corpus else 0
+    in_epochs = math.ceil(spec.epochs * sequences) if spec.epochs and sequences else None
     return [
         Goal(name, target, done or 0, rate and status.expected_rates.get(name, rate))
         for name, target, done, rate in (
             ("steps_per_second", orders.last_step, status.step, status.steps_per_second),
+            ("samples_per_second", in_epochs, round((status.passes or 0) * sequences), status.samples_per_second),
             ("samples_per_second", spec.max_samples, status.credit, status.samples_per_second),
             ("tokens_per_second", spec.max_tokens, status.token_credit, status.tokens_per_second),
         )

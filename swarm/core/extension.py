@@ -44,4 +44,4 @@ def extended(
 
 
 def _shown(name: str, value: float) -> str:
-    return format_duration(value) if name == "time_limit" else f"{value:,}"
+    return format_duration(value) if name == "time_limit" else f"{value:,}".removesuffix(".0")

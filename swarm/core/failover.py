@@ -27,8 +27,10 @@ def role_of(coordinator: str, owner: str | None, spec: RunSpec, owner_silent_for
     return "taken_over" if owner_silent_for > takeover_time(spec) else "standing_by"
 
 
-def duty_of(orders: Orders, step: int, now: float, *, can_step: bool) -> Duty:
+def duty_of(orders: Orders, step: int, now: float, *, can_step: bool, has_done_epochs: bool = False) -> Duty:
     """For the coordinator that is in charge of the best chain. It `can_step` if it takes updates and anybody works."""
+    if has_done_epochs:  # peers cannot tell, so they are told to stop first
+        return "paused" if orders.stop is None else "final"
     if orders.halt(now, step, shared=True) is not None or (orders.stop is not None and not can_step):
         return "final"
     return "paused" if orders.paused else "leading"

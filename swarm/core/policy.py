@@ -117,6 +117,8 @@ def work_done(spec: RunSpec, status: RunStatus) -> str | None:
     ):
         if target is not None and done is not None and done >= target:
             return wording.format(target)
+    if spec.has_done_epochs(status.passes):
+        return f"reached {spec.epochs:g} {'epoch' if spec.epochs == 1 else 'epochs'}"
     if spec.target_eval_loss is not None and status.held_out and status.held_out.loss <= spec.target_eval_loss:
         return f"reached a held-out loss of {status.held_out.loss:.4g}"
     return None
@@ -157,6 +159,8 @@ def decide(
 
 def _agreed_step(spec: RunSpec, last_step: int | None, status: RunStatus, now: float) -> int | None:
     """Two steps past where the swarm may be by now, given that reports are up to one period old."""
+    if spec.has_done_epochs(status.passes):  # the coordinator takes no step beyond them
+        return status.step
     age = now - status.updated_at + spec.period
     if status.step is None or age > 3 * (spec.refresh_period + spec.period):
         return None

@@ -20,6 +20,16 @@ def learning_rate_factor(choice: OptimizerChoice, step: int) -> float:
     return 1 - done if choice.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
 
 
+def optimizer_after(spec: RunSpec, steps: int, samples: int) -> OptimizerChoice:
+    """A schedule ends with the run's `epochs`. Steps may be larger than planned, so it goes by those so far."""
+    choice = spec.optimizer
+    if spec.epochs is None or spec.corpus is None or choice.total_steps is not None:
+        return choice
+    size = samples / steps if steps and samples else spec.task.target_batch_size
+    total = math.ceil(spec.epochs * spec.corpus.sequences / size)
+    return choice.model_copy(update={"total_steps": min(total, spec.max_steps or total)})
+
+
 def with_stretched_schedule(spec: RunSpec, old: RunSpec) -> RunSpec:
     """A schedule that was to last the whole run still does when `max_steps` is raised."""
     end = spec.optimizer.total_steps

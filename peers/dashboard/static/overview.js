@@ -73,6 +73,7 @@ function showProgress(status, live) {
 function goal(status) {
   const goals = [
     [status.step, Math.min(status.max_steps ?? Infinity, status.stop_at_step ?? Infinity), whole, "steps"],
+    [status.passes, status.epochs ?? Infinity, (value) => `${Number(value.toFixed(2))}`, "epochs"],
     [credit(status), status.max_samples ?? Infinity, short, "samples"],
     [tokenCredit(status), status.max_tokens ?? Infinity, short, "tokens"],
   ].filter(([, target]) => target < Infinity);

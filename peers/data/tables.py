@@ -1,0 +1,60 @@
+"""The rows of a CSV or TSV file. Every cell stays text, "007" and "NA" too."""
+
+import csv
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from swarmpulse.peers.data.columns import is_header
+
+_MOST_TITLE_LINES = 20
+
+
+class _Layout(NamedTuple):
+    header: str
+    title_lines: int
+    separator: str
+
+    def reader(self, lines: Iterable[str], *, strict: bool) -> Any:
+        is_spaced = f"{self.separator} " in self.header
+        return csv.reader(lines, delimiter=self.separator, skipinitialspace=is_spaced, strict=strict)
+
+
+def read_table(lines: Iterator[str], suffix: str, text_field: str | None) -> Iterator[object]:
+    """Raises `ValueError`."""
+    head = list(itertools.islice(lines, _MOST_TITLE_LINES + 1))
+    layout = _layout(head, "\t,;" if suffix == ".tsv" else ",;\t", text_field)
+    reader = layout.reader(itertools.chain(head[layout.title_lines :], lines), strict=True)
+    header: list[str] = []
+    line = layout.title_lines + 1
+    try:
+        for cells in reader:
+            if not header:
+                header = _numbered_apart(cells) if "".join(cells).strip() else []
+            elif len(cells) > len(header):
+                raise ValueError(f"line {line:,} has more cells than {layout.header!r:.80}, which must be the header.")
+            elif cells:
+                yield dict(itertools.zip_longest(header, cells))
+            line = layout.title_lines + reader.line_num + 1
+    except csv.Error:
+        raise ValueError(
+            f"a cell in line {line:,} begins with a quote mark, and does not end with the next. Put that cell in quote "
+            "marks and double those inside it, or use JSON Lines."
+        ) from None
+
+
+def _layout(head: list[str], separators: str, text_field: str | None) -> _Layout:
+    """The header is the first line that names the columns of a row type, or else the first of all."""
+    layouts = [
+        _Layout(line.strip(), number, max(separators, key=line.count))
+        for number, line in enumerate(head)
+        if line.strip()
+    ]
+    known = (each for each in layouts if is_header(next(each.reader([each.header], strict=False)), text_field))
+    return next(itertools.chain(known, layouts), _Layout("", 0, separators[0]))
+
+
+def _numbered_apart(names: list[str]) -> list[str]:
+    """Of columns with one name, the first keeps it."""
+    first = {name: place for place, name in reversed(list(enumerate(names)))}
+    return [name if first[name] == place else f"{name}.{place}" for place, name in enumerate(names)]

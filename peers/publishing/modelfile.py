@@ -1,0 +1,39 @@
+"""Ollama's Modelfile. Ollama runs no Jinja and would guess a template, so the model's own is rewritten for Go."""
+
+import json
+
+from transformers import PreTrainedTokenizerFast
+
+from swarmpulse.peers.training.chat_template import ANSWERED, ASKED, ASSISTANT, ORDERED, SYSTEM, USER, ChatTemplate
+from swarmpulse.peers.training.tokenizer import opening_tokens
+
+MODELFILE = "Modelfile"
+
+_MODELFILE = '''FROM .
+TEMPLATE """{{ if .System }}%s{{ .System }}%s{{ else }}%s{{ end }}
+{{- range .Messages }}
+{{- if eq .Role "user" }}{{ .Content }}{{ else if eq .Role "assistant" }}%s{{ .Content }}%s{{ end }}
+{{- end }}%s"""
+'''
+
+
+def modelfile(tokenizer: PreTrainedTokenizerFast) -> str | None:
+    """For chats without tools. None if the template does more than to put fixed text around each message."""
+    template = ChatTemplate(tokenizer)
+    chat = template.render([USER, ASSISTANT, USER, ASSISTANT, USER], as_prompt=True)
+    parts = chat.replace(ANSWERED, ASKED).split(ASKED)
+    if len(parts) != 6 or parts[1:3] != parts[3:5]:
+        return None
+    start, before_answer, after_answer, *_, prompt = parts
+    with_system = template.render([SYSTEM, USER], as_prompt=True).partition(ASKED)[0]
+    before_system, _, after_system = with_system.partition(ORDERED) if template.takes_system else (start, "", "\n\n")
+    opening = str(tokenizer.bos_token) if opening_tokens(tokenizer) else ""  # Ollama adds that itself
+    texts = before_system.removeprefix(opening), after_system, start.removeprefix(opening)
+    stop = template.end_of_turn or ""
+    stops = f'PARAMETER stop "{stop}"\n' if stop and stop.isprintable() and '"' not in stop else ""
+    return _MODELFILE % tuple(map(_literal, (*texts, before_answer, after_answer, prompt))) + stops
+
+
+def _literal(text: str) -> str:
+    """Quoted, so that it stays text to Go and to Ollama, whatever it holds."""
+    return "{{ " + json.dumps(text, ensure_ascii=False) + " }}"

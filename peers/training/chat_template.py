@@ -1,0 +1,97 @@
+"""What a model's chat template takes and how it writes a turn, found by trying it on a few chats."""
+
+import json
+import re
+from functools import cached_property
+from typing import Any
+
+from transformers import PreTrainedTokenizerFast
+
+Message = dict[str, Any]
+
+ASKED, ANSWERED, ORDERED = "Probe7question", "Probe7answer", "Probe7system"
+USER: Message = {"role": "user", "content": ASKED}
+ASSISTANT: Message = {"role": "assistant", "content": ANSWERED}
+SYSTEM: Message = {"role": "system", "content": ORDERED}
+
+_NAME, _VALUE, _THOUGHT, _ID = "probe7tool", "Probe7value", "Probe7thought", "probe7id0"
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+_TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "A tool.", "parameters": _PARAMETERS}}]
+_RESULT: Message = {"role": "tool", "name": _NAME, "tool_call_id": _ID, "content": "Probe7result"}
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+
+class ChatTemplate:
+    """The template is a stranger's, and runs in Jinja's sandbox."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
+        self._tokenizer = tokenizer
+        special = [each.content for each in tokenizer.added_tokens_decoder.values() if each.special]
+        self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
+
+    def render(self, messages: list[Message], tools: list[Any] | None = None, *, as_prompt: bool = False) -> str:
+        """Empty if the template refuses."""
+        try:
+            text = self._tokenizer.apply_chat_template(
+                messages, tools=tools or None, tokenize=False, add_generation_prompt=as_prompt
+            )
+        except Exception:  # a template raises what its author chose, as when roles do not alternate
+            return ""
+        return str(text)
+
+    @cached_property
+    def takes_system(self) -> bool:
+        return ORDERED in self.render([SYSTEM, USER, ASSISTANT])
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        return _NAME in self.render([USER, ASSISTANT], _TOOLS)
+
+    @cached_property
+    def reasoning_key(self) -> str | None:
+        """Where in an answer it looks for the reasoning."""
+        return next(
+            (key for key in _REASONING_KEYS if _THOUGHT in self.render([USER, ASSISTANT | {key: _THOUGHT}])), None
+        )
+
+    @cached_property
+    def wants_arguments_as_text(self) -> bool:
+        """Most take an object. Some refuse one, or print it as Python."""
+        text = self.render([USER, _call({"key": _VALUE})], _TOOLS)
+        return _VALUE not in text or "{'key'" in text
+
+    @cached_property
+    def end_of_turn(self) -> str | None:
+        """The special token that follows an answer, at which the model must stop."""
+        found = self._special.match(self.render([USER, ASSISTANT]).partition(ANSWERED)[2].lstrip())
+        return found[0] if found else None
+
+    @cached_property
+    def end_of_calls(self) -> re.Pattern[str]:
+        """Matches the special token that ends a turn of tool calls."""
+        tail = self.render([USER, self._call], _TOOLS).rpartition(_VALUE)[2]
+        ends = filter(None, [self.end_of_turn, *self._special.findall(tail)[-1:]])
+        return re.compile("|".join(map(re.escape, ends)) or "(?!)")
+
+    @cached_property
+    def leads(self) -> dict[str, str]:
+        """By a message's role, all that a prompt has after its content. The model writes whatever comes next."""
+        leads = {}
+        for messages in [USER], [SYSTEM], [USER, self._call, _RESULT]:
+            last = messages[-1]
+            tools = _TOOLS if last is _RESULT else None
+            prompt = self.render(messages, tools, as_prompt=True)
+            if prompt == self.render(messages, tools):  # it knows no prompts, or they are complete without
+                prompt = self.render([*messages, ASSISTANT], tools).partition(ANSWERED)[0]
+            if last["content"] in prompt:
+                leads[last["role"]] = prompt.rpartition(last["content"])[2].lstrip()
+        return leads
+
+    @property
+    def _call(self) -> Message:
+        return _call(json.dumps({"key": _VALUE}) if self.wants_arguments_as_text else {"key": _VALUE})
+
+
+def _call(arguments: object) -> Message:
+    call = {"id": _ID, "type": "function", "function": {"name": _NAME, "arguments": arguments}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
