@@ -22,7 +22,8 @@ test-slow: $(VENV)/.installed-dev
 test-all: $(VENV)/.installed-dev
 	$(BIN)/pytest
 
-test-floors: $(FLOORS)/.installed
+test-floors: $(FLOORS)/.installed $(VENV)/.installed-dev
+	PUBLISHING_PYTHON=$(abspath $(BIN))/python $(FLOORS)/bin/pytest tests/integration/training/test_families.py
 	$(FLOORS)/bin/pytest -m "floors and not slow" tests/integration/frameworks tests/unit/peers/frameworks \
 		tests/integration/dashboard/test_routes.py tests/integration/dashboard/test_sinks.py
 

@@ -12,6 +12,7 @@ from swarmpulse.peers.coordinator.task_check import check_paths
 from swarmpulse.peers.coordinator.task_start import (
     is_dealt,
     planned_passes,
+    require_an_end,
     starting_model,
     task_reading,
     warn_of_many_passes,
@@ -129,6 +130,7 @@ def make_plan(options: CoordinatorOptions, own_files: list[Path]) -> Plan:
         is_streamed = reading.dataset is not None and not dealt
         data = survey(reading, is_endless=is_streamed)
         blueprint.longest_sequence = reading.encoder.longest
+        require_an_end(blueprint, has_chats=reading.encoder.has_chats)
         if dealt:
             stored = data.stored_bytes
             warn_of_many_passes(spec, data.sequences - data.held_out_sequences)

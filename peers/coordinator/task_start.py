@@ -15,6 +15,7 @@ from swarmpulse.peers.data.reading import Reading
 from swarmpulse.peers.training.adapters import load_adapters, shared_part
 from swarmpulse.peers.training.architecture import hub_commit
 from swarmpulse.peers.training.blueprint import Blueprint
+from swarmpulse.peers.training.end_of_turn import unreachable_end
 from swarmpulse.peers.training.memory import RUNTIME, base_dtype, main_memory
 from swarmpulse.peers.training.needs import coordinator_needs
 from swarmpulse.peers.training.saved_model import SavedModel
@@ -42,6 +43,7 @@ def start_task(spec: RunSpec, options: CoordinatorOptions, store: BlobStore) -> 
     shared, blueprint, start = starting_model(spec.task, options.init_from)
     corpus = deal_out(blueprint, options, store)
     if corpus is not None:
+        require_an_end(blueprint, has_chats=corpus.has_chats)
         warn_of_many_passes(spec, corpus.sequences)
     start = start.model_copy(update={"corpus": corpus})
     return TaskStart(shared, Blueprint(spec.task, start).files(), start)
@@ -70,6 +72,7 @@ def _model_from(task: Task, saved: SavedModel | None, commit: str | None) -> tup
             base = saved.base(blueprint.config) if continues else saved.merged(blueprint.config)
         else:
             base = blueprint.base(base_dtype(choice, torch.bfloat16))  # a frozen one is only checked here
+        blueprint.unreachable_end = unreachable_end(blueprint, base)
         shared = shared_part(blueprint.with_adapters(base), choice)
     if saved is not None and continues and not load_adapters(shared, saved.folder):
         raise ConfigError(f"The adapters in {saved.folder} are for other layers. Give task.model.lora as it was then.")
@@ -97,6 +100,14 @@ def is_dealt(task: Task, reading: Reading, epochs: float | None) -> bool:
 def deal_out(blueprint: Blueprint, options: CoordinatorOptions, store: BlobStore) -> Corpus | None:
     reading = task_reading(blueprint, check_paths(blueprint.task, options))
     return prepare_corpus(reading, blueprint.task, store) if is_dealt(blueprint.task, reading, options.epochs) else None
+
+
+def require_an_end(blueprint: Blueprint, *, has_chats: bool) -> None:
+    if has_chats and blueprint.unreachable_end is not None:
+        raise ConfigError(
+            f"This model has never learnt {blueprint.unreachable_end!a:.40}, with which its template ends an answer, and "
+            "adapters cannot teach it, so it would never stop. Name its instruct version, or remove task.model.lora."
+        )
 
 
 def planned_passes(spec: RunSpec, sequences: int) -> float | None:

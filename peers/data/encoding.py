@@ -72,6 +72,13 @@ class Encoder:
             except Skip as skip:
                 self._findings.skip(str(skip))
 
+    def takes(self, chat: Chat) -> bool:
+        try:
+            self._embeddable(render(self.template, chat, self._piece_size).text)
+        except Skip:
+            return False
+        return True
+
     def lengths(self, pieces: list[Piece]) -> list[int]:
         """In tokens."""
         return list(map(len, self._tokenized(pieces)))

@@ -1,5 +1,6 @@
 """One pass over a task's data, from its files to the pieces that are trained on and those that are held out."""
 
+import itertools
 import time
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -115,9 +116,16 @@ class Reading:
 
     @cached_property
     def _shared_turns(self) -> SharedTurns:
-        """A pass of its own, which data without chats is spared."""
-        documents = (each for split in (self._training, self._validation) for each in split(Findings()))
-        return SharedTurns(each for each in documents if isinstance(each, Chat))
+        """A pass of its own, which data without chats is spared. A chat that is not trained on can claim no answer."""
+        training, validation = (
+            (each for each in split(Findings()) if isinstance(each, Chat))
+            for split in (self._training, self._validation)
+        )
+        claims = (each if self._may_claim(each) else each._replace(answers=[]) for each in training)
+        return SharedTurns(itertools.chain(claims, (each._replace(answers=[]) for each in validation)))
+
+    def _may_claim(self, chat: Chat) -> bool:
+        return len(chat.answers) == 1 or self.encoder.takes(chat)
 
     def _grouped(self, documents: Iterator[Document], *, once: bool) -> Iterator[tuple[Document, int | None]]:
         """With `once`, an answer that several chats share is left in one of them."""

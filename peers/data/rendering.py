@@ -40,6 +40,10 @@ def render(template: ChatTemplate, chat: Chat, limit: int) -> Rendered:
         if f"{place}{_END}" not in tags and not _is_only_calls(message):
             uses_tools = any(each["role"] == "tool" or "tool_calls" in each for each in chat.messages)
             raise Skip(_WITH_TOOLS if uses_tools and not template.takes_tools else _REFUSED)
+    last = chat.messages[-1]
+    end = template.end_of_calls if "tool_calls" in last else template.end_of_turn
+    if end and end not in text[max(tags.values(), default=0) :]:  # or the model would not learn to stop there
+        text += end
     answers = tuple(_span(template, chat.messages, place, text, tags) for place in chat.answers)
     lacks_reasoning = any(
         f"{place}{_REASONING}" not in tags and _has_reasoning(chat.messages[place]) for place in chat.answers
@@ -118,10 +122,11 @@ def _span(
         raise Skip(_REFUSED)
     stop = max(tags.get(f"{place}{kind}", start) for kind in (_END, _REASONING))
     if calls := messages[place].get("tool_calls"):
-        end = template.end_of_calls.search(text, stop, tags.get(f"{place + 1}{_END}", len(text)))
-        if end is None or not all(call["function"]["name"] in text[start : end.start()] for call in calls):
+        turn = text[stop : tags.get(f"{place + 1}{_END}")]
+        ends = [turn.index(end) for end in (template.end_of_calls, template.end_of_turn) if end and end in turn]
+        stop += min(ends, default=0)
+        if not ends or not all(call["function"]["name"] in text[start:stop] for call in calls):
             raise Skip(_REFUSED if template.takes_tools else _WITH_TOOLS)
-        stop = end.start()
     if stop <= start:
         raise Skip(_REFUSED)
     return start, stop

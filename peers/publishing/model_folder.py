@@ -31,6 +31,8 @@ def write_model(checkpoint: Path, spec: RunSpec, folder: Path) -> None:
     saved = SavedModel(checkpoint)
     model = saved.merged(blueprint.config)
     dtype = _round_if_harmless(model, saved, blueprint)
+    # Or it would keep the layout that it was read from, with fused experts, which only transformers 5 knows.
+    vars(model).pop("_weight_conversions", None)
     try:
         model.save_pretrained(folder)
     except SafetensorError as error:

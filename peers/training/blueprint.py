@@ -30,6 +30,8 @@ class Blueprint:
         self._may_have_chats = corpus.has_chats if corpus else task.data.source in ("files", "dataset")
         self.tokenizer = load_tokenizer(task.model, for_chats=self._may_have_chats)
         self.longest_sequence = corpus.longest if corpus else task.sequence_length
+        self.unreachable_end: str | None = None
+        """An end of turn that it cannot learn to write. Only a coordinator looks for one, in the weights."""
         self.config = load_config(task, self.tokenizer)
         with torch.random.fork_rng(devices=[]):  # the caller's seed stays
             empty = empty_model(copy.deepcopy(self.config))

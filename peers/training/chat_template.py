@@ -62,16 +62,19 @@ class ChatTemplate:
 
     @cached_property
     def end_of_turn(self) -> str | None:
-        """The special token that follows an answer, at which the model must stop."""
-        found = self._special.match(self.render([USER, ASSISTANT]).partition(ANSWERED)[2].lstrip())
+        """The special token that follows an answer, at which the model must stop. In GLM it opens the next turn."""
+        tails = (
+            self.render(messages).partition(ANSWERED)[2] for messages in ([USER, ASSISTANT], [USER, ASSISTANT, USER])
+        )
+        found = self._special.match(next(filter(None, map(str.lstrip, tails)), ""))
         return found[0] if found else None
 
     @cached_property
-    def end_of_calls(self) -> re.Pattern[str]:
-        """Matches the special token that ends a turn of tool calls."""
-        tail = self.render([USER, self._call], _TOOLS).rpartition(_VALUE)[2]
-        ends = filter(None, [self.end_of_turn, *self._special.findall(tail)[-1:]])
-        return re.compile("|".join(map(re.escape, ends)) or "(?!)")
+    def end_of_calls(self) -> str | None:
+        """The same for a turn of tool calls."""
+        closing = self._special.findall(self.render([USER, self._call], _TOOLS).rpartition(_VALUE)[2])
+        opening = self._special.findall(self.render([USER, self._call, _RESULT], _TOOLS).rpartition(_VALUE)[2])
+        return next(iter([*closing[-1:], *opening]), None)
 
     @cached_property
     def leads(self) -> dict[str, str]:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from transformers import CONFIG_MAPPING
+
 from swarmpulse.peers.training.hub import read_json
 
 Settings = dict[str, Any]
@@ -33,7 +35,7 @@ def edit_json(path: Path, edit: Callable[[Settings], None]) -> None:
 
 
 def _for_models(config: Settings) -> None:
-    """Version 4 ignores `rope_parameters`, and would take its own defaults for the rotary embeddings."""
+    """Version 4 ignores `rope_parameters` and the keys that have been renamed, and would take its own defaults."""
     for key in _NAMING_CODE:
         config.pop(key, None)
     for key, part in config.items():
@@ -41,6 +43,9 @@ def _for_models(config: Settings) -> None:
             _for_models(part)
     if not (rope := config.get("rope_parameters")):
         return
+    if config.get("model_type") in CONFIG_MAPPING:
+        aliases = CONFIG_MAPPING[config["model_type"]].attribute_map
+        config |= {old: config[new] for old, new in aliases.items() if new in config and old not in config}
     if local := rope.get("sliding_attention"):
         config.setdefault("rope_local_base_freq", local.get("rope_theta"))
     rope = rope.get("full_attention") or rope

@@ -13,8 +13,11 @@ COMMIT = "a" * 40
 
 
 @contextmanager
-def serve_hub(repositories, created=None):
-    """`repositories` maps names to their files' contents, and takes uploads. Yields the value for HF_ENDPOINT."""
+def serve_hub(repositories, created=None, storage=None):
+    """`repositories` maps names to their files' contents, and takes uploads. Yields the value for HF_ENDPOINT.
+
+    `storage` keeps the weights of every upload by their SHA-256, as the hub does, until they are deleted.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def answer(self):
@@ -25,6 +28,9 @@ def serve_hub(repositories, created=None):
             files, body = repositories.get(name), None
             if self.command == "POST" and (body := self.upload(path, name, verb, sent)):
                 body = json.dumps(body)
+            elif path.endswith("/lfs-files") and storage is not None:
+                listed = {"filename": "a.safetensors", "oid": COMMIT, "pushedAt": "2026-01-01T00:00:00.000Z"}
+                body = json.dumps([listed | {"fileOid": sha, "size": len(each)} for sha, each in storage.items()])
             elif files is not None and not api:
                 body = files.get(rest)
             elif files is not None and verb in (None, "revision"):
@@ -55,9 +61,18 @@ def serve_hub(repositories, created=None):
             if verb == "preupload":
                 verdict = {"uploadMode": "regular", "shouldIgnore": False}
                 return {"files": [{"path": each["path"]} | verdict for each in json.loads(sent)["files"]]}
+            if path.endswith("/lfs-files/batch") and storage is not None:
+                return {"deleted": [len(storage.pop(sha)) for sha in json.loads(sent)["deletions"]["sha"]]}
             if verb == "commit":
-                files = [line["value"] for line in map(json.loads, sent.splitlines()) if line["key"] == "file"]
-                repositories[name] |= {each["path"]: base64.b64decode(each["content"]) for each in files}
+                files = dict(repositories[name])
+                for line in map(json.loads, sent.splitlines()):
+                    if line["key"] == "deletedFile":
+                        del files[line["value"]["path"]]
+                    elif line["key"] == "file":
+                        content = files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                        if storage is not None and line["value"]["path"].endswith(".safetensors"):
+                            storage[hashlib.sha256(content).hexdigest()] = content
+                repositories[name] = files
                 return {"commitUrl": f"{address}/{name}/commit/{COMMIT}", "commitOid": COMMIT}
             return None
 

@@ -17,6 +17,8 @@ from transformers import AutoModelForCausalLM
 from support import FOREIGN_NAMES, HOSTILE_NAMES, lines_with, make_spec, make_status, peer_id, wait_until
 from support.hub import serve_hub
 from support.tasks import chat_task
+from swarmpulse import ConfigError
+from swarmpulse.peers.cli.results import publish
 from swarmpulse.peers.coordinator.task_start import starting_model
 from swarmpulse.peers.publishing.card import model_card
 from swarmpulse.schemas.status import PeerStatus
@@ -26,12 +28,12 @@ from swarmpulse.schemas.text import printable
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    repositories, created = {}, []
-    with serve_hub(repositories, created) as endpoint:
+    repositories, created, storage = {}, [], {}
+    with serve_hub(repositories, created, storage) as endpoint:
         for name, value in {"HF_ENDPOINT": endpoint, "HF_TOKEN": "hf_test", "HF_HOME": tmp_path / "cache"}.items():
             monkeypatch.setenv(name, str(value))
         monkeypatch.setenv("HF_HUB_DISABLE_XET", "1")
-        yield repositories, created
+        yield repositories, created, storage
 
 
 def test_names_stay_text_in_the_card():
@@ -82,6 +84,64 @@ def test_the_coordinator_uploads_each_kept_checkpoint_and_stays_for_the_last(spa
     assert trainee(coordinator).wait() and coordinator.wait(90)
     assert uploaded_step() == 3 and len(lines_with(log, "Uploaded the model")) == 2
     assert hub[1][0].get("visibility") == "private" or hub[1][0]["private"]
+    assert list(hub[2].values()) == [hub[0]["club/net"]["model.safetensors"]]
+
+
+UPLOADS = """
+import json, sys
+from pathlib import Path
+from swarmpulse import SwarmpulseError
+from swarmpulse.peers.coordinator.store.database import Database
+from swarmpulse.peers.publishing import upload
+
+upload._MOST_UNDELETED = 2
+Path("model").mkdir()
+for weights in sys.argv[1:]:
+    Path("model/model.safetensors").write_text(weights[0])
+    try:
+        upload.upload(Path("model"), "club/net", "Step", Database(Path()), public=False, provisional=weights.endswith("?"))
+    except SwarmpulseError as error:
+        print(error)
+"""
+
+
+def test_only_weights_that_a_provisional_upload_has_added_are_ever_deleted(machine, hub):
+    hub[0]["club/net"] = {"notes.txt": b"mine", "model-00001-of-00002.safetensors": b"stale"}
+    assert machine.python("-c", UPLOADS, "a", "a?", "b?", "c?", "c", "d?", "e?").wait() == 0
+    assert sorted(hub[2].values()) == [b"a", b"c", b"e"]
+    assert hub[0]["club/net"] == {"notes.txt": b"mine", "model.safetensors": b"e"}
+
+
+def test_provisional_uploads_end_where_earlier_ones_cannot_be_deleted(machine):
+    with serve_hub(repositories := {}, []) as endpoint:
+        uploads = machine.python(
+            "-c", UPLOADS, "a?", "b?", "c?", "d?", "e?", "f", HF_ENDPOINT=endpoint, HF_TOKEN="hf_test"
+        )
+        assert uploads.wait() == 0 and "still take room" in uploads.err
+    assert uploads.out.count("3.00B of earlier checkpoints there could not be deleted") == 2
+    assert repositories["club/net"]["model.safetensors"] == b"f"
+
+
+@pytest.mark.parametrize("ever_improves", [True, False])
+def test_publish_takes_the_best_step_unless_that_is_the_untrained_one(coordinate, volunteer, tmp_path, ever_improves):
+    def published(name, **flags):
+        publish({"state_dir": coordinator.state_dir, "output": tmp_path / name, **flags})
+        return json.loads((tmp_path / name / "swarmpulse.json").read_text())["step"]
+
+    coordinator = coordinate(task=chat_task(tmp_path, evaluation={"every": 1}), max_steps=10**6)
+    if not ever_improves:
+        coordinator.tune(learning_rate=10)
+    peer = volunteer(coordinator)
+    wait_until(lambda: (held_out := coordinator.status().held_out) and held_out.step >= 2)
+    coordinator.tune(learning_rate=10)
+    wait_until(lambda: coordinator.status().held_out.since_best >= 2)
+    coordinator.stop(now=True)
+    assert peer.wait() and coordinator.wait(60)
+    best, last = coordinator.status().held_out.best_step, coordinator.status().model_step
+    assert bool(best) == ever_improves and best < last
+    assert (published("default"), published("latest", checkpoint="latest")) == (best or last, last)
+    with pytest.raises(ConfigError, match="--provisional is for uploads"):
+        published("never", provisional=True)
 
 
 def test_a_refused_upload_is_told_and_the_run_ends(sparse_run, monkeypatch, log):

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import tempfile
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -18,16 +19,17 @@ ATTEMPTS = """
 import itertools, json, random, sys
 from swarmpulse import ConfigError
 from swarmpulse.peers.coordinator.task_start import is_dealt, starting_model, task_reading
+from swarmpulse.peers.data.files import find_splits
 from swarmpulse.peers.training.blueprint import Blueprint
 from swarmpulse.schemas.task import Task
 
 def attempt(task):
     try:
         if task.data.source == "dataset":
-            reading = task_reading(Blueprint(task), [])
+            reading = task_reading(Blueprint(task), find_splits([]))
             streams = [reading.dataset.sample_for_ever(random.Random(seed)) for seed in (1, 2)]
             rows = [[text for text, _ in itertools.islice(stream, 20)] for stream in streams]
-            return [*rows, is_dealt(task, reading), len(list(reading.pieces()))]
+            return [*rows, is_dealt(task, reading, None), len(list(reading.pieces())), reading.held_out.documents]
         model = starting_model(task, None)[0]
         return [type(model).__module__, model.config._attn_implementation, float(next(model.parameters()).sum())]
     except ConfigError as error:
@@ -104,6 +106,7 @@ def outcomes(tmp_path_factory):
         "org/pickle": {"config.json": json.dumps(SMALL), "pytorch_model.bin": "cos\nabort\n)R."},
         "org/huge": {"config.json": json.dumps(SMALL | {"n_embd": 2**20})},
         "org/rows": {"train.jsonl": ROWS},
+        "org/split": {"train.jsonl": ROWS, "validation.jsonl": '{"text": "row 7"}\n{"text": "another"}'},
         "org/thief": {"README.md": card, "train.txt": "bait"},
     }
     repositories |= model_repositories(folder)
@@ -113,8 +116,9 @@ def outcomes(tmp_path_factory):
     }
     tasks["shards"]["model"]["revision"] = "refs/pr/1"
     tasks["code"]["model"]["pretrained"] = False
-    for name in "rows", "thief":
+    for name in "rows", "split", "thief":
         tasks[name] = {"data": {"source": "dataset", "name": f"org/{name}"}, "sync": {"method": "sparse"}}
+    tasks["split"]["evaluation"] = {}
     partial = tasks["partial"]["model"] | {"config": {"resid_pdrop": 0}}
     tasks["overridden"] = tasks["partial"] | {"model": partial}
     tasks["frozen"] = tasks["partial"] | {"model": partial | {"lora": {}}, "sync": {"method": "sparse"}}
@@ -149,9 +153,13 @@ def test_weights_that_the_checkpoint_lacks_can_be_trained_but_not_frozen(outcome
 
 def test_a_dataset_streams_and_peers_see_different_rows(outcomes):
     one, other, *dealt = outcomes["rows"]
-    assert dealt == [True, 400]
+    assert dealt == [True, 400, 0]
     assert all(text.startswith("row ") for text in one + other)
     assert len(set(one) & set(other)) < 10
+
+
+def test_a_datasets_own_validation_split_is_what_is_held_out(outcomes):
+    assert outcomes["split"][2:] == [True, 399, 2]
 
 
 @pytest.mark.parametrize(
@@ -183,3 +191,43 @@ def test_after_an_outage_of_the_hub_systemd_starts_a_unit_again(machine, tmp_pat
     assert process.wait() == 3, process.err
     for unit in (ROOT / "examples/systemd").glob("*.service"):
         assert "3" not in re.search("RestartPreventExitStatus=(.*)", unit.read_text())[1].split()
+
+
+FETCHES = """
+import os, sys
+from swarmpulse import ConfigError
+from swarmpulse.peers.training import hub
+for name in sys.argv[1:]:
+    try:
+        print(hub.fetch_weights(name, None)[0].name)
+    except ConfigError as error:
+        print(error.exit_code, error)
+"""
+
+
+@pytest.mark.parametrize("scheme", ["http", "socks"])
+def test_a_proxy_that_fails_is_named_and_a_cached_model_still_loads(machine, tmp_path, scheme):
+    files = {"config.json": "{}", "model.safetensors": "weights"}
+    with serve_hub({"org/cached": files}) as endpoint:
+        settings = {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "hub"), "NO_PROXY": "", "no_proxy": ""}
+        assert machine.python("-c", FETCHES, "org/cached", **settings | {"no_proxy": "*"}).wait() == 0
+    proxy = endpoint.replace("http://", f"{scheme}://ada:secret@")  # nothing answers there now
+    fetches = machine.python("-c", FETCHES, "org/cached", "org/other", **settings, ALL_PROXY=proxy)
+    assert fetches.wait() == 0
+    cached, other = fetches.out.splitlines()
+    assert cached == "model.safetensors" and other.startswith("3 ") and "ALL_PROXY" in other and "secret" not in other
+
+
+def test_init_starts_from_a_folder_that_names_its_origin_and_estimates_while_the_hub_is_down(machine, tmp_path):
+    (tmp_path / "tuned").mkdir()
+    (tmp_path / "tuned/config.json").write_text("{}")
+    with serve_hub({}) as endpoint:
+        settings = {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "hub")}
+    refused = machine.swarmpulse("init", "--model", "tuned", **settings)
+    assert refused.wait() == 2 and "--model OWNER/NAME --init_from tuned" in refused.err
+    (tmp_path / "tuned/README.md").write_text("---\nbase_model:\n- org/base\n---\n")
+    for config, flags in {"a.toml": ["./tuned"], "b.toml": ["org/base", "--init_from", "tuned"]}.items():
+        written = machine.swarmpulse("init", "--config", config, "--model", *flags, **settings)
+        assert written.wait() == 0 and "The lengths are estimates" in written.err
+        settings_in = tomllib.loads((tmp_path / config).read_text())
+        assert (settings_in["init_from"], settings_in["task"]["model"]["name"]) == ("tuned", "org/base")

@@ -1,64 +1,39 @@
 """From documents to the sequences that are dealt, held out, or drawn by a peer itself."""
 
-import json
 import random
 import re
 import tracemalloc
-from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 import pytest
+from tokenizers.processors import TemplateProcessing
 
 from support import lines_with
+from support.data import END, TOKENIZER, chat, learnt, prepared, reading_of, template_of, text_of
 from swarmpulse import ConfigError
 from swarmpulse.peers.data import corpus as preparing
 from swarmpulse.peers.data import survey as surveying
-from swarmpulse.peers.data.corpus import Reading, prepare_corpus
+from swarmpulse.peers.data.encoding import Encoder
+from swarmpulse.peers.data.files import Splits
+from swarmpulse.peers.data.findings import Findings
+from swarmpulse.peers.data.formats import Text
 from swarmpulse.peers.data.own_data import OwnData
+from swarmpulse.peers.data.reading import Reading
+from swarmpulse.peers.data.rows import read_row
 from swarmpulse.peers.training.tokenizer import load_tokenizer
 from swarmpulse.schemas.task import Task
-from swarmpulse.swarm.protocol.blobs import BlobStore
-from swarmpulse.swarm.sync.sparse.shards import PADDING, shard_digests, unpack_shard
-
-TOKENIZER = load_tokenizer(Task().model)
-END = TOKENIZER.eos_token
+from swarmpulse.swarm.sync.sparse.shards import PADDING
 
 
-def chat(*texts):
-    return {"messages": [{"role": ["user", "assistant"][n % 2], "content": text} for n, text in enumerate(texts)]}
-
-
-def reading_of(folder, rows, template=None, **fields):
-    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    task = Task.model_validate({"data": {"source": "organiser"}, "sequence_length": 96} | fields)
-    tokenizer = load_tokenizer(task.model)
-    tokenizer.chat_template = template
-    return Reading(task, [folder / "rows.jsonl"], tokenizer), task
-
-
-def prepared(folder, rows, **options):
-    """The rows that are dealt, and those that are held out."""
-    reading, task = reading_of(folder, rows, **options)
-    corpus = prepare_corpus(reading, task, store := BlobStore(folder / "blobs"))
-    shards = [unpack_shard(store.get(each), task.sequence_length) for each in shard_digests(store, corpus)]
-    assert {len(each) for each in shards[:-1]} <= {corpus.per_shard} and sum(map(len, shards)) == corpus.sequences
-    held_out = unpack_shard(store.get_payload(corpus.held_out), task.sequence_length) if corpus.held_out else []
-    return np.concatenate(shards), held_out
-
-
-def text_of(row):
-    return TOKENIZER.decode([max(each, ~each) for each in row.tolist() if each != PADDING])
-
-
-def learnt(row):
-    return TOKENIZER.decode(row[row >= 0].tolist())
+def own_data(folder, files, seed=0, **fields):
+    task = Task.model_validate({"data": {"source": "files" if files else "builtin"}} | fields)
+    return OwnData(Reading(task, Splits(files, [], []), load_tokenizer(task.model), 257), folder, random.Random(seed))
 
 
 def test_a_chat_is_learnt_on_its_answers_and_their_ends(tmp_path):
     (row,), _ = prepared(tmp_path, [chat("Assistant", "Assistant", "And?", " Zo\u00eb ")])
     assert text_of(row) == f"User:\nAssistant\nAssistant:\nAssistant{END}\nUser:\nAnd?\nAssistant:\n Zo\u00eb {END}\n"
-    assert learnt(row) == f"Assistant{END}Zo\u00eb {END}"
+    assert learnt(row) == f"Assistant{END} Zo\u00eb {END}"
 
 
 def test_the_models_own_template_is_used_and_may_refuse_a_chat(tmp_path, log):
@@ -76,13 +51,13 @@ def test_the_models_own_template_is_used_and_may_refuse_a_chat(tmp_path, log):
     [
         (None, "plain{0}<think>\nhmm\n</think>\n\nso{0}"),
         ("qwen3", "plain{0}<think>\nhmm\n</think>\n\nso{0}"),
-        ("deepseek_r1_distill", "plain{0}so{0}"),
+        ("deepseek_r1_distill", "plain{0}\n\nso{0}"),
     ],
 )
 def test_what_a_template_keeps_of_an_answer_with_reasoning_is_learnt(tmp_path, template, expected):
     if template:
-        template = (Path(find_spec("trl").origin).parent / f"chat_templates/{template}.jinja").read_text()
-        template = re.sub(r"<\|im_end\|>|<.end.of.sentence.>", END, template)
+        template = template_of(template)
+        template = re.sub(r"<\|im_end\|>|<.end.of.sentence.>", END, template).replace("<|im_start|>", "#")
     row = chat("one", "plain", "two", "<think>\nhmm\n</think>\n\nso")
     (tokens,), _ = prepared(tmp_path, [row], template=template, sequence_length=256)
     assert learnt(tokens) == expected.format(END)
@@ -91,8 +66,8 @@ def test_what_a_template_keeps_of_an_answer_with_reasoning_is_learnt(tmp_path, t
     )
 
 
-def test_a_chat_is_skipped_if_the_template_hides_where_an_answer_begins(tmp_path, log):
-    template = "{% for each in messages %}{{ each.content.split('|')[-1] }}{{ eos_token }}{% endfor %}"
+def test_a_chat_is_skipped_if_the_template_hides_where_an_answer_ends(tmp_path, log):
+    template = "{% for each in messages %}{{ each.content.split('|')[0] }}{{ eos_token }}{% endfor %}"
     (row,), _ = prepared(tmp_path, [chat("a", "b"), chat("a", "b", "c", "d|e")], template=template)
     assert learnt(row) == f"b{END}" and lines_with(log, "1 refused by the model's chat template")
 
@@ -106,8 +81,8 @@ def test_an_answer_of_no_weight_is_not_learnt_and_an_end_after_blank_lines_is(tm
 
 def test_chats_without_room_are_counted_once_in_a_survey_and_as_a_share_by_a_peer(tmp_path, log):
     reading, task = reading_of(tmp_path, [chat("?" * 200, "a"), *[chat("?", "a")] * 3])
-    assert surveying.survey(reading, TOKENIZER, is_endless=False).skipped == {"without room for an answer": 1}
-    OwnData(task, [tmp_path / "rows.jsonl"], load_tokenizer(task.model), tmp_path, random.Random(0))
+    assert surveying.survey(reading, is_endless=False).skipped == {"without room for an answer": 1}
+    own_data(tmp_path, [tmp_path / "rows.jsonl"], sequence_length=task.sequence_length)
     assert lines_with(log, "leaves about 25% of the chats with none")
 
 
@@ -143,14 +118,13 @@ def test_held_out_documents_are_the_same_in_any_order_and_never_dealt(tmp_path, 
 def test_a_survey_of_much_data_counts_all_documents_and_estimates_the_tokens(tmp_path, monkeypatch):
     monkeypatch.setattr(surveying, "_SAMPLE", 20_000)
     reading, _ = reading_of(tmp_path, [{"text": f"row {number:05}"} for number in range(20_000)])
-    found = surveying.survey(reading, TOKENIZER, is_endless=False)
-    assert (found.documents, found.is_exact, found.example) == (20_000, False, f"row 00000{END}")
+    found = surveying.survey(reading, is_endless=False)
+    assert (found.documents, found.is_exact) == (20_000, False) and found.example[0].text.startswith(f"row 00000{END}")
     assert found.tokens == pytest.approx(200_000, rel=0.05) and reading.encoder.tokens < 100_000
 
 
 def test_peers_with_their_own_data_see_different_text(tmp_path):
-    task = Task(sequence_length=16)
-    seen = [set(map(text_of, OwnData(task, [], TOKENIZER, tmp_path, random.Random(seed)).take(64))) for seed in (1, 2)]
+    seen = [set(map(text_of, own_data(tmp_path, [], seed, sequence_length=16).take(64))) for seed in (1, 2)]
     assert len(seen[0]) > 50 and len(seen[0] & seen[1]) < 8 and not list(tmp_path.iterdir())
 
 
@@ -168,10 +142,39 @@ def test_memory_does_not_grow_with_a_file(tmp_path, name, opening, row, closing)
     (tmp_path / name).write_text(opening + row.format("word " * 2000) * 6000 + closing)
     tracemalloc.start()
     try:
-        OwnData(
-            Task.model_validate({"data": {"source": "files"}}), [tmp_path / name], TOKENIZER, tmp_path, random.Random(0)
-        )
+        own_data(tmp_path, [tmp_path / name])
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert peak < (tmp_path / name).stat().st_size / 4
+
+
+@pytest.mark.parametrize("where", [0, 1, 3])
+def test_a_huge_chat_is_cut_before_it_is_tokenized_and_learns_no_false_end(tmp_path, where, log):
+    texts = ["a", "b", "c", "d"]
+    texts[where] = "word " * 10**6
+    reading, _ = reading_of(tmp_path, [chat(*texts)])
+    (piece,) = pieces = list(reading.pieces())
+    rows = np.concatenate(list(reading.encoder.sequences(pieces)))
+    assert len(piece.text) == 4096 and [learnt(row).count(END) for row in rows] == {0: [], 1: [0], 3: [1]}[where]
+    assert (reading.encoder.chats_without_room, reading.encoder.cut_chats) == ((0, 1) if where else (1, 0))
+
+
+@pytest.mark.parametrize("text", ["a", f"a{END}", f"{END}a", f"{END}a{END}\n"])
+def test_text_that_a_template_has_written_gets_no_second_first_or_last_token(tmp_path, text):
+    tokenizer = load_tokenizer(Task().model)
+    tokenizer.bos_token = END
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(f"{END} $A", special_tokens=[(END, 256)])
+    encoder = Encoder(tokenizer, 16, 257, Findings())
+    (row,) = np.concatenate(list(encoder.sequences(encoder.pieces([(Text(text, is_last=True), None)]))))
+    assert text_of(row).rstrip() == f"{END}a{END}"
+    assert encoder.template.render(chat("a", "b")["messages"]).startswith(f"{END}User:")
+
+
+def test_a_row_with_a_token_that_the_model_lacks_is_skipped():
+    tokenizer = load_tokenizer(Task().model)
+    tokenizer.add_tokens(["<picture>"])
+    encoder = Encoder(tokenizer, 16, 257, findings := Findings())
+    documents = [read_row(row, None).document for row in ("a <picture>", chat("<picture>", "a"), "fine")]
+    assert [each.text for each in encoder.pieces((each, None) for each in documents)] == ["fine"]
+    assert findings.skipped.counts == {"with the token <picture>, for which the model has no embedding": 2}

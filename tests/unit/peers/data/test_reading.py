@@ -13,14 +13,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import zstandard
+from datasets import Dataset, DatasetDict, Image
 
 from support import lines_with
 from swarmpulse import ConfigError
 from swarmpulse.peers.data import formats
-from swarmpulse.peers.data.documents import Skipped, read_documents
-from swarmpulse.peers.data.files import find_files
+from swarmpulse.peers.data.chats import Chat
+from swarmpulse.peers.data.documents import read_documents
+from swarmpulse.peers.data.files import find_splits
+from swarmpulse.peers.data.findings import Findings
 from swarmpulse.peers.data.hub_dataset import HubDataset
-from swarmpulse.peers.data.rows import Chat
 from swarmpulse.schemas.task import DataChoice
 
 TEXTS = ['Zo\u00eb said "now", twice;\nthen left.', "007", "NA"]
@@ -42,6 +44,7 @@ FILES = {
     "excel.csv": TABLE.format(";").replace("text", "Text"),
     "twice.csv": TABLE.format(",").replace("text", "text,text,Text"),
     "typed.csv": TABLE.format(", "),
+    "titled.csv": "Our texts, all of them\nBy:;the club\n;\n" + TABLE.format(";"),
     "table.tsv": TABLE.format("\t"),
 }
 EXCHANGE = [{"role": "user", "content": "Why?\n\nSee this."}, {"role": "assistant", "content": "Because."}]
@@ -54,8 +57,8 @@ def zipped(files):
     return buffer.getvalue()
 
 
-def read(*paths, field="text", skipped=None):
-    documents = read_documents(find_files(paths), field, skipped or Skipped())
+def read(*paths, field=None, findings=None):
+    documents = read_documents(find_splits(paths).train, field, findings or Findings())
     return [each.messages if isinstance(each, Chat) else each.text for each in documents]
 
 
@@ -75,6 +78,15 @@ def test_compressed_files(tmp_path, name):
     (tmp_path / f"{name}.zip").write_bytes(zipped({"-": FILES[name]}))
     (tmp_path / "Archive.zip").write_bytes(zipped({"in/": "", f"in/{name}": FILES[name], "__MACOSX/._a": "\0"}))
     assert read(tmp_path) == TEXTS * 6
+
+
+def test_a_folder_that_datasets_has_saved_opens_with_its_splits_and_no_picture_is_decoded(tmp_path):
+    pictured = Dataset.from_list([{"text": "a", "image": {"bytes": b"x", "path": None}}]).cast_column("image", Image())
+    DatasetDict(train=Dataset.from_list(ROWS), test=pictured).save_to_disk(tmp_path / "saved")
+    pictured.to_parquet(tmp_path / "pictured.parquet")
+    assert read(tmp_path / "saved") == TEXTS
+    assert read(tmp_path / "saved/test", tmp_path / "pictured.parquet", findings=(findings := Findings())) == []
+    assert findings.skipped.counts == {"with a picture, sound or video": 2}
 
 
 def test_parquet_holds_text_and_chats(tmp_path):
@@ -117,13 +129,13 @@ def test_the_spellings_of_a_chat(tmp_path, row):
     ("row", "said"),
     [
         ({"question": "How many?", "answer": 0}, ["How many?", "0"]),
-        ({"question": "Is it?", "input": math.nan, "answer": False}, ["Is it?", "False"]),
+        ({"question": "Is it?", "input": math.nan, "answer": False}, ["Is it?", "false"]),
         ({"question": "Who?", "context": ["One.", "Two."], "answer": "Me"}, ["Who?\n\nOne.\n\nTwo.", "Me"]),
         ({"system_prompt": "s", "history": [["a", "b"]], "instruction": "c", "output": "d"}, list("sabcd")),
         ({"system": "s", "messages": [{"role": "system", "content": "s"}, *EXCHANGE[1:]]}, ["s", "Because."]),
         (
             {"history": "h", "prompt": "p", "question": "q", "query": "a", "output": ["a", "b"]},
-            ["h\n\np\n\nq", "a\n\nb"],
+            ["h\n\np\n\nq", '["a", "b"]'],
         ),
         ({"prompt": "Q: Why? A:", "question": "Why?", "answer": "So."}, ["Q: Why? A:", "So."]),
         ({"instruction": "Define the word", "question": "word", "answer": "a"}, ["Define the word\n\nword", "a"]),
@@ -156,14 +168,14 @@ def test_a_sheet_of_messages_with_blank_rows_and_old_line_ends(tmp_path):
 def test_no_row_is_lost_uncounted(tmp_path):
     def read_lines(rows):
         (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        return read(tmp_path, skipped=(skipped := Skipped())), skipped.counts
+        return read(tmp_path, findings=(findings := Findings())), findings.skipped.counts
 
     messages = [each | {"chat_id": number} for number in range(6000) for each in EXCHANGE]
     assert read_lines([*messages[:1], 5, *messages[1:]]) == ([EXCHANGE] * 6000, {"not a message": 1})
     unanswered = [{"prompt": "?", "output": math.nan}] * 10_001
     assert read_lines([*unanswered, EXCHANGE]) == ([EXCHANGE], {"without an answer": 10_001})
-    with_tool = [*EXCHANGE, {"from": "observation", "value": "42"}]
-    assert read_lines([EXCHANGE * 1000, EXCHANGE, with_tool]) == ([EXCHANGE * 1000, EXCHANGE], {"with tool calls": 1})
+    found = read_lines([EXCHANGE * 1000, EXCHANGE, EXCHANGE * 5001])
+    assert found == ([EXCHANGE * 1000, EXCHANGE], {"with over 10,000 messages": 1})
 
 
 def test_folders_and_globs_find_each_data_file_once(tmp_path, log):
@@ -188,9 +200,9 @@ def test_skipped_rows_are_counted_by_their_reason(tmp_path):
         '{"prompt": "?", "output": ""}',
     ]
     (tmp_path / "a.jsonl").write_text("\n".join(rows))
-    assert read(tmp_path, skipped=(skipped := Skipped())) == ["a"]
-    assert skipped.counts == {"not JSON": 1, "empty": 2, "of no known kind": 1, "without an answer": 1}
-    assert f"1 not JSON (first in {tmp_path}/a.jsonl, row 2)" in str(skipped)
+    assert read(tmp_path, findings=(findings := Findings())) == ["a"]
+    assert findings.skipped.counts == {"not JSON": 1, "empty": 2, "of no known kind": 1, "without an answer": 1}
+    assert f"1 not JSON (first in {tmp_path}/a.jsonl, row 2)" in str(findings.skipped)
 
 
 @pytest.mark.parametrize(
@@ -207,7 +219,7 @@ def test_skipped_rows_are_counted_by_their_reason(tmp_path):
         ("a.json", b'// ours\n[\n{"text": "a"},\n{"text": "b"}\n]', "beginning with '// ours'"),
         ("a.json", b'{"v": 1,, "data": [\n{"text": "a"},\n{"text": "b"}\n]}', "most of its lines are not JSON"),
         ("a.csv", b"id,body\n1,a", r"It has: \['id', 'body'\]"),
-        ("a.csv", b"id,text\n1,one, two", "more cells than its first"),
+        ("a.csv", b"id,text\n1,one, two", "more cells than 'id,text'"),
         ("a.csv", b"id,text\n1,one\n2,one, two", "line 3 has more cells"),
         ("a.csv", b"id,text\n" + b"1,one\n" * 300 + b"2,one, two", "line 302 has more cells"),
         ("a.tsv", b'id\ttext\n1\t"Ahoy, we say\n2\ttwo\n3\ta "b"', "line 2 begins with a quote mark"),
@@ -221,7 +233,7 @@ def test_skipped_rows_are_counted_by_their_reason(tmp_path):
         ("a.jsonl", b'{"data": ["a", "b"]}\n' * 2, r"It has: \['data'\]"),
         ("a.jsonl.zst", zstandard.compress(LINES.encode())[:-9], "Cannot read .*a.jsonl.zst"),
         ("a.zip", zipped({"a.txt": "a", "b.txt": "b"}), "holds 2 files"),
-        ("a.csv", b"Exported today\nby the club\nid,text\n1,a", "'Exported today', which must be the header"),
+        ("a.csv", b"Exported today\nby the club\nid,body\n1,a", "'Exported today', which must be the header"),
         ("a.parquet", b"PAR1", "Cannot read .*a.parquet"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:40], "Cannot read .*a.jsonl.gz"),
         ("a.jsonl", b'{"text": "a"}\n' + b"x" * 999, "longer than the limit"),

@@ -1,5 +1,6 @@
 """The trainer's loss, memory, schedule and checkpoints."""
 
+from contextlib import nullcontext
 from unittest.mock import Mock
 
 import numpy as np
@@ -8,11 +9,13 @@ import torch
 
 from support import make_spec, peer_id
 from swarmpulse import ConfigError
+from swarmpulse.peers.coordinator.task_start import require_an_end
 from swarmpulse.peers.doctor import examine
 from swarmpulse.peers.training import memory
 from swarmpulse.peers.training.blueprint import Blueprint
 from swarmpulse.peers.training.checkpoint import Checkpoints
 from swarmpulse.peers.training.device import cap_gpu_memory, choose_device
+from swarmpulse.peers.training.end_of_turn import unreachable_end
 from swarmpulse.peers.training.loss import training_loss
 from swarmpulse.peers.training.memory import device_memory
 from swarmpulse.peers.training.micro_batch import MicroBatch
@@ -62,6 +65,48 @@ def test_the_loss_is_on_the_learnt_tokens_whatever_the_batch_and_its_padding():
     alone = [training_loss(model, np.array([row], np.int32), CPU).item() for row in (text, chat)]
     assert alone[1] == pytest.approx(model(tokens, labels=torch.tensor([[-100, -100, 7, 8]])).loss.item())
     assert training_loss(model, np.array([text, chat], np.int32), CPU).item() == pytest.approx(sum(alone) / 2)
+
+
+def test_a_mixture_of_experts_gets_transformers_balancing_gradient_whatever_the_batch_and_its_padding():
+    config = {"model_type": "mixtral", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
+    config |= {"num_attention_heads": 2, "num_key_value_heads": 1, "router_aux_loss_coef": 0.5}
+    model = Blueprint(Task.model_validate({"model": {"config": config}, "sequence_length": 16})).base()
+    router = model.model.layers[0].mlp.gate.weight
+    rows = [[1, 2, 3, 4, 5, 6], [7, 8, 9]]
+    theirs = [model(torch.tensor([row]), labels=torch.tensor([row]), output_router_logits=True) for row in rows]
+    ours = training_loss(model, np.array([rows[0], rows[1] + [PADDING] * 3], np.int32), CPU)
+    assert ours.item() == pytest.approx(sum(each.loss.item() - 0.5 * each.aux_loss.item() for each in theirs) / 2)
+    (expected,) = torch.autograd.grad(sum(each.loss for each in theirs) / 2, router)
+    assert torch.allclose(torch.autograd.grad(ours, router)[0], expected, atol=1e-6) and expected.abs().max() > 1e-3
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "gpt2", "n_positions": 32},
+        {"model_type": "llama", "max_position_embeddings": 32},
+        {"model_type": "mpt", "max_seq_len": 32},
+        {"model_type": "whisper", "max_target_positions": 32},
+        {"model_type": "rwkv", "context_length": 32},
+    ],
+)
+def test_a_sequence_length_beyond_the_models_is_refused(config):
+    with pytest.raises(ConfigError, match="is 33, but the model takes 32 at most"):
+        Blueprint(Task.model_validate({"model": {"config": config}, "sequence_length": 33}))
+
+
+@pytest.mark.parametrize(
+    ("row", "lora", "refused"), [("own", {}, False), ("zero", {}, True), ("copy", {}, True), ("copy", None, False)]
+)
+def test_adapters_on_a_base_that_cannot_tell_its_end_of_turn_from_other_tokens_are_refused(row, lora, refused):
+    task = Task.model_validate({"model": {"config": TINY_GPT, "lora": lora}, "data": {"source": "files"}})
+    base = (blueprint := Blueprint(task)).base()
+    rows = base.lm_head.weight.data
+    rows[256] = {"own": rows[256], "zero": 0, "copy": rows[9]}[row]
+    blueprint.unreachable_end = unreachable_end(blueprint, base)
+    require_an_end(blueprint, has_chats=False)
+    with pytest.raises(ConfigError, match="would never stop") if refused else nullcontext():
+        require_an_end(blueprint, has_chats=True)
 
 
 def test_a_model_that_does_not_shift_its_labels_still_has_to_predict():

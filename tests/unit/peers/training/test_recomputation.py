@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from support import INSTANCE, make_spec
-from swarmpulse.peers.data.corpus import Reading, prepare_corpus
+from swarmpulse.peers.data.corpus import prepare_corpus
+from swarmpulse.peers.data.files import find_splits
+from swarmpulse.peers.data.reading import Reading
 from swarmpulse.peers.training.adapters import shared_part
 from swarmpulse.peers.training.blueprint import Blueprint
 from swarmpulse.peers.training.loss import training_loss
@@ -49,7 +51,7 @@ class Run:
         fields = {"sequence_length": 32, "target_batch_size": 4, "optimizer": {"learning_rate": 0.01}}
         task = Task.model_validate({"model": model, "sync": {"method": "sparse"}, **fields})
         blueprint, store = Blueprint(task), blobs_in(folder)
-        start = Start(corpus=prepare_corpus(Reading(task, [], blueprint.tokenizer), task, store))
+        start = Start(corpus=prepare_corpus(Reading(task, find_splits([]), blueprint.tokenizer, 257), task, store))
         self.spec = make_spec(task=task, start=start)
         self.model = blueprint.with_adapters(blueprint.base())
         self.checker = Recomputation(self.spec, folder, copy.deepcopy(self.model))
