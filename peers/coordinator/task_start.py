@@ -105,8 +105,8 @@ def deal_out(blueprint: Blueprint, options: CoordinatorOptions, store: BlobStore
 def require_an_end(blueprint: Blueprint, *, has_chats: bool) -> None:
     if has_chats and blueprint.unreachable_end is not None:
         raise ConfigError(
-            f"This model has never learnt {blueprint.unreachable_end!a:.40}, with which its template ends an answer, and "
-            "adapters cannot teach it, so it would never stop. Name its instruct version, or remove task.model.lora."
+            f"This model has never learnt {blueprint.unreachable_end!a:.40}, with which its template ends an answer. "
+            "Adapters cannot teach it, so it would never stop. Name its instruct version, or remove task.model.lora."
         )
 
 

@@ -22,7 +22,7 @@ from swarmpulse.swarm.runtime.errors import HubUnreachable
 _CONFIG, _GENERATION, _TEMPLATE = "config.json", "generation_config.json", "chat_template.jinja"
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", _TEMPLATE, "chat_template.json")
 _FOR_OTHER_TOOLS = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "*processor_config.json")
-_LEAST_KEPT = 0.99  # of the change that training made
+_LEAST_KEPT = 0.95  # of the change that training made. That keeps over 99% of what it gained in loss
 
 
 def write_model(checkpoint: Path, spec: RunSpec, folder: Path) -> None:

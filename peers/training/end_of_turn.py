@@ -19,7 +19,8 @@ def unreachable_end(blueprint: Blueprint, base: PreTrainedModel) -> str | None:
     if lora is None or "lm_head" in (lora.target_modules or ()) or head is None or not tokenizer.chat_template:
         return None
     token = ChatTemplate(tokenizer).end_of_turn
-    if token is None or (number := tokenizer.backend_tokenizer.token_to_id(token)) >= len(head.weight):
+    number = tokenizer.backend_tokenizer.token_to_id(token) if token else None
+    if number is None or number >= len(head.weight):
         return None
     row = head.weight[number : number + 1].float()
     alike = sum(int((torch.cosine_similarity(rows.float(), row) > _ALIKE).sum()) for rows in head.weight.split(1024))

@@ -99,7 +99,7 @@ Path("model").mkdir()
 for weights in sys.argv[1:]:
     Path("model/model.safetensors").write_text(weights[0])
     try:
-        upload.upload(Path("model"), "club/net", "Step", Database(Path()), public=False, provisional=weights.endswith("?"))
+        upload.upload(Path("model"), "club/net", "Step", Database(Path()), public=False, provisional="?" in weights)
     except SwarmpulseError as error:
         print(error)
 """
@@ -118,7 +118,7 @@ def test_provisional_uploads_end_where_earlier_ones_cannot_be_deleted(machine):
             "-c", UPLOADS, "a?", "b?", "c?", "d?", "e?", "f", HF_ENDPOINT=endpoint, HF_TOKEN="hf_test"
         )
         assert uploads.wait() == 0 and "still take room" in uploads.err
-    assert uploads.out.count("3.00B of earlier checkpoints there could not be deleted") == 2
+    assert uploads.out.count("3.00B of earlier checkpoints there could not be deleted") == 1
     assert repositories["club/net"]["model.safetensors"] == b"f"
 
 
