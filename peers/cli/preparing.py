@@ -86,8 +86,8 @@ def _model_and_start(options: InitOptions) -> tuple[str | None, Path | None]:
 
 
 def _data_and_validation(options: InitOptions) -> tuple[list[Path], list[Path]]:
-    """A shell turns data/* into files that are named outright, so those are sorted into their splits here."""
-    files = [each for each in options.data if each.is_file()]
+    """A shell turns data/* into paths that are named outright, so those are sorted into their splits here."""
+    files = [each for each in options.data if each.exists()]
     if len(files) < 2:
         return options.data, options.validation
     splits = split_by_name(files, Path(os.path.commonpath([each.parent for each in files])))

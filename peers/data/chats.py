@@ -3,7 +3,18 @@
 from typing import Any, NamedTuple
 
 from swarmpulse.peers.data import columns
-from swarmpulse.peers.data.columns import Fields, as_text, fields_of, first_of, is_blank, is_message, parsed
+from swarmpulse.peers.data.columns import (
+    Fields,
+    as_text,
+    collection_in,
+    fields_of,
+    first_of,
+    is_blank,
+    is_message,
+    parsed,
+    rating_in,
+    reasoning_in,
+)
 from swarmpulse.peers.data.findings import Skip
 
 MOST_MESSAGES = 10_000
@@ -11,12 +22,6 @@ WITH_MEDIA = "with a picture, sound or video"
 
 Message = dict[str, Any]
 
-_ROLES = {
-    **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "bot", "model", "function_call", "tool_call"), "assistant"),
-    **dict.fromkeys(("function", "observation", "ipython", "function_response", "tool_response"), "tool"),
-    "developer": "system",
-}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _TOOL_PARTS = ("tool_use", "tool_result")
 _MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "video", "video_url", "file")
@@ -35,7 +40,7 @@ class Chat(NamedTuple):
 
 def role_of(turn: object) -> str:
     role = _own_role(fields_of(turn))
-    return _ROLES.get(role, role)
+    return columns.ROLES.get(role, role)
 
 
 def as_context(turns: list[Any]) -> list[Any]:
@@ -49,16 +54,25 @@ def chat_of(turns: list[Any], tools: object = None) -> Chat:
         raise Skip(f"with over {MOST_MESSAGES:,} messages")
     if not all(map(is_message, turns)):
         raise Skip("of no known kind")
-    messages, answers = [], []
-    for place, turn in enumerate(map(fields_of, turns)):
-        messages.append(message := _message(turn))
+    messages: list[Message] = []
+    answers = []
+    for turn in map(fields_of, turns):
+        message = _message(turn)
+        if messages and is_only_calls(message) and "tool_calls" in messages[-1]:  # calls in parallel are one turn
+            messages[-1]["tool_calls"] += message["tool_calls"]
+            continue
         says_something = not is_blank(message["content"]) or "tool_calls" in message
-        is_masked = any(turn.get(name) in _NO for name in ("weight", "train", "training")) or turn.get("masked") is True
-        if message["role"] == "assistant" and says_something and not is_masked:
-            answers.append(place)
+        if message["role"] == "assistant" and says_something and not _is_masked(turn):
+            answers.append(len(messages))
+        messages.append(message)
     if not answers:
         raise Skip("without an answer")
-    return Chat(messages[: answers[-1] + 1], answers, _tools(tools))
+    has_them_written_out = messages[0]["role"] == "system" and "<tools>" in messages[0]["content"]
+    return Chat(messages[: answers[-1] + 1], answers, [] if has_them_written_out else _tools(tools))
+
+
+def is_only_calls(message: Message) -> bool:
+    return "tool_calls" in message and is_blank(message["content"])
 
 
 def content_of(value: object) -> str:
@@ -74,6 +88,12 @@ def content_of(value: object) -> str:
     return "".join(as_text(part.get("text") or "") for part in parts if part["type"] in _TEXT_PARTS)
 
 
+def _is_masked(turn: Fields) -> bool:
+    rating = rating_in(turn)
+    is_off = any(turn.get(name) in _NO for name in ("weight", "train", "training")) or turn.get("masked") is True
+    return is_off or (rating is not None and not rating[1])
+
+
 def _parts(value: object) -> list[Fields]:
     """Nothing, if the value is not a list of typed parts."""
     parts: list[Any] = value if isinstance(value, list) else [value]
@@ -85,19 +105,19 @@ def _own_role(turn: Fields) -> str:
 
 
 def _message(turn: Fields) -> Message:
-    if first_of(turn, turn.keys() & columns.MEDIA) is not None:
+    if collection_in(turn, turn.keys() & columns.MEDIA) is not None:
         raise Skip(WITH_MEDIA)
     role = _own_role(turn)
     said = next((turn[name] for name in ("content", "value", "text") if turn.get(name) is not None), None)
-    calls = first_of(turn, ("tool_calls", "function_call"))
+    calls = collection_in(turn, ("tool_calls", "function_call"))
     if role in ("function_call", "tool_call"):  # ShareGPT gives a call a turn of its own
         said, calls = None, said
-    message: Message = {"role": _ROLES.get(role, role), "content": "" if calls and is_blank(said) else content_of(said)}
+    message: Message = {"role": columns.ROLES.get(role, role), "content": "" if is_blank(said) else content_of(said)}
     if message["role"] == "tool":
         return message | {name: as_text(turn[name]) for name in ("name", "tool_call_id") if turn.get(name)}
     if message["role"] == "assistant":
         thoughts = [part.get("thinking") for part in _parts(said) if part["type"] == "thinking"]
-        if reasoning := first_of(turn, columns.REASONING) or next(iter(thoughts), None):
+        if (reasoning := reasoning_in(turn) or next(iter(thoughts), None)) and "</think>" not in message["content"]:
             message["reasoning"] = content_of(reasoning)
         if calls and (listed := _listed(calls)):
             message["tool_calls"] = list(map(_call, listed))

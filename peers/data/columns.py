@@ -19,27 +19,62 @@ REASONING = ("reasoning_content", "reasoning", "thinking", "thought", "rationale
 TOOLS = ("tools", "functions")
 VERDICT = ("label", "kto_tag", "is_correct", "correct")
 CLASS = ("label", "labels", "class", "target", "sentiment")
-PARENT = ("parent_id", "parent_message_id")
-MEDIA = frozenset(
-    kind + ending
-    for kind in ("image", "picture", "audio", "video")
-    for ending in ("", "s", "_url", "_urls", "_path", "_paths")
-)
+PARENT = ("parent_id", "parentid", "parent_message_id")
+MEDIA = frozenset(kind + ending for kind in ("image", "picture", "audio", "video") for ending in ("", "s"))
+LINKS_TO_MEDIA = frozenset(kind + ending for kind in MEDIA for ending in ("_url", "_urls", "_path", "_paths"))
+ROLES = {
+    **{role: role for role in ("system", "user", "assistant", "tool")},
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "bot", "model", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("function", "observation", "ipython", "function_response", "tool_response"), "tool"),
+    "developer": "system",
+}
 
 Fields = dict[str, Any]
 
+_GOOD = ("true", "1", "1.0", "yes", "good", "correct", "right", "accepted", "chosen", "desirable")
+_BAD = ("false", "0", "0.0", "-1", "no", "bad", "incorrect", "wrong", "rejected", "undesirable", "unsafe")
+_SWITCHES = ("true", "false", "on", "off", "none", "low", "medium", "high")
 _LONGEST_LITERAL = 2**20  # Python's parser takes a hundred times a text's size
 
 
+def column_name(key: object) -> str:
+    """In any case, and with spaces for underscores."""
+    return str(key).strip().lower().replace(" ", "_")
+
+
 def fields_of(row: object) -> Fields:
-    """A row's cells by their names in lower case. Of names that differ only in case, the first counts."""
+    """A row's cells by their `column_name`. Of several with one name, the first counts."""
     items = row.items() if isinstance(row, dict) else {}.items()
-    return {str(key).strip().lower(): value for key, value in reversed(items)}
+    return {column_name(key): value for key, value in reversed(items)}
 
 
 def first_of(fields: Mapping[str, Any], names: Iterable[str]) -> Any:
     """The first of these cells that is not blank, or None."""
     return next((fields[name] for name in names if name in fields and not is_blank(fields[name])), None)
+
+
+def collection_in(fields: Mapping[str, Any], names: Iterable[str]) -> Any:
+    """The same for a list or an object, which a table writes as text even if it is empty."""
+    values = (fields[name] for name in names if name in fields and fields[name] not in ("[]", "{}", "null", "None"))
+    return next((value for value in values if not is_blank(value)), None)
+
+
+def reasoning_in(fields: Mapping[str, Any]) -> Any:
+    """Some sets have a switch under that name."""
+    reasoning = first_of(fields, REASONING)
+    return None if isinstance(reasoning, str | bool) and str(reasoning).lower() in _SWITCHES else reasoning
+
+
+def rating_in(fields: Mapping[str, Any]) -> tuple[str, bool | None] | None:
+    """Its column, and whether it is good. A number that is neither gives None. Any other word there is a topic."""
+    key = next((key for key in VERDICT if key in fields and not is_blank(fields[key])), None)
+    if key is None:
+        return None
+    word = str(fields[key]).strip().lower()
+    if word in _GOOD or word in _BAD:
+        return key, word in _GOOD
+    return (key, None) if word.lstrip("-").replace(".", "", 1).isdigit() else None
 
 
 def is_blank(value: object) -> bool:
@@ -50,12 +85,15 @@ def is_blank(value: object) -> bool:
 
 
 def is_message(row: object) -> bool:
-    return _name_a_message(fields_of(row).keys())
+    """A text beside a role that is somebody's job is none."""
+    fields = fields_of(row)
+    is_ours = str(fields.get("role")).strip().lower() in ROLES
+    return _name_a_message(fields.keys() if is_ours else fields.keys() - {TEXT})
 
 
 def is_header(cells: list[str], text_field: str | None) -> bool:
     """Whether a table with these columns has rows of a known type."""
-    names = {cell.strip().lower() for cell in cells}
+    names = set(map(column_name, cells))
     is_exchange = names.intersection(QUESTION) and names.intersection((*ANSWER, "chosen"))
     return bool(is_exchange or _name_a_message(names) or names.intersection(((text_field or TEXT).lower(), *CHAT)))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from swarmpulse.peers.data import columns
 from swarmpulse.peers.data.chats import WITH_MEDIA
-from swarmpulse.peers.data.columns import fields_of, is_message
+from swarmpulse.peers.data.columns import fields_of, first_of, is_message
 from swarmpulse.peers.data.findings import Findings, Skip
 from swarmpulse.peers.data.formats import Text, read_rows
 from swarmpulse.peers.data.rows import OF_A_CLASSIFIER, Document, RowType, read_row, unused_columns, unwrapped
@@ -15,6 +15,7 @@ from swarmpulse.peers.data.threads import chats_in_turn, chats_of_trees, only_me
 from swarmpulse.schemas.text import printable
 from swarmpulse.swarm.runtime.errors import ConfigError
 
+_LOOKED_AT = 100  # messages, for one that has a parent
 _PATIENCE = 10_000  # rows without a single document
 _OF_A_KNOWN_TYPE = ("empty", "without an answer", "marked as bad", WITH_MEDIA)  # a file of those is only skipped
 
@@ -57,11 +58,10 @@ def documents_in(rows: Iterator[object], name: str, text_field: str | None, find
 
 
 def _chats_of_messages(rows: Iterator[object], name: str, findings: Findings) -> tuple[RowType, Iterator[object]]:
-    """The first message of a tree need not have the column of the parent, but then the second does."""
     messages = only_messages(rows, name, findings)
-    head = list(itertools.islice(messages, 2))
+    head = list(itertools.islice(messages, _LOOKED_AT))
     messages = itertools.chain(head, messages)
-    if any(row.keys() & columns.PARENT for row in head):
+    if any(first_of(row, columns.PARENT) is not None for row in head):
         return "message tree", chats_of_trees(messages, findings)
     return "message", chats_in_turn(messages, name)
 

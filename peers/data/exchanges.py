@@ -7,11 +7,22 @@ from typing import Any
 
 from swarmpulse.peers.data import columns
 from swarmpulse.peers.data.chats import as_context, content_of
-from swarmpulse.peers.data.columns import Fields, as_text, fields_of, first_of, is_message, parsed
+from swarmpulse.peers.data.columns import (
+    Fields,
+    as_text,
+    collection_in,
+    fields_of,
+    first_of,
+    is_message,
+    parsed,
+    reasoning_in,
+)
 from swarmpulse.peers.data.findings import Skip
 
 _LIST_OF_OBJECTS = re.compile(r"\[\s*\{")
 _LIST_OF_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']""")
+_CLOSING_TOKENS = re.compile(r"\s*(<[^<>]*>\s*)*")
+_COMPARED = 2**16  # characters
 
 
 def messages_in(value: object) -> list[Any]:
@@ -37,7 +48,7 @@ def question_of(given: Fields) -> list[Any]:
         asked,
         _sequel(given, key),
         *(_paragraphs(given.get(each)) for each in columns.CONTEXT),
-        "" if asked.strip() in passage else passage,  # one that holds the question is a template, filled in
+        "" if _squeezed(asked) in _squeezed(passage) or ends_in_its_answer(given) else passage,
         _choices(given),
     ]
     return [*earlier, {"role": "user", "content": "\n\n".join(filter(None, dict.fromkeys(parts)))}]
@@ -45,8 +56,18 @@ def question_of(given: Fields) -> list[Any]:
 
 def answer_of(given: Fields, key: str) -> list[Any]:
     answer = given[key][0] if has_alternatives(given, key) else given[key]
-    reasoning = first_of(given, columns.REASONING)
-    return messages_in(answer) or [{"role": "assistant", "content": answer, "reasoning": reasoning}]
+    return messages_in(answer) or [
+        {"role": "assistant", "content": content_of(answer), "reasoning": reasoning_in(given)}
+    ]
+
+
+def ends_in_its_answer(given: Fields) -> bool:
+    """Whether the row's `text` is a template that has been filled in, with a heading before the answer."""
+    text, answer = given.get(columns.TEXT), first_of(given, columns.ANSWER)
+    if not isinstance(text, str) or not isinstance(answer, str):
+        return False
+    before, found, after = text.rpartition(answer.strip())
+    return bool(found and before.rstrip(" ").endswith(tuple(":]>\n")) and _CLOSING_TOKENS.fullmatch(after))
 
 
 def has_alternatives(given: Fields, key: str) -> bool:
@@ -60,6 +81,10 @@ def _paragraphs(value: object) -> str:
     if isinstance(value, list) and value and all(isinstance(each, str) for each in value):
         return "\n\n".join(map(as_text, value))
     return content_of(value)
+
+
+def _squeezed(text: str) -> str:
+    return re.sub(r"\s+", " ", text[:_COMPARED]).strip()
 
 
 def _sequel(given: Fields, key: str) -> str:
@@ -78,13 +103,13 @@ def _sequel(given: Fields, key: str) -> str:
 
 
 def _choices(given: Fields) -> str:
-    """An answer that is a bare number may count them from 0 or from 1."""
-    choices = parsed(first_of(given, columns.CHOICES))
+    """An answer that is a small number may count them from 0 or from 1, or be the text of one."""
+    choices = parsed(collection_in(given, columns.CHOICES))
     if not isinstance(choices, list) or len(choices) > len(ascii_uppercase):
         return content_of(choices)
     texts = list(map(content_of, choices))
     answer = content_of(first_of(given, columns.ANSWER)).strip()
-    if answer.isdigit() and answer not in texts:
+    if answer in map(str, range(len(texts) + 1)):
         raise Skip("with a number in place of the text or the letter of one of its choices")
     return "\n".join(f"{letter}. {text}" for letter, text in zip(ascii_uppercase, texts, strict=False))
 

@@ -2,6 +2,7 @@
 
 import glob
 import re
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -47,11 +48,19 @@ def find_splits(patterns: Iterable[Path], validation: Iterable[Path] = ()) -> Sp
 
 
 def split_by_name(files: list[Path], root: Path) -> Splits:
-    """With the words of datasets. Unlike there, a file with none of them is trained on, and so is a lone split."""
+    """With the words of datasets. Unlike there, a file with none of them is trained on, and so is a lone split.
+
+    A folder's name decides, unless its files name several splits, as in training_data/{train,test}.jsonl.
+    """
     if len(files) == 1:
         return Splits(files, [], [])
-    names = {file: _split_in(file.relative_to(root)) for file in files}
-    if "train" not in names.values():  # prose has such words in its titles, as in "blood test.txt"
+    own = {file: _split_in(file.name) for file in files}
+    of_folder = {file: _split_in(str(file.parent.relative_to(root))) for file in files}
+    if "train" not in own.values():  # prose has such words in its titles, as in "blood test.txt"
+        own |= dict.fromkeys(file for file in files if format_of(file) in _PROSE and of_folder[file])
+    kinds = Counter(folder for folder, _ in {(file.parent, own[file] or "train") for file in files})
+    names = {file: (own[file] if kinds[file.parent] > 1 else None) or of_folder[file] or own[file] for file in files}
+    if "train" not in names.values():
         names |= dict.fromkeys(file for file in files if format_of(file) in _PROSE)
     splits = Splits(*([file for file in files if (names[file] or "train") == name] for name in Splits._fields))
     if not splits.train and splits.validation and splits.test:
@@ -59,12 +68,11 @@ def split_by_name(files: list[Path], root: Path) -> Splits:
     return splits if splits.train else Splits(files, [], [])
 
 
-def _split_in(path: Path) -> str | None:
-    """A folder's name goes before its files'."""
+def _split_in(name: str) -> str | None:
     from datasets.data_files import NON_WORDS_CHARS, SPLIT_KEYWORDS  # which takes a second
 
     splits = {word: str(split) for split, words in SPLIT_KEYWORDS.items() for word in words}
-    return next((splits[word] for word in re.split(f"[{NON_WORDS_CHARS}/]", str(path).lower()) if word in splits), None)
+    return next((splits[word] for word in re.split(f"[{NON_WORDS_CHARS}/]", name.lower()) if word in splits), None)
 
 
 def _splits_of(pattern: Path) -> Splits:

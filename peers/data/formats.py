@@ -116,21 +116,30 @@ def _is_wrapped(start: str) -> bool:
 
 
 def _values(file: IO[str], place: str) -> Iterator[object]:
+    source = _Utf8(file)
     try:
-        yield from ijson.items(_Utf8(file), place, multiple_values=True, use_float=True)
+        for value in ijson.items(source, place, multiple_values=True, use_float=True):
+            source.since_last_row = 0
+            yield value
     except ijson.JSONError as error:
         if "NaN" in str(error):  # Python writes it for an empty cell
             raise ValueError("it holds NaN, which is not JSON. Write null instead, or use JSON Lines.") from None
         raise
 
 
-class _Utf8(NamedTuple):
-    """Text as the bytes that ijson wants."""
+class _Utf8:
+    """Text as the bytes that ijson wants. It scans a string anew after each read, so those grow within a row."""
 
-    file: IO[str]
+    def __init__(self, file: IO[str]) -> None:
+        self.since_last_row = 0
+        self._file = file
 
     def read(self, size: int) -> bytes:
-        return self.file.read(size).encode()
+        if self.since_last_row > LONGEST_ROW + _BLOCK:
+            raise ValueError(f"a row is longer than the limit of {LONGEST_ROW // 2**20} MiB.")
+        text = self._file.read(size and max(size, self.since_last_row // 8))
+        self.since_last_row += len(text)
+        return text.encode()
 
 
 def _lines(file: IO[str], start: str) -> Iterator[object]:

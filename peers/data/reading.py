@@ -1,6 +1,5 @@
 """One pass over a task's data, from its files to the pieces that are trained on and those that are held out."""
 
-import itertools
 import time
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -24,6 +23,8 @@ from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.runtime.progress_bar import LOG_PERIOD
 from swarmpulse.swarm.sync.sparse.shards import Sequences
 
+_IN_VALIDATION = "that are in the validation data too"
+
 
 def built_in_documents() -> Iterator[Document]:
     """The Python language reference, which every Python carries for `help()`: about 450 kB of English."""
@@ -44,12 +45,15 @@ class Reading:
         self._samples = task.evaluation.samples if task.evaluation else 0
         self.held_out = HeldOutPieces(self._samples, task.sequence_length)
         self._choice = task.data
+        self._has_validation = bool(
+            files.validation or (self._samples and self.dataset and self.dataset.has_validation)
+        )
 
     def pieces(self) -> Iterator[Piece]:
         """Those that are trained on."""
-        pieces = self._counted(self._grouped(self._training(self.findings), once=True))
-        if self.files.validation or (self._samples and self.dataset and self.dataset.has_validation):
-            validation = self._counted(self._grouped(self._validation(self.findings), once=False))
+        pieces = self._counted(self._without_repeats(self._training(self.findings)))
+        if self._has_validation:
+            validation = self._counted((each, None) for each in self._validation(self.findings))
             yield from self.held_out.given(validation, pieces, self._skip_copy)
             if not self.held_out.documents:
                 raise self._nothing_in("The validation data")
@@ -109,7 +113,7 @@ class Reading:
 
     def _validation(self, findings: Findings) -> Iterator[Document]:
         choice = self._choice
-        if not self.files.validation and self.dataset is not None and self.dataset.has_validation:
+        if self._has_validation and not self.files.validation and self.dataset is not None:
             rows = self.dataset.rows(validation=True)
             return documents_in(rows, f"the validation split of {choice.name}", choice.text_field, findings)
         return read_documents(self.files.validation, choice.text_field, findings)
@@ -121,18 +125,21 @@ class Reading:
             (each for each in split(Findings()) if isinstance(each, Chat))
             for split in (self._training, self._validation)
         )
-        claims = (each if self._may_claim(each) else each._replace(answers=[]) for each in training)
-        return SharedTurns(itertools.chain(claims, (each._replace(answers=[]) for each in validation)))
+        return SharedTurns(
+            (each if self._may_claim(each) else each._replace(answers=[]) for each in training), validation
+        )
 
     def _may_claim(self, chat: Chat) -> bool:
         return len(chat.answers) == 1 or self.encoder.takes(chat)
 
-    def _grouped(self, documents: Iterator[Document], *, once: bool) -> Iterator[tuple[Document, int | None]]:
-        """With `once`, an answer that several chats share is left in one of them."""
+    def _without_repeats(self, documents: Iterator[Document]) -> Iterator[tuple[Document, int | None]]:
+        """Each with its group."""
         for document in documents:
             if isinstance(document, Text):
                 yield document, None
-            elif chat := self._shared_turns.without_repeats(document) if once else document:
+            elif self._shared_turns.is_in_validation(document):
+                self.findings.skip(_IN_VALIDATION)
+            elif chat := self._shared_turns.without_repeats(document):
                 yield chat, self._shared_turns.group_of(document)
             else:
                 self.findings.skip("whose answers are learnt in a longer chat")
@@ -150,4 +157,4 @@ class Reading:
 
     def _skip_copy(self, piece: Piece) -> None:
         self.documents -= piece.is_first and piece.is_last
-        self.findings.skip("that are in the validation data too")
+        self.findings.skip(_IN_VALIDATION)

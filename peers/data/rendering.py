@@ -8,7 +8,7 @@ import os
 import re
 from typing import NamedTuple
 
-from swarmpulse.peers.data.chats import Chat, Message
+from swarmpulse.peers.data.chats import Chat, Message, is_only_calls
 from swarmpulse.peers.data.columns import as_text
 from swarmpulse.peers.data.findings import Skip
 from swarmpulse.peers.training.chat_template import ChatTemplate
@@ -37,7 +37,7 @@ def render(template: ChatTemplate, chat: Chat, limit: int) -> Rendered:
     tagged = [_tagged(template, chat.messages, place) for place in range(len(chat.messages))]
     text, tags = _untagged(template.render(tagged, chat.tools))
     for place, message in enumerate(chat.messages):
-        if f"{place}{_END}" not in tags and not _is_only_calls(message):
+        if f"{place}{_END}" not in tags and not is_only_calls(message):
             uses_tools = any(each["role"] == "tool" or "tool_calls" in each for each in chat.messages)
             raise Skip(_WITH_TOOLS if uses_tools and not template.takes_tools else _REFUSED)
     last = chat.messages[-1]
@@ -79,6 +79,8 @@ def _tagged(template: ChatTemplate, messages: list[Message], place: int) -> Mess
 
     message = dict(messages[place])
     content = message["content"].replace(_OPEN, "")
+    if message["role"] == "tool" and "</tool_response>" in template.leads.get("tool", ""):  # it adds them itself
+        content = content.strip().removeprefix("<tool_response>").removesuffix("</tool_response>").strip()
     if message["role"] == "assistant":
         if "</think>" in content:
             content = _END_OF_THOUGHT.sub(tag(_REASONING), content, count=1)
@@ -88,7 +90,7 @@ def _tagged(template: ChatTemplate, messages: list[Message], place: int) -> Mess
             message[template.reasoning_key] = _ending_in(reasoning.replace(_OPEN, ""), tag(_REASONING))
         if "tool_calls" in message and template.wants_arguments_as_text:
             message["tool_calls"] = list(map(_with_arguments_as_text, message["tool_calls"]))
-    return message | {"content": content if _is_only_calls(message) else _ending_in(content, tag(_END))}
+    return message | {"content": content if is_only_calls(message) else _ending_in(content, tag(_END))}
 
 
 def _ending_in(text: str, tag: str) -> str:
@@ -139,10 +141,6 @@ def _after(lead: str, text: str, end_of_message: int) -> int:
         at += 1
     shared = os.path.commonprefix([lead, text[at : at + len(lead)]])  # noqa: RUF071 (these are no paths)
     return at + len(shared if shared == lead else re.sub(r"<[^<>]*$", "", shared))
-
-
-def _is_only_calls(message: Message) -> bool:
-    return "tool_calls" in message and not message["content"].strip()
 
 
 def _has_reasoning(answer: Message) -> bool:

@@ -4,8 +4,8 @@ from typing import Any, Literal, NamedTuple
 
 from swarmpulse.peers.data import columns
 from swarmpulse.peers.data.chats import WITH_MEDIA, Chat, as_context, chat_of, role_of
-from swarmpulse.peers.data.columns import Fields, as_text, fields_of, first_of, is_blank
-from swarmpulse.peers.data.exchanges import answer_of, has_alternatives, messages_in, question_of
+from swarmpulse.peers.data.columns import Fields, as_text, collection_in, fields_of, first_of, is_blank, rating_in
+from swarmpulse.peers.data.exchanges import answer_of, ends_in_its_answer, has_alternatives, messages_in, question_of
 from swarmpulse.peers.data.findings import Skip
 from swarmpulse.peers.data.formats import Text, Unreadable
 
@@ -13,8 +13,6 @@ Document = Text | Chat
 RowType = Literal["text", "chat", "prompt-completion", "rated answer", "preference pair", "message", "message tree"]
 
 OF_A_CLASSIFIER = "texts with a label, as for a classifier"
-_GOOD = ("true", "1", "1.0", "yes", "good", "correct", "right", "accepted", "chosen", "desirable")
-_BAD = ("false", "0", "0.0", "-1", "no", "bad", "incorrect", "wrong", "rejected", "undesirable", "negative", "unsafe")
 _BESIDE_MESSAGES = (*columns.SYSTEM, *columns.TOOLS)
 _OF_AN_EXCHANGE = (*columns.QUESTION, *columns.ANSWER, *columns.CONTEXT, *columns.CHOICES, *columns.REASONING)
 _USED = frozenset((*_BESIDE_MESSAGES, *_OF_AN_EXCHANGE, *columns.CHAT, "history", "chosen", "rejected", columns.TEXT))
@@ -37,14 +35,16 @@ def read_row(row: object, text_field: str | None) -> Row:
         return _text(row)
     if isinstance(row, list):
         return Row("chat", chat_of(row))
-    fields = fields_of(row)
+    fields = _with_answer_of_squad(fields_of(row))
     given = {key: value for key, value in fields.items() if not is_blank(value) or _is_empty_answer(key, value)}
     if text_field is not None and isinstance(named := given.get(text_field.lower()), str):
         return _text(named)
-    if not columns.MEDIA.isdisjoint(given):
+    if collection_in(given, given.keys() & columns.MEDIA) is not None:
         raise Skip(WITH_MEDIA)
     if found := _conversation(given):
-        return found._replace(type="rated answer") if _is_rated_good(given) else found
+        if collection_in(given, given.keys() & columns.LINKS_TO_MEDIA) is not None:  # an article makes sense without
+            raise Skip(WITH_MEDIA)
+        return _rated(given, found)
     is_exchange = fields.keys() & columns.QUESTION and fields.keys() & columns.ANSWER
     if is_exchange and given.keys() & columns.QUESTION:
         raise Skip("without an answer")
@@ -61,7 +61,7 @@ def read_row(row: object, text_field: str | None) -> Row:
 def unused_columns(row: object, row_type: RowType, text_field: str | None) -> list[str]:
     used = {(text_field or columns.TEXT).lower()} if row_type == "text" else _USED
     verdicts = columns.VERDICT if row_type == "rated answer" else ()
-    return sorted(fields_of(row).keys() - used - set(verdicts))
+    return sorted(_with_answer_of_squad(fields_of(row)).keys() - used - set(verdicts))
 
 
 def unwrapped(row: object, text_field: str | None, kind: type) -> list[object]:
@@ -93,7 +93,9 @@ def _conversation(given: Fields) -> Row | None:
         return Row("preference pair", _chat(given, _chosen(given, turns or (question_of(given) if is_asked else []))))
     if answer is None or (turns and role_of(turns[-1]) != "user"):
         return Row("chat", _chat(given, turns)) if turns else None
-    if not (turns or is_asked or (columns.TEXT in given and answer not in columns.CLASS)):
+    if not (
+        turns or is_asked or (columns.TEXT in given and answer not in columns.CLASS and not ends_in_its_answer(given))
+    ):
         return None
     chat = _chat(given, (turns or question_of(given)) + answer_of(given, answer))
     has_more = has_alternatives(given, answer) and len(given[answer]) > 1
@@ -116,17 +118,25 @@ def _chat(given: Fields, turns: list[Any]) -> Chat:
     system = first_of(given, columns.SYSTEM)
     if system is not None and "system" not in map(role_of, turns):
         turns = [{"role": "system", "content": system}, *turns]
-    return chat_of(turns, first_of(given, columns.TOOLS))
+    return chat_of(turns, collection_in(given, columns.TOOLS))
 
 
-def _is_rated_good(given: Fields) -> bool:
-    """Raises `Skip` for a bad or a doubtful rating. Any other word under `label` is a topic."""
-    key = next((key for key in columns.VERDICT if key in given), None)
-    if key is None:
-        return False
-    verdict = str(given[key]).strip().lower()
-    if verdict in _BAD:
-        raise Skip(f'marked as bad by "{key}"')
-    if verdict not in _GOOD and verdict.lstrip("-").replace(".", "", 1).isdigit():
-        raise Skip(f'with a "{key}" that is neither true nor false')
-    return verdict in _GOOD
+def _rated(given: Fields, row: Row) -> Row:
+    """Raises `Skip` for a bad or a doubtful rating. A label that repeats the answer is a class."""
+    rating = rating_in(given)
+    if rating is None or row.type == "preference pair":
+        return row
+    key, is_good = rating
+    if isinstance(given[key], str) and given[key] == first_of(given, columns.ANSWER):
+        return row
+    if is_good:
+        return row._replace(type="rated answer")
+    problem = f'with a "{key}" that is neither true nor false' if is_good is None else f'marked as bad by "{key}"'
+    raise Skip(f"{problem}, which needs another name if it is no rating")
+
+
+def _with_answer_of_squad(fields: Fields) -> Fields:
+    match fields.get("answers"):
+        case {"text": list(texts)} | ([str(), *_] as texts) if fields.keys().isdisjoint(columns.ANSWER):
+            return {key: value for key, value in fields.items() if key != "answers"} | {"answer": texts}
+    return fields

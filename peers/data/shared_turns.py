@@ -17,16 +17,21 @@ _MOST_BRANCHES = 8
 
 
 class SharedTurns:
-    """It reads all chats once, and keeps 16 bytes for each answer that is not a chat's last."""
+    """It reads all chats once, and keeps a few numbers for each answer that is not a chat's last."""
 
-    def __init__(self, chats: Iterable[Chat]) -> None:
+    def __init__(self, chats: Iterable[Chat], validation: Iterable[Chat]) -> None:
+        held_out = [list(_hashes(chat).values()) for chat in validation]
+        self._held_out = {answer for answers in held_out for answer in answers}
+        self._held_out_last = {answers[-1] for answers in held_out}
+        self._common: set[int] = set()
         entries = array("q")
         for chat in chats:
             hashes = _hashes(chat)
             *inner, last = hashes
+            claims = set() if self.is_in_validation(chat) else set(chat.answers)
             # Templates keep the reasoning of the last answer only, so that chat has the first claim to it.
             for place in [*inner, last] if _has_reasoning(chat.messages[last]) else inner:
-                entries.extend((hashes[place], hashes[last], place in chat.answers))
+                entries.extend((hashes[place], hashes[last], place in claims))
         answers, chats_of, is_learnt = np.frombuffer(entries, np.int64).reshape(-1, 3).T
         is_inner = answers != chats_of
         is_continued = np.isin(chats_of, answers[is_inner])
@@ -42,6 +47,13 @@ class SharedTurns:
         """The same for all chats that must be on one side."""
         hashes = list(_hashes(chat).values())
         return next((each for each in hashes if each not in self._common), hashes[-1])
+
+    def is_in_validation(self, chat: Chat) -> bool:
+        """Whether it is the start of one of those chats, or goes on from one."""
+        if not self._held_out:
+            return False
+        *inner, last = _hashes(chat).values()
+        return last in self._held_out or any(each in self._held_out_last and each not in self._common for each in inner)
 
     def without_repeats(self, chat: Chat) -> Chat | None:
         """With just the answers that no other chat has a better claim to. None if there are none."""

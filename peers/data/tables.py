@@ -19,6 +19,10 @@ class _Layout(NamedTuple):
         is_spaced = f"{self.separator} " in self.header
         return csv.reader(lines, delimiter=self.separator, skipinitialspace=is_spaced, strict=strict)
 
+    def cells(self, line: str) -> list[str]:
+        """Those that are not empty."""
+        return [cell for cell in next(self.reader([line.strip()], strict=False), []) if cell.strip()]
+
 
 def read_table(lines: Iterator[str], suffix: str, text_field: str | None) -> Iterator[object]:
     """Raises `ValueError`."""
@@ -44,14 +48,20 @@ def read_table(lines: Iterator[str], suffix: str, text_field: str | None) -> Ite
 
 
 def _layout(head: list[str], separators: str, text_field: str | None) -> _Layout:
-    """The header is the first line that names the columns of a row type, or else the first of all."""
-    layouts = [
-        _Layout(line.strip(), number, max(separators, key=line.count))
-        for number, line in enumerate(head)
-        if line.strip()
-    ]
-    known = (each for each in layouts if is_header(next(each.reader([each.header], strict=False)), text_field))
-    return next(itertools.chain(known, layouts), _Layout("", 0, separators[0]))
+    """The header is the fullest line that names the columns of a row type below titles, or else the first of all."""
+    layouts = [_Layout(line.strip(), number, max(separators, key=line.count)) for number, line in enumerate(head)]
+    known = [each for each in layouts if is_header(each.cells(each.header), text_field) and _follows_titles(each, head)]
+    first = next((each for each in layouts if each.header), _Layout("", 0, separators[0]))
+    return max(known, key=lambda each: len(each.cells(each.header)), default=first)
+
+
+def _follows_titles(layout: _Layout, head: list[str]) -> bool:
+    """Those are lines of one cell, or any that end in an empty one. A line within a quoted cell follows none."""
+    above = head[: layout.title_lines]
+    if not above or any(line.count('"') % 2 for line in above):
+        return not above
+    sizes = [len(layout.cells(line)) for line in above]
+    return sizes[-1] == 0 or max(sizes) == 1 < len(layout.cells(layout.header))
 
 
 def _numbered_apart(names: list[str]) -> list[str]:

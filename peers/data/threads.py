@@ -77,13 +77,14 @@ def _best_path(tree: list[Fields], findings: Findings) -> list[Fields]:
 
 
 def _rank(row: Fields) -> float:
-    with suppress(TypeError, ValueError):
-        return float(first_of(row, ["rank"]))
+    with suppress(KeyError, TypeError, ValueError):
+        if not math.isnan(rank := float(row["rank"])):
+            return rank
     return math.inf
 
 
 def _own_id(row: Fields) -> str:
-    return _id(row, ("message_id", "id"))
+    return _id(row, ("message_id", "messageid", "id"))
 
 
 def _id(row: Fields, names: tuple[str, ...]) -> str:

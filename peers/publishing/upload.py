@@ -5,10 +5,12 @@ from pathlib import Path
 
 from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.hf_api import LFSFileInfo
 from loguru import logger
 from pydantic import TypeAdapter
 
 from swarmpulse.peers.coordinator.store.database import Database
+from swarmpulse.schemas.stored import ADAPTER_CONFIG_FILE, ADAPTER_FILE, ADAPTER_FOLDER
 from swarmpulse.swarm.runtime.errors import SwarmpulseError, gist
 from swarmpulse.swarm.runtime.progress_bar import format_size
 from swarmpulse.swarm.runtime.proxies import proxy_hint
@@ -18,7 +20,9 @@ Sizes = dict[str, int]
 
 _SIZES = TypeAdapter(Sizes)
 _MOST_UNDELETED = 10 * 10**9  # a tenth of the free storage
-_REPLACED = ["model.safetensors*", "model-*.safetensors", "adapter_model.safetensors", "adapter_config.json"]
+# transformers would load these of an earlier upload in place of ours.
+_REPLACED = ["model.safetensors*", "model-*.safetensors", ADAPTER_FILE, ADAPTER_CONFIG_FILE]
+_OF_A_MERGED_MODEL = ["config.json", f"{ADAPTER_FOLDER}/*"]
 
 
 def upload(folder: Path, repo: str, message: str, database: Database, *, public: bool, provisional: bool) -> str:
@@ -33,7 +37,7 @@ def upload(folder: Path, repo: str, message: str, database: Database, *, public:
             folder_path=folder,
             commit_message=message,
             ignore_patterns=".publish-*",
-            delete_patterns=_REPLACED,  # or transformers may load those in place of ours
+            delete_patterns=_REPLACED + _OF_A_MERGED_MODEL * (folder / ADAPTER_FILE).exists(),
         )
         uploads.after()
     except Exception as error:  # the hub's client raises its own errors and those of its HTTP library
@@ -62,27 +66,33 @@ class _ProvisionalUploads:
         if not provisional:
             self._keep({sha: size for sha, size in self._added.items() if sha not in self._coming})
             return
-        if (undeleted := sum(self._added.values()) - sum(self._coming.values())) > _MOST_UNDELETED:
-            raise ValueError(f"{format_size(undeleted)} of earlier checkpoints there could not be deleted.")
-        try:
-            stored = {each.file_oid for each in self._api.list_lfs_files(self._repo)}
-        except HfHubHTTPError as error:
-            if error.response.status_code != 404:  # a server without that list deletes nothing either
-                raise
-            stored = set()
-        self._keep(self._added | {sha: size for sha, size in self._coming.items() if sha not in stored})
+        stored = self._stored()
+        added = {sha: size for sha, size in self._added.items() if sha in stored}  # the others never arrived
+        self._keep(added | {sha: size for sha, size in self._coming.items() if sha not in stored})
+        if (undeleted := sum(added.values()) - sum(self._coming.values())) > _MOST_UNDELETED:
+            raise ValueError(
+                f"{format_size(undeleted)} of earlier checkpoints there could not be deleted, so only the last is sent."
+            )
 
     def after(self) -> None:
         superseded = self._added.keys() - self._coming.keys()
         if not superseded:
             return
         try:
-            files = [each for each in self._api.list_lfs_files(self._repo) if each.file_oid in superseded]
+            files = [file for sha, file in self._stored().items() if sha in superseded]
             self._api.permanently_delete_lfs_files(self._repo, files, rewrite_history=False)
         except Exception as error:  # as above
             logger.warning("The weights of earlier checkpoints still take room in {}: {}", self._repo, gist(error))
             return
         self._keep({sha: size for sha, size in self._added.items() if sha not in superseded})
+
+    def _stored(self) -> dict[str, LFSFileInfo]:
+        try:
+            return {each.file_oid: each for each in self._api.list_lfs_files(self._repo)}
+        except HfHubHTTPError as error:
+            if error.response.status_code != 404:  # a server that keeps no large files apart has no such list
+                raise
+            return {}
 
     def _keep(self, added: Sizes) -> None:
         if added != self._added:

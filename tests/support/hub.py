@@ -13,7 +13,7 @@ COMMIT = "a" * 40
 
 
 @contextmanager
-def serve_hub(repositories, created=None, storage=None):
+def serve_hub(repositories, created=None, storage=None, may_delete=True):
     """`repositories` maps names to their files' contents, and takes uploads. Yields the value for HF_ENDPOINT.
 
     `storage` keeps the weights of every upload by their SHA-256, as the hub does, until they are deleted.
@@ -28,7 +28,9 @@ def serve_hub(repositories, created=None, storage=None):
             files, body = repositories.get(name), None
             if self.command == "POST" and (body := self.upload(path, name, verb, sent)):
                 body = json.dumps(body)
-            elif path.endswith("/lfs-files") and storage is not None:
+            elif path.endswith("/lfs-files/batch") or (path.endswith("/lfs-files") and storage is None):
+                body = None
+            elif path.endswith("/lfs-files"):
                 listed = {"filename": "a.safetensors", "oid": COMMIT, "pushedAt": "2026-01-01T00:00:00.000Z"}
                 body = json.dumps([listed | {"fileOid": sha, "size": len(each)} for sha, each in storage.items()])
             elif files is not None and not api:
@@ -61,7 +63,7 @@ def serve_hub(repositories, created=None, storage=None):
             if verb == "preupload":
                 verdict = {"uploadMode": "regular", "shouldIgnore": False}
                 return {"files": [{"path": each["path"]} | verdict for each in json.loads(sent)["files"]]}
-            if path.endswith("/lfs-files/batch") and storage is not None:
+            if path.endswith("/lfs-files/batch") and storage is not None and may_delete:
                 return {"deleted": [len(storage.pop(sha)) for sha in json.loads(sent)["deletions"]["sha"]]}
             if verb == "commit":
                 files = dict(repositories[name])

@@ -15,6 +15,7 @@ from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM
 
 from support import FOREIGN_NAMES, HOSTILE_NAMES, lines_with, make_spec, make_status, peer_id, wait_until
+from support.families import save_base
 from support.hub import serve_hub
 from support.tasks import chat_task
 from swarmpulse import ConfigError
@@ -75,6 +76,24 @@ def test_a_published_model_is_the_checkpoint_with_its_adapter_merged(coordinate,
         assert refused.wait() == 2 and problem in refused.err
 
 
+@pytest.mark.slow
+def test_checkpoints_on_the_way_are_uploaded_as_adapters_and_the_end_as_a_whole_model(machine, tmp_path, hub):
+    hub[0]["org/base"] = save_base(tmp_path / "base", "untemplated")
+    chat_task(tmp_path)
+    task = 'model = { name = "org/base", lora = {} }\ndata = { source = "organiser", files = ["chats.jsonl"] }'
+    (tmp_path / "run.toml").write_text(f"[task]\n{task}")
+    coordinator = machine.coordinator("--config", "run.toml", "--repo", "club/net", "--checkpoint_every", 9)
+    wait_until(lambda: "adapter_model.safetensors" in hub[0].get("club/net", {}))
+    assert "model.safetensors" not in hub[0]["club/net"] and b"LoRA adapter for" in hub[0]["club/net"]["README.md"]
+    machine.run("stop", "--state_dir", "run")
+    assert coordinator.wait() == 0
+    assert {"model.safetensors", "Modelfile"} <= hub[0]["club/net"].keys() and "adapter_config.json" not in hub[0][
+        "club/net"
+    ]
+    machine.run("publish", "--state_dir", "run", "--repo", "club/net", "--provisional")
+    assert not {"model.safetensors", "config.json", "adapter/adapter_config.json"} & hub[0]["club/net"].keys()
+
+
 def test_the_coordinator_uploads_each_kept_checkpoint_and_stays_for_the_last(sparse_run, trainee, hub, log):
     def uploaded_step():
         return json.loads(hub[0].get("club/net", {}).get("swarmpulse.json", "{}")).get("step")
@@ -88,16 +107,19 @@ def test_the_coordinator_uploads_each_kept_checkpoint_and_stays_for_the_last(spa
 
 
 UPLOADS = """
-import json, sys
+import sys
 from pathlib import Path
+from huggingface_hub import HfApi
 from swarmpulse import SwarmpulseError
 from swarmpulse.peers.coordinator.store.database import Database
 from swarmpulse.peers.publishing import upload
 
 upload._MOST_UNDELETED = 2
+upload_folder = HfApi.upload_folder
 Path("model").mkdir()
 for weights in sys.argv[1:]:
     Path("model/model.safetensors").write_text(weights[0])
+    HfApi.upload_folder = None if "!" in weights else upload_folder
     try:
         upload.upload(Path("model"), "club/net", "Step", Database(Path()), public=False, provisional="?" in weights)
     except SwarmpulseError as error:
@@ -107,13 +129,13 @@ for weights in sys.argv[1:]:
 
 def test_only_weights_that_a_provisional_upload_has_added_are_ever_deleted(machine, hub):
     hub[0]["club/net"] = {"notes.txt": b"mine", "model-00001-of-00002.safetensors": b"stale"}
-    assert machine.python("-c", UPLOADS, "a", "a?", "b?", "c?", "c", "d?", "e?").wait() == 0
+    assert machine.python("-c", UPLOADS, "a", "a?", "b?", "c?", "c", "d?", "w?!", "x?!", "y?!", "z?!", "e?").wait() == 0
     assert sorted(hub[2].values()) == [b"a", b"c", b"e"]
     assert hub[0]["club/net"] == {"notes.txt": b"mine", "model.safetensors": b"e"}
 
 
 def test_provisional_uploads_end_where_earlier_ones_cannot_be_deleted(machine):
-    with serve_hub(repositories := {}, []) as endpoint:
+    with serve_hub(repositories := {}, [], {}, may_delete=False) as endpoint:
         uploads = machine.python(
             "-c", UPLOADS, "a?", "b?", "c?", "d?", "e?", "f", HF_ENDPOINT=endpoint, HF_TOKEN="hf_test"
         )

@@ -45,6 +45,7 @@ FILES = {
     "twice.csv": TABLE.format(",").replace("text", "text,text,Text"),
     "typed.csv": TABLE.format(", "),
     "titled.csv": "Our texts, all of them\nBy:;the club\n;\n" + TABLE.format(";"),
+    "headed.csv": "Chat,\n" + TABLE.format(","),
     "table.tsv": TABLE.format("\t"),
 }
 EXCHANGE = [{"role": "user", "content": "Why?\n\nSee this."}, {"role": "assistant", "content": "Because."}]
@@ -219,6 +220,9 @@ def test_skipped_rows_are_counted_by_their_reason(tmp_path):
         ("a.json", b'// ours\n[\n{"text": "a"},\n{"text": "b"}\n]', "beginning with '// ours'"),
         ("a.json", b'{"v": 1,, "data": [\n{"text": "a"},\n{"text": "b"}\n]}', "most of its lines are not JSON"),
         ("a.csv", b"id,body\n1,a", r"It has: \['id', 'body'\]"),
+        ("a.csv", b"id,body\n1,a\n2,text\n3,b", r"It has: \['id', 'body'\]"),
+        ("a.csv", b"body\na\ntext\nb", r"It has: \['body'\]"),
+        ("a.csv", b'id,body\n1,"a\n\ntext\nb"\n2,c', r"It has: \['id', 'body'\]"),
         ("a.csv", b"id,text\n1,one, two", "more cells than 'id,text'"),
         ("a.csv", b"id,text\n1,one\n2,one, two", "line 3 has more cells"),
         ("a.csv", b"id,text\n" + b"1,one\n" * 300 + b"2,one, two", "line 302 has more cells"),
@@ -236,6 +240,7 @@ def test_skipped_rows_are_counted_by_their_reason(tmp_path):
         ("a.csv", b"Exported today\nby the club\nid,body\n1,a", "'Exported today', which must be the header"),
         ("a.parquet", b"PAR1", "Cannot read .*a.parquet"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:40], "Cannot read .*a.jsonl.gz"),
+        ("a.json", b'[{"text": "' + b"x" * 2**21 + b'"}]', "a row is longer than the limit"),
         ("a.jsonl", b'{"text": "a"}\n' + b"x" * 999, "longer than the limit"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",

@@ -84,6 +84,20 @@ def test_the_spellings_of_tool_calls(tmp_path, row):
     )
 
 
+def test_calls_in_turns_of_their_own_are_one_answer(tmp_path):
+    row = {"messages": [*WITH_TOOLS[:2], *WITH_TOOLS[1:]], "tools": TOOLS}
+    assert [each.count("Leith") for each in example(tmp_path, row, "qwen3")[1]] == [2, 0]
+
+
+@pytest.mark.parametrize("family", ["qwen2_5", "smollm2"])
+def test_tools_that_a_row_has_written_out_itself_are_not_written_again(tmp_path, family):
+    turns = {"system": "<tools>tide</tools>", "user": "When?", "gpt": "<tool_call>tide</tool_call>"}
+    turns |= {"tool": "<tool_response>\n12:00\n</tool_response>", "assistant": "At noon."}
+    row = {"tools": TOOLS, "conversations": [{"from": role, "value": text} for role, text in turns.items()]}
+    text = example(tmp_path, row, family)[0]
+    assert [text.count(tag) for tag in ("<tools>", "<tool_response>", "</tool_response>")] == [1, 1, 1]
+
+
 @pytest.mark.parametrize("family", [None, "smollm2", "gemma3", "llama3"])
 @pytest.mark.parametrize("row", [{"messages": [ASKED, ANSWERED], "tools": TOOLS}, {"messages": WITH_TOOLS}])
 def test_a_template_without_tools_takes_no_row_that_has_any(tmp_path, family, row):

@@ -56,7 +56,16 @@ def said(document):
         (ASKED | {"chosen": LONG, "rejected": LONG[:3] + WORSE}, "preference pair", "P O Q <A>"),
         ({"prompt": LONG[:3], "chosen": LONG[3:], "rejected": WORSE}, "preference pair", "P O Q <A>"),
         ({"conversations": TURNS[:1], "chosen": TURNS[1], "rejected": WORSE[0]}, "preference pair", "Q <A>"),
-        (ASKED | {"text": "T", "url": "u"}, "text", "T"),
+        (ASKED | {"chosen": "A", "rejected": "B", "label": 0}, "preference pair", "Q <A>"),
+        (ASKED | {"text": "T", "image_url": "u"}, "text", "T"),
+        ({"text": "[INST] Q [/INST] A </s>", "output": "A"}, "text", "[INST] Q [/INST] A </s>"),
+        ({"text": "It is A", "output": "A"}, "prompt-completion", "It is A <A>"),
+        ({"prompt": "Q\nnow", "text": "Do: Q now. So", "output": "A"}, "prompt-completion", "Q\nnow <A>"),
+        ({"prompt": "P", "text": "Reworded.\nReply: A", "output": "A"}, "prompt-completion", "P <A>"),
+        (ASKED | {"output": "no", "label": "no"}, "prompt-completion", "Q <no>"),
+        (ASKED | {"output": "5", "options": "[]", "images": "[]", "tools": "null"}, "prompt-completion", "Q <5>"),
+        (ASKED | {"context": "C", "answers": {"text": ["A"], "answer_start": [0]}}, "prompt-completion", "Q\n\nC <A>"),
+        ({"messages": [*LONG[:1], LONG[1] | {"label": False}, *LONG[2:]]}, "chat", "P O Q <A>"),
     ],
 )
 def test_what_a_row_is_taken_for(row, row_type, expected):
@@ -80,7 +89,9 @@ def test_what_a_row_is_taken_for(row, row_type, expected):
         ({"text": "T", "label": 0}, "classifier"),
         ({"text": "T", "target": "spam"}, "classifier"),
         ({"text": "T", "parent_id": 7}, "parent_id"),
-        (ASKED | {"answer": 1, "options": ["x", "y"]}, "one of its choices"),
+        (ASKED | {"answer": 1, "options": ["1", "4"]}, "one of its choices"),
+        (chat("Q", []), "without an answer"),
+        (ASKED | {"output": "A", "image_path": "a.png"}, "picture"),
         (ASKED | {"output": "", "text": "Q"}, "without an answer"),
         ({"chosen": "Q A", "rejected": "Q B"}, "without a prompt"),
     ],
@@ -89,6 +100,17 @@ def test_why_a_row_is_skipped_unless_its_text_field_is_named(row, cause):
     with pytest.raises(Skip, match=cause):
         read_row(row, None)
     assert said(read_row(row | {"text": "T"}, "text").document) == "T"
+
+
+@pytest.mark.parametrize(("reasoning", "answer"), [("on", "A"), (True, "A"), ("again", "<think>once</think>A")])
+def test_a_switch_or_a_copy_is_no_reasoning(reasoning, answer):
+    assert "reasoning" not in read_row(ASKED | {"output": answer, "reasoning": reasoning}, None).document.messages[1]
+
+
+def test_a_job_is_no_role_and_an_empty_column_of_parents_makes_no_tree(tmp_path):
+    jobs = write_rows(tmp_path / "a.jsonl", [{"role": "bosun", "text": "T"}])
+    turns = write_rows(tmp_path / "b.jsonl", [each | {"parent_id": None} for each in TURNS])
+    assert list(map(said, read_documents([jobs, turns], None, Findings()))) == ["T", "Q <A>"]
 
 
 def test_a_classifiers_file_is_refused_with_both_ways_out(tmp_path):
@@ -121,6 +143,12 @@ def test_a_tree_becomes_one_chat_along_its_best_replies_in_whichever_order_they_
         assert findings.skipped.counts.total() == 4 and "parent_id" in str(findings.skipped)
     with pytest.raises(ConfigError, match="row 1, parent_id is q, which is not"):
         list(read_documents([write_rows(tmp_path / "a.jsonl", rows[::-1])], None, Findings()))
+
+
+def test_a_tree_in_a_spreadsheet(tmp_path):
+    rows = ["Message ID,Parent ID,Role,Text,Rank", "1,,user,q,", "2,1.0,assistant,worse,NaN", "3,1.0,assistant,best,0"]
+    (tmp_path / "a.csv").write_text("\n".join(rows))
+    assert list(map(said, read_documents([tmp_path / "a.csv"], None, Findings()))) == ["q <best>"]
 
 
 def test_the_report_names_each_files_type_and_the_columns_that_it_does_not_use(tmp_path, monkeypatch):

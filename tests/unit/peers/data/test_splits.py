@@ -32,6 +32,8 @@ def splits_in(folder, names, *patterns, validation=()):
         ),
         ("Train/test.csv", "dev/a.csv", "eval_2/train.csv"),
         ("contest.jsonl latest.jsonl", "chats_val.jsonl.gz", "chats.test.json"),
+        ("training_data/train.jsonl", "training_data/val.jsonl", "training_data/test.jsonl"),
+        ("train/a.txt train/blood-test.txt", "", "test/a.txt"),
         ("wiki.train.txt", "wiki.valid.txt", "wiki.test.txt"),
         ("blood-test.txt dev-notes.md tides.txt", "", ""),
         ("test-1.jsonl test-2.jsonl", "", ""),
@@ -62,6 +64,12 @@ def test_the_organisers_validation_rows_are_all_that_is_held_out_and_their_copie
     assert "q2" in found.example[0].text
     with pytest.raises(ConfigError, match=r"validation data holds no text.*1 empty"):
         prepared(tmp_path, rows, validation=[{"text": ""}], evaluation={})
+
+
+def test_a_greeting_in_common_with_the_validation_data_is_no_copy_and_going_on_from_it_is(tmp_path):
+    rows = [chat("hi", "hello", "q", "a"), chat("hi", "hello", "other", "b", "then", "c")]
+    (dealt,), _ = prepared(tmp_path, rows, validation=[chat("hi", "hello", "other", "b")], evaluation={})
+    assert learnt(dealt) == f"hello{END}a{END}"
 
 
 def answers_in(rows):
