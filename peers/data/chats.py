@@ -77,10 +77,12 @@ def is_only_calls(message: Message) -> bool:
 
 def content_of(value: object) -> str:
     """Text, the text in a list of typed parts, or else JSON. Raises `Skip`."""
+    if isinstance(value, str):
+        return as_text(value)
     if isinstance(value, bytes):
         raise Skip("with content that is not text")
     if not (parts := _parts(value)):
-        return "" if is_blank(value) and not isinstance(value, str | list | dict) else as_text(value)
+        return "" if is_blank(value) and not isinstance(value, list | dict) else as_text(value)
     if any(part["type"] in _MEDIA_PARTS for part in parts):
         raise Skip(WITH_MEDIA)
     if any(part["type"] in _TOOL_PARTS for part in parts):
@@ -96,6 +98,8 @@ def _is_masked(turn: Fields) -> bool:
 
 def _parts(value: object) -> list[Fields]:
     """Nothing, if the value is not a list of typed parts."""
+    if isinstance(value, str):
+        return []
     parts: list[Any] = value if isinstance(value, list) else [value]
     return parts if all(isinstance(part, dict) and part.get("type") in _PARTS for part in parts) else []
 

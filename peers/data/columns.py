@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 TEXT = "text"
@@ -38,6 +39,7 @@ _SWITCHES = ("true", "false", "on", "off", "none", "low", "medium", "high")
 _LONGEST_LITERAL = 2**20  # Python's parser takes a hundred times a text's size
 
 
+@lru_cache(maxsize=1024)
 def column_name(key: object) -> str:
     """In any case, and with spaces for underscores."""
     return str(key).strip().lower().replace(" ", "_")
@@ -45,19 +47,21 @@ def column_name(key: object) -> str:
 
 def fields_of(row: object) -> Fields:
     """A row's cells by their `column_name`. Of several with one name, the first counts."""
-    items = row.items() if isinstance(row, dict) else {}.items()
-    return {column_name(key): value for key, value in reversed(items)}
+    return {column_name(key): value for key, value in reversed(row.items())} if isinstance(row, dict) else {}
 
 
 def first_of(fields: Mapping[str, Any], names: Iterable[str]) -> Any:
     """The first of these cells that is not blank, or None."""
-    return next((fields[name] for name in names if name in fields and not is_blank(fields[name])), None)
+    for name in names:
+        if name in fields and not is_blank(fields[name]):
+            return fields[name]
+    return None
 
 
 def collection_in(fields: Mapping[str, Any], names: Iterable[str]) -> Any:
     """The same for a list or an object, which a table writes as text even if it is empty."""
-    values = (fields[name] for name in names if name in fields and fields[name] not in ("[]", "{}", "null", "None"))
-    return next((value for value in values if not is_blank(value)), None)
+    value = first_of(fields, names)
+    return None if value in ("[]", "{}", "null", "None") else value
 
 
 def reasoning_in(fields: Mapping[str, Any]) -> Any:
@@ -86,6 +90,8 @@ def is_blank(value: object) -> bool:
 
 def is_message(row: object) -> bool:
     """A text beside a role that is somebody's job is none."""
+    if isinstance(row, dict) and "role" in row and "content" in row:
+        return True
     fields = fields_of(row)
     is_ours = str(fields.get("role")).strip().lower() in ROLES
     return _name_a_message(fields.keys() if is_ours else fields.keys() - {TEXT})

@@ -1,7 +1,9 @@
 """From documents to sequences of one length. Text is packed. A chat has a sequence to itself."""
 
+import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import NamedTuple
 
@@ -34,6 +36,9 @@ class Piece(NamedTuple):
     is_last: bool = True
     group: int | None = None
     """Chats of one group are held out together or not at all."""
+
+
+Tokenized = list[tuple[Piece, Encoding]]
 
 
 class Encoder:
@@ -81,14 +86,14 @@ class Encoder:
 
     def lengths(self, pieces: list[Piece]) -> list[int]:
         """In tokens."""
-        return list(map(len, self._tokenized(pieces)))
+        return [len(encoding) for _, encoding in self._tokenized(pieces)]
 
     def sequences(self, pieces: Iterable[Piece], skip: int = 0, at_once: int = _TEXT_AT_ONCE) -> Iterator[Sequences]:
         """From about `at_once` characters at a time, which all cores share. `skip` shifts the cuts in text."""
         rest = np.zeros(0, np.int32)
-        for group in in_groups(pieces, at_once):
-            chats = self._chats([each for each in group if each.answers])
-            rest = np.concatenate([rest, *self._texts([each for each in group if not each.answers])])
+        for group in _one_ahead(self._tokenized, in_groups(pieces, at_once)):
+            chats = self._chats([each for each in group if each[0].answers])
+            rest = np.concatenate([rest, *self._texts([each for each in group if not each[0].answers])])
             rest, skip = rest[skip:], max(0, skip - len(rest))
             whole = len(rest) - len(rest) % self.length
             self.longest = self.length if whole else self.longest
@@ -123,14 +128,16 @@ class Encoder:
             raise Skip(f"with the token {token}, for which the model has no embedding")
         return text
 
-    def _tokenized(self, pieces: list[Piece]) -> list[Encoding]:
-        texts = [each.text for each in pieces]
-        return list(self.tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False))
+    def _tokenized(self, pieces: list[Piece]) -> Tokenized:
+        """Only chats need to know where each token lies, which takes time."""
+        backend = self.tokenizer.backend_tokenizer
+        encode = backend.encode_batch if any(each.answers for each in pieces) else backend.encode_batch_fast
+        return list(zip(pieces, encode([each.text for each in pieces], add_special_tokens=False), strict=True))
 
-    def _texts(self, pieces: list[Piece]) -> list[Sequences]:
+    def _texts(self, texts: Tokenized) -> list[Sequences]:
         """Text that a template has written has its first and last tokens already."""
         rows = []
-        for piece, encoding in zip(pieces, self._tokenized(pieces), strict=True):
+        for piece, encoding in texts:
             ids = encoding.ids
             opens = piece.is_first and ids[:1] != self._opening
             closes = piece.is_last and not piece.text.rstrip().endswith(self._end_of_text)
@@ -138,13 +145,10 @@ class Encoder:
         self.tokens += sum(map(len, rows))
         return rows
 
-    def _chats(self, pieces: list[Piece]) -> Sequences:
-        encodings = self.tokenizer.backend_tokenizer.encode_batch(
-            [each.text for each in pieces], add_special_tokens=False
-        )
-        rows = list(map(self._masked, pieces, encodings))
-        self.tokens += sum(map(len, rows))
-        kept = [(piece, row) for piece, row in zip(pieces, rows, strict=True) if (row[1 : self.length] >= 0).any()]
+    def _chats(self, chats: Tokenized) -> Sequences:
+        rows = [(piece, self._masked(piece, encoding)) for piece, encoding in chats]
+        self.tokens += sum(len(row) for _, row in rows)
+        kept = [(piece, row) for piece, row in rows if (row[1 : self.length] >= 0).any()]
         self.chats += len(rows)
         self.chats_without_room += len(rows) - len(kept)
         for piece, row in kept:
@@ -154,7 +158,7 @@ class Encoder:
     def _masked(self, piece: Piece, encoding: Encoding) -> Sequences:
         """An answer is learnt with the token that ends its turn, or the model would never stop."""
         ids = np.array(encoding.ids, np.int32)
-        starts, stops = np.array(encoding.offsets).reshape(-1, 2).T
+        starts, stops = np.fromiter(itertools.chain.from_iterable(encoding.offsets), np.int64).reshape(-1, 2).T
         learnt = np.zeros(len(ids), bool)
         for start, stop in piece.answers:
             first, after = int((stops <= start).sum()), int((starts < stop).sum())
@@ -170,6 +174,18 @@ class Encoder:
             place[: len(row)] = row
             self.longest = max(self.longest, len(row))
         return padded
+
+
+def _one_ahead(tokenize: Callable[[list[Piece]], Tokenized], groups: Iterator[list[Piece]]) -> Iterator[Tokenized]:
+    """The tokenizer needs no interpreter, so it works on one group while the next is read."""
+    with ThreadPoolExecutor(1, "tokenizer") as pool:
+        busy = None
+        for group in groups:
+            done, busy = busy, pool.submit(tokenize, group)
+            if done is not None:
+                yield done.result()
+        if busy is not None:
+            yield busy.result()
 
 
 def in_groups(pieces: Iterable[Piece], characters: int) -> Iterator[list[Piece]]:

@@ -130,7 +130,10 @@ class Reading:
         )
 
     def _may_claim(self, chat: Chat) -> bool:
-        return len(chat.answers) == 1 or self.encoder.takes(chat)
+        """Templates take turns that alternate, so only other chats are tried."""
+        roles = [each["role"] for each in chat.messages if each["role"] != "system"]
+        is_plain = not chat.tools and roles == ["user", "assistant"] * (len(roles) // 2)
+        return (is_plain and not any("tool_calls" in each for each in chat.messages)) or self.encoder.takes(chat)
 
     def _without_repeats(self, documents: Iterator[Document]) -> Iterator[tuple[Document, int | None]]:
         """Each with its group."""

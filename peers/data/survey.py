@@ -55,7 +55,7 @@ def survey(reading: Reading, *, is_endless: bool) -> Survey:
     tokens = sequences = stored = without_room = 0
     example: list[Stretch] = []
     is_exact = not is_endless
-    for weight, sample in itertools.groupby(_thinned(pieces), key=lambda each: each[0]):
+    for weight, sample in itertools.groupby(_thinned(pieces, _SAMPLE), key=lambda each: each[0]):
         tokens_before, without_room_before = encoder.tokens, encoder.chats_without_room
         for rows in encoder.sequences(piece for _, piece in sample):
             sequences += weight * len(rows)
@@ -92,7 +92,7 @@ def measure(reading: Reading) -> Lengths:
     """Before a sequence length has been chosen."""
     chats: Counter[int] = Counter()
     text = 0
-    for weight, sample in itertools.groupby(_thinned(reading.pieces()), key=lambda each: each[0]):
+    for weight, sample in itertools.groupby(_thinned(reading.pieces(), _SAMPLE // 4), key=lambda each: each[0]):
         for pieces in in_groups((piece for _, piece in sample), _AT_ONCE):
             for piece, length in zip(pieces, reading.encoder.lengths(pieces), strict=True):
                 if piece.answers:
@@ -117,12 +117,12 @@ def _stretches(row: Sequences, encoder: Encoder) -> list[Stretch]:
     return stretches
 
 
-def _thinned(pieces: Iterator[Piece]) -> Iterator[tuple[int, Piece]]:
+def _thinned(pieces: Iterator[Piece], sample: int) -> Iterator[tuple[int, Piece]]:
     """Each with the number of pieces that it stands for."""
     taken = 0
     rng = random.Random(0)
     for piece in pieces:
-        weight = 2 ** (taken // _SAMPLE)
+        weight = 2 ** (taken // sample)
         if rng.randrange(weight) == 0:
             taken += len(piece.text)
             yield weight, piece

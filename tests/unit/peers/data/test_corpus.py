@@ -68,7 +68,7 @@ def test_what_a_template_keeps_of_an_answer_with_reasoning_is_learnt(tmp_path, t
 
 def test_a_chat_is_skipped_if_the_template_hides_where_an_answer_ends(tmp_path, log):
     template = "{% for each in messages %}{{ each.content.split('|')[0] }}{{ eos_token }}{% endfor %}"
-    (row,), _ = prepared(tmp_path, [chat("a", "b"), chat("a", "b", "c", "d|e")], template=template)
+    (row,), _ = prepared(tmp_path, [chat("a", "b"), chat("z", "b", "c", "d|e")], template=template)
     assert learnt(row) == f"b{END}" and lines_with(log, "1 refused by the model's chat template")
 
 

@@ -113,6 +113,12 @@ def test_a_growing_chat_keeps_the_reasoning_that_a_template_takes_only_in_the_la
     assert answers_in(dealt) == {"<think>\none\n</think>\n\na": 1, "<think>\ntwo\n</think>\n\nb": 1}
 
 
+def test_an_answer_is_not_left_to_a_longer_chat_that_the_template_refuses(tmp_path):
+    longer = chat("q", "a", "r", "", "s", "b")
+    longer["messages"][3]["tool_calls"] = [{"name": "tide"}]
+    assert answers_in(prepared(tmp_path, [chat("q", "a"), longer])[0]) == {"a": 1}
+
+
 def test_a_survey_counts_what_the_coordinator_holds_out_and_shows_a_row_that_it_deals(tmp_path):
     rows = [chat("?" * 200, "no room"), *(chat(f"q{number}", "a") for number in range(50))]
     for start in range(0, 50, 5):
