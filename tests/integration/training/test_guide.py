@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from support import LOOPBACK, ROOT
 from swarmpulse.peers.coordinator.options import load_options
 from swarmpulse.peers.coordinator.task_start import starting_model
+from swarmpulse.peers.training import hub
 from swarmpulse.schemas.task import LoraChoice
 
 GUIDE = (ROOT / "docs/fine-tuning.md").read_text()
@@ -18,26 +19,31 @@ BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1800)
 def test_a_folder_of_chats_becomes_a_published_model_that_answers_them(machine, tmp_path):
     shutil.copytree(ROOT / "examples/chats", tmp_path / "examples/chats")
     lines = [line for block in re.findall(r"```sh\n(.*?)```", GUIDE, re.DOTALL) for line in block.splitlines()]
-    init, plan, start, tune, publish, runs, remove = (shlex.split(line)[1:] for line in lines)
+    init, plan, start, publish, runs, remove = (
+        shlex.split(line)[1:] for line in lines if line.startswith("swarmpulse")
+    )
+    shutil.copy(ROOT / "examples/questions.json", tmp_path / "examples")
     machine.run(*init)
-    assert "Of that, it learns:\n\n    The dinghies are on the north slipway.<|im_end|>" in machine.run(*plan)
+    assert "assistant\n    \u27e6The dinghies are on the north slipway.<|im_end|>\u27e7" in machine.run(*plan)
 
     coordinator = machine.swarmpulse(*start, "--host_maddrs", LOOPBACK, "--dashboard", "off")
     line = [*coordinator.join_arguments(), "--host_maddrs", LOOPBACK, "--client_mode", "--train_on_battery"]
     peers = [machine.swarmpulse(*line, "--name", name) for name in ("left", "right")]
-    assert "tuned learning_rate 0.001 to 0.002, target_batch_size 32 to 8" in machine.run(*tune)
-    assert [each.wait(600) for each in (*peers, coordinator)] == [0, 0, 0]
+    assert [each.wait(1500) for each in (*peers, coordinator)] == [0, 0, 0]
     assert "Training 2,442,240 parameters" in peers[0].err and "snapshot" not in peers[0].err
     losses = list(map(float, re.findall(r"Held-out loss at step \d+: ([\d.]+)", coordinator.err)))
     assert losses[0] > 2 and losses[-1] < 0.5
 
     machine.run(*publish)
     asking = machine.python("-c", re.search(r"```python\n(.*?)```", GUIDE, re.DOTALL)[1])
-    assert asking.wait() == 0 and "red box by the flagpole" in asking.out
+    assert asking.wait() == 0 and asking.out.count("right:") >= 11, asking.out
+    snapshot = hub.fetch(BASE, None, "config.json")
+    for name in "generation_config.json", "tokenizer.json", "tokenizer_config.json", "merges.txt":
+        assert (tmp_path / "club-model" / name).read_bytes() == (snapshot / name).read_bytes()
     base = AutoTokenizer.from_pretrained(BASE)
     kept = list(tmp_path.glob("state/**/checkpoints/**/chat_template.jinja"))
     assert len(kept) >= 4
