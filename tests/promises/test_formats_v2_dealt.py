@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from support.formats import unpack
+from support.tasks import chat_task
+from swarmpulse import ConfigError
 from swarmpulse.peers.coordinator.store.step_record import StepRecord
 from swarmpulse.schemas.stored import CHAIN_STATE_FILE, ChainState
 from swarmpulse.swarm.core.dealing import locate
@@ -33,6 +35,14 @@ def test_it_goes_on_without_its_files_and_with_its_record_and_verdicts(folder, c
     coordinator.extend()
     assert volunteer(coordinator).wait() == "reached step 4" and coordinator.wait(120)
     assert coordinator.status().samples_accepted >= 32
+
+
+def test_it_resumes_with_its_config_which_named_no_text_field(folder, coordinate, tmp_path):
+    model = {"config": {"model_type": "gpt2", "n_layer": 1, "n_embd": 4, "n_head": 1, "n_positions": 48}}
+    task = chat_task(tmp_path, model=model, target_batch_size=8, evaluation={"every": 2, "samples": 4})
+    with pytest.raises(ConfigError, match="The task differs"):
+        coordinate(task=task | {"data": task["data"] | {"text_field": "prompt"}})
+    assert coordinate(task=task).status().model_step == 3
 
 
 def test_positions_name_the_same_sequences(folder):
