@@ -81,7 +81,7 @@ def test_flags(refusal, command, advice):
         ("time_limit = 4h", "Text and durations need quotes"),
         ("[task]\nmax_steps = 5", "task.max_steps is not a setting"),
         ("[task.optimizer]\nlearning_rat = 0.1", "Did you mean learning_rate?"),
-        ("[task.optimizer]\nschedule = 'cosine'", "needs task.optimizer.total_steps or --max_steps"),
+        ("[task.optimizer]\nschedule = 'cosine'", "needs task.optimizer.total_steps, --max_steps or --epochs"),
         ("[task]\ncompression = 'zip'", "'float16'"),
         ("[task.timing]\nmatchmaking_time = 90", "must be longer"),
         ("[task.model]\nname = '/etc/model'", "never a path"),
