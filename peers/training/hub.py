@@ -77,6 +77,6 @@ def _download(name: str, revision: str | None, patterns: list[str], *, quiet: bo
             if not is_verdict:
                 return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, local_files_only=True))
         raise (ConfigError if is_verdict else HubUnreachable)(
-            f"Cannot fetch {name} from the Hugging Face hub: {gist(error)} "
+            f"Cannot fetch {name} from the Hugging Face hub: {gist(refusal or error)} "
             f"Check the name and the connection; a gated model needs `hf auth login`.{proxy_hint()}"
         ) from None
