@@ -8,6 +8,7 @@ import pytest
 from support import lines_with, wait_until
 from support.tasks import chat_task
 from swarmpulse.peers.training.blueprint import Blueprint
+from swarmpulse.schemas.checks import Check
 from swarmpulse.swarm.core import spans
 from swarmpulse.swarm.sync.sparse.chain import Chain
 
@@ -21,10 +22,11 @@ def test_peers_get_disjoint_data_and_what_a_visitor_took_is_dealt_again(coordina
         assert wait_until(lambda: np.size(visitor.shared_model.dealt.take(8)) > 1)
     coordinator.pause()
     peers = [volunteer(coordinator, batch_size=size) for size in (1, 4)]
-    trust = coordinator._refresh._keeper._checker.trust
-    for each in peers:  # what a newcomer computes beyond its half of a step does not count, and is dealt again too
-        trust._set_proven(trust._conduct_of(each.peer.id), True)
-    assert trust.proven == {each.peer.id for each in peers}
+    checker = coordinator._refresh._keeper._checker
+    # What a newcomer computes beyond its half of a step is dealt again too, so three good checks prove both first.
+    for each in peers * 3:
+        checker._answers.put((each.peer.id, Check(witnessed=True, alignment=None)))
+    assert wait_until(lambda: checker.trust.proven == {each.peer.id for each in peers})
     coordinator.resume()
     coordinator.stop(at_step=20)
     assert [each.wait() for each in peers] and coordinator.wait(60)
