@@ -78,6 +78,7 @@ class Participant:
         self.poller = StandingPoller(member, log_period=10.0 if volunteer else 600.0)
         stack.callback(self._print_receipt)
         stack.enter_context(quietly_closing(self._publisher, "the publisher")).start()
+        stack.callback(self._note_left)
         stack.callback(self.poller.close)
 
     @property
@@ -191,7 +192,7 @@ class Participant:
         if halt is not None and halt.shared:  # when a large run ends, its goodbyes must not all arrive at once
             turn = random.uniform(0, load_for(self.orders.spec, volunteer=True).spread)
             wait_until(cut_short, min(turn, self.orders.time_for_final_sync(self.member.clock.now())))
-        self._loop = self._loop._replace(state="left")
+        self._loop = self._loop._replace(state="stopping")
 
     def note_jump(self) -> None:
         """The step has changed by a download, which says nothing about speed."""
@@ -224,6 +225,10 @@ class Participant:
 
     def _has_run_ended(self) -> bool:
         return self._controller.halt is not None and self._controller.halt.shared
+
+    def _note_left(self) -> None:
+        """Only once the optimizer has closed and its work is settled: a coordinator ends on the first such report."""
+        self._loop = self._loop._replace(state="left")
 
     def _print_receipt(self) -> None:
         assert self.poller is not None and self._publisher is not None

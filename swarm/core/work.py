@@ -38,5 +38,6 @@ def _settled(peer: PeerStatus, taken: Mapping[str, int] | None) -> PeerStatus:
     if peer.state in GONE or held < 0:  # what is still unexplained was sent by an earlier launch, as it was killed
         dropped["left"] += held
         held = 0
+    dropped["ended"] += min(0, dropped["left"])  # it wrote off an update whose verdict never reached it
     dropped["undone"] += max(0, delivered - received)
     return replace(peer, samples_pending=held + received - in_steps, samples_dropped=dict(+dropped))

@@ -15,6 +15,7 @@ from swarmpulse.peers.observer.display import line
 from swarmpulse.swarm.core.orders import Halt
 from swarmpulse.swarm.runtime.errors import NodeDown, SwarmpulseError
 from swarmpulse.swarm.sync.sparse import chain, error_buffer, hand, uploader
+from swarmpulse.swarm.sync.sparse.sync import SparseSync
 
 
 def take_batches(peer, optimizer, model, count):
@@ -121,6 +122,26 @@ def test_an_update_is_sent_again_after_a_failure_and_counts_once(sparse_run, tra
     assert trainee(coordinator).wait() and coordinator.wait(60) and next(uploads) > 5
     status = settled(coordinator)
     assert status.samples_dropped.keys() <= {"ended"} and status.samples_accepted == status.peers[0].samples_delivered
+
+
+def test_a_report_from_a_peer_that_is_closing_is_not_taken_for_its_goodbye(sparse_run, join, monkeypatch):
+    """The coordinator ends on the goodbye, so that must hold the peer's last account."""
+
+    def close_slowly(sync):
+        peer.report_metrics({"closing": 1})
+        wait_until(lambda: coordinator.status().peers[0].user_metrics)
+        assert not coordinator.wait(0) and not coordinator.status().samples_dropped
+        close(sync)
+
+    coordinator, model, close = sparse_run(), Net(), SparseSync.close
+    monkeypatch.setattr(SparseSync, "close", close_slowly)
+    with closing(peer := join(coordinator, client_mode=True)):
+        optimizer = peer.optimizer(model)
+        wait_until(lambda: coordinator.status().peers)
+        coordinator.stop(now=True)
+        wait_until(peer.should_stop)
+        take_batches(peer, optimizer, model, 1)
+    assert coordinator.wait(60) and settled(coordinator).samples_dropped == {"ended": 8}
 
 
 @pytest.mark.parametrize("paused", [False, True])

@@ -60,6 +60,9 @@ def test_the_figures_add_up_after_each_report(seed):
         ([Work(held=100)], 60, 40, 1, 40, {}),  # the report is older than the update
         ([Work(held=100)], 60, 0, 1000, 0, {"left": 40}),  # and its peer is lost
         ([Work(held=100), Work(held=100)], 0, 60, 1, 100, {"left": 100}),
+        ([Work(dropped={"left": 100})], 60, 0, 1, 0, {"left": 40}),  # it gave up on a verdict that was on its way
+        ([Work(dropped={"ended": 100})], 60, 0, 1, 0, {"ended": 40}),
+        ([Work(dropped={"left": 100}), Work(dropped={"ended": 100})], 120, 0, 1, 0, {"ended": 80}),
         ([Work(delivered=100)], 70, 0, 1, 0, {"undone": 30}),
         ([Work(delivered=100)], 70, None, 1, 30, {}),  # a standby does not know the open step
         ([Work(dropped={"unheard_of": 100})], 0, 0, 1, 0, {"refused": 100}),
