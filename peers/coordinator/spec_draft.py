@@ -1,7 +1,8 @@
 """The run spec that follows from a coordinator's settings."""
 
+import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from swarmpulse.peers.coordinator.options import CoordinatorOptions
@@ -50,6 +51,16 @@ def next_spec(
     _check(spec)
     _check_features(spec, options)
     return spec
+
+
+def differences(name: str, old: Any, new: Any) -> Iterator[str]:
+    """Between two settings, or two tables of them, in words."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from differences(f"{name}.{key}", old.get(key), new.get(key))
+    elif old != new:
+        was, now = ("unset" if each is None else json.dumps(each) for each in (old, new))
+        yield f"{name} was {was:.200} and is now {now:.200}"
 
 
 def _check_admission(options: CoordinatorOptions, old: RunSpec | None) -> None:

@@ -11,7 +11,7 @@ from swarmpulse.peers.coordinator.allreduce_notices import tell_upload
 from swarmpulse.peers.coordinator.lost_run import Traces, recover, traces_of_run
 from swarmpulse.peers.coordinator.options import CoordinatorOptions
 from swarmpulse.peers.coordinator.own_records import TIME_TO_REDIAL, ask_swarm, own_keys, take_up
-from swarmpulse.peers.coordinator.spec_draft import next_spec
+from swarmpulse.peers.coordinator.spec_draft import differences, next_spec
 from swarmpulse.peers.coordinator.store.database import FILE_NAME, Database
 from swarmpulse.peers.coordinator.store.kept_models import CHAIN_FOLDER
 from swarmpulse.peers.coordinator.store.run_store import default_folder, other_run_in
@@ -150,8 +150,10 @@ def _open_run(options: CoordinatorOptions, stack: ExitStack) -> tuple[StateFolde
     task = spec.task.tuned(old.task.tunables) if old and old.task.is_sparse else spec.task
     is_another = old is None or (task, spec.own_model) != (old.task, old.own_model)
     if old is not None and is_another and trained:
+        changes = differences("task", old.task.model_dump(mode="json"), task.model_dump(mode="json"))
         raise ConfigError(
-            f"The task differs from the one that the run in {path} has been trained on. "
+            f"The task differs from the one that the run in {path} has been trained on: "
+            f"{'; '.join(changes) or 'it had no model= of its own'}. "
             "Restore it, or start a new run with another --run_id and --state_dir."
         )
     if is_another and not is_new and not spec.own_model:

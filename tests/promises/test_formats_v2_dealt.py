@@ -40,7 +40,7 @@ def test_it_goes_on_without_its_files_and_with_its_record_and_verdicts(folder, c
 def test_it_resumes_with_its_config_which_named_no_text_field(folder, coordinate, tmp_path):
     model = {"config": {"model_type": "gpt2", "n_layer": 1, "n_embd": 4, "n_head": 1, "n_positions": 48}}
     task = chat_task(tmp_path, model=model, target_batch_size=8, evaluation={"every": 2, "samples": 4})
-    with pytest.raises(ConfigError, match="The task differs"):
+    with pytest.raises(ConfigError, match=r'differs .*: task\.data\.text_field was "text" and is now "prompt"\.'):
         coordinate(task=task | {"data": task["data"] | {"text_field": "prompt"}})
     assert coordinate(task=task).status().model_step == 3
 

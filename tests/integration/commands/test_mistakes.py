@@ -137,7 +137,7 @@ def test_a_resumed_run_refuses_what_would_split_it(coordinate, join, tmp_path):
             coordinate()
     with pytest.raises(ConfigError, match="holds the run run"):
         coordinate("other", state_dir=coordinator.state_dir)
-    with pytest.raises(ConfigError, match="The task differs"):
+    with pytest.raises(ConfigError, match=r"The task differs .*: task\.seed was 0 and is now 1\. Restore"):
         coordinate(task={"seed": 1})
     with pytest.raises(ConfigError, match="peers obey only that key"):
         coordinate(identity_path=tmp_path / "new.key")
