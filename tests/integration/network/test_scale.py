@@ -64,13 +64,13 @@ def held_by(node, asker):
 
 @pytest.mark.parametrize("limit", ["ledger", "shelf"])
 def test_past_a_limit_the_figures_say_that_they_are_incomplete(coordinate, start_node, monkeypatch, log, limit):
-    monkeypatch.setattr(*((ledger, "MAX_PEERS", 10) if limit == "ledger" else (record_store, "KEY_CAPACITY", 1000)))
+    monkeypatch.setattr(*((ledger, "MAX_PEERS", 10) if limit == "ledger" else (record_store, "KEY_CAPACITY", 2000)))
     coordinator = coordinate()
     writer = start_node(coordinator.addresses, client_mode=True)
-    for report in crowd(60):
+    for report in crowd(100):
         writer.publish(sign_report(Identity(), "run", report))
-    status = wait_until(lambda: "full" in coordinator.status().rejected and coordinator.status())
-    assert not status.complete and status.active_peers < 60
+    status = wait_until(lambda: (now := coordinator.status()).active_peers + now.rejected.get("full", 0) >= 100 and now)
+    assert not status.complete and 0 < status.active_peers < 100
     assert sum("found no room" in line for line in log) == 1
 
 
