@@ -2,6 +2,7 @@
 
 import base64
 import json
+import shutil
 import sqlite3
 from contextlib import closing
 
@@ -25,6 +26,12 @@ def rest(coordinator, peer):
 
 def step_in(coordinator, link):
     return json.loads((coordinator.state_dir / "checkpoints" / link / "swarmpulse.json").read_text())["step"]
+
+
+def remove_checkpoints(coordinator, step):
+    """Routine ones are written by the clock, so any step may have one."""
+    for folder in coordinator.state_dir.glob(f"checkpoints/step-{step}-*"):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def record(coordinator):
@@ -68,6 +75,7 @@ def test_a_live_run_and_its_standby_go_back_to_a_checkpoint_that_the_chain_has_d
     weights = stored_head(coordinator.state_dir / "steps").weights
     coordinator.resume()
     wait_until(lambda: peer.step >= early + 140)
+    remove_checkpoints(coordinator, 1)
     with pytest.raises(ConfigError, match=rf"Step 1 is no longer kept\. These are: .*\b{early}, .*\d+ to \d+\."):
         coordinator.rollback(1)
     coordinator.rollback(early)
@@ -129,6 +137,7 @@ def test_mistakes_are_named_and_a_rollback_that_fails_is_withdrawn(coordinate, s
         coordinator.rollback(-1)
     chain = coordinator._refresh._keeper._chain
     (chain.store.folder / record(coordinator)[2].digest).unlink()
+    remove_checkpoints(coordinator, 3)
     command = machine.swarmpulse("rollback", "--state_dir", coordinator.state_dir, "--to_step", 3)
     assert command.wait() != 0 and "the rollback failed" in command.err
     assert coordinator.status().step == 5 and coordinator._context.spec.rollback is None
