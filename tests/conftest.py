@@ -16,7 +16,6 @@ from swarmpulse.swarm.protocol.run_key import key_for_run, split_keys
 
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or datasets tells a server of each load
 gc.set_threshold(100_000)  # as in site/sitecustomize.py
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs with Ctrl-C ignored
 
 
 def pytest_collection_finish():
@@ -28,6 +27,14 @@ def private_state(tmp_path, monkeypatch):
     for name in "SWARMPULSE_INITIAL_PEERS", "SWARMPULSE_INVITATION", "SLURM_JOB_END_TIME":
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
+@pytest.fixture(autouse=True)
+def default_signals():
+    """A shell's background job ignores Ctrl-C, as does a process that has had a stock averager. Children inherit it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in signal.SIGTERM, signal.SIGUSR1:
+        signal.signal(number, signal.SIG_DFL)
 
 
 @pytest.fixture

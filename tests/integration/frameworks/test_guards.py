@@ -100,7 +100,6 @@ def test_bad_limits_are_explained():
     [(signal.SIGTERM, 143, True), (signal.SIGTERM, 143, False), (signal.SIGUSR1, 124, False)],
 )
 def test_signals_save_and_stop(tmp_path, coordinate, join, style, number, code, swarm):
-    signal.signal(number, signal.SIG_DFL)  # whatever an earlier test has left
     before, model = signal.getsignal(number), at_batch(2, lambda *_: os.kill(os.getpid(), number))
     if swarm:
         with join(coordinate()) as ender:
