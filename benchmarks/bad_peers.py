@@ -23,27 +23,27 @@ import torch
 import transformers
 from recipe import SEEDS, corpus, llama_that_knows_english, small_llama
 
-from swarmpulse.peers.training.loss import training_loss
+from swarmpulse.peers.training.objectives.sft import training_loss
+from swarmpulse.peers.training.objectives.witness import InputGradients
 from swarmpulse.peers.training.recomputation import Recomputation
-from swarmpulse.peers.training.witness import InputGradients
 from swarmpulse.schemas.chain import Corpus, Start
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.task import OptimizerChoice, Task
-from swarmpulse.swarm.core.clipping import MAX_BATCHES
-from swarmpulse.swarm.core.dealing import locate
-from swarmpulse.swarm.core.trust import Trust, newcomer_share
 from swarmpulse.swarm.protocol.identity import Identity
 from swarmpulse.swarm.protocol.records import Rejected
-from swarmpulse.swarm.sync.sparse.candidates import Candidates
-from swarmpulse.swarm.sync.sparse.chain import Chain, begin_chain, describe_model
-from swarmpulse.swarm.sync.sparse.chain_files import blobs_in
-from swarmpulse.swarm.sync.sparse.codec import Entries
-from swarmpulse.swarm.sync.sparse.error_buffer import ErrorBuffer
-from swarmpulse.swarm.sync.sparse.open_step import Arrival, OpenStep
-from swarmpulse.swarm.sync.sparse.shards import pack_shard
-from swarmpulse.swarm.sync.sparse.step_rule import StepRule
-from swarmpulse.swarm.sync.sparse.tensors import split_model
-from swarmpulse.swarm.sync.sparse.updates import Update, pack_update
+from swarmpulse.swarm.rounds.chain.chain import Chain, begin_chain, describe_model
+from swarmpulse.swarm.rounds.chain.files import blobs_in
+from swarmpulse.swarm.rounds.chain.tensors import split_model
+from swarmpulse.swarm.rounds.checks.candidates import Candidates
+from swarmpulse.swarm.rounds.checks.clipping import MAX_BATCHES
+from swarmpulse.swarm.rounds.checks.trust import Trust, newcomer_share
+from swarmpulse.swarm.rounds.codecs.top_k import Entries
+from swarmpulse.swarm.rounds.coordinator.open_step import Arrival, OpenStep
+from swarmpulse.swarm.rounds.dealing.dealer import locate
+from swarmpulse.swarm.rounds.dealing.shards import pack_shard
+from swarmpulse.swarm.rounds.optimizers.step_rule import StepRule
+from swarmpulse.swarm.rounds.peer.error_buffer import ErrorBuffer
+from swarmpulse.swarm.rounds.updates import Update, pack_update
 
 BATCH, LENGTH, PER_SHARD, SHARDS = 64, 32, 1024, 64
 CHECKS_A_STEP = 2

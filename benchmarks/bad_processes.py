@@ -29,7 +29,7 @@ optimizer.learning_rate = 0.002
 FAULTS = {
     "none": "",
     "flipped": """
-from swarmpulse.swarm.sync.sparse import error_buffer
+from swarmpulse.swarm.rounds.peer import error_buffer
 take = error_buffer.take_largest
 error_buffer.take_largest = lambda vector, share: (take(vector.neg_(), share), vector.neg_())[0]
 """,

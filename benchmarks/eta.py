@@ -9,11 +9,11 @@ from swarmpulse.schemas.decision import Decision
 from swarmpulse.schemas.report import RUN_PAUSED, Report
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import RunStatus
-from swarmpulse.swarm.core.forecast import Forecast
-from swarmpulse.swarm.core.ledger import Ledger
-from swarmpulse.swarm.core.meter import Meter
-from swarmpulse.swarm.core.orders import Orders
-from swarmpulse.swarm.core.progress import fold, with_orders
+from swarmpulse.swarm.control.orders import Orders
+from swarmpulse.swarm.metrics.forecast import Forecast
+from swarmpulse.swarm.metrics.ledger import Ledger
+from swarmpulse.swarm.metrics.meter import Meter
+from swarmpulse.swarm.metrics.progress import fold, with_orders
 from swarmpulse.swarm.protocol.identity import peer_id_of
 
 TRACES = ("steady", "capacity doubles", "half leave", "heavy churn", "a pause", "long averaging gaps")

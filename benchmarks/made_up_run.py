@@ -17,7 +17,7 @@ from swarmpulse.schemas.history import Event, Point
 from swarmpulse.schemas.report import Averaging, Evaluation, LocalMetrics, Report
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import RunStatus
-from swarmpulse.swarm.core.ledger import Ledger
+from swarmpulse.swarm.metrics.ledger import Ledger
 from swarmpulse.swarm.protocol.addresses import join_line
 from swarmpulse.swarm.protocol.identity import peer_id_of
 from swarmpulse.swarm.runtime.state_folder import StateFolder

@@ -30,8 +30,8 @@ def write_chats(path: Path, count: int) -> None:
 
 def ours(folder: Path) -> float:
     from swarmpulse.peers.coordinator.options import load_options
-    from swarmpulse.peers.coordinator.task_start import deal_out
-    from swarmpulse.peers.training.blueprint import Blueprint
+    from swarmpulse.peers.coordinator.startup.task_start import deal_out
+    from swarmpulse.peers.training.models.blueprint import Blueprint
     from swarmpulse.swarm.protocol.blobs import BlobStore
 
     data = {"source": "organiser", "files": [folder / "chats.jsonl"]}

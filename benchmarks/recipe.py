@@ -27,9 +27,9 @@ import torch
 import transformers
 
 from swarmpulse.schemas.task import OptimizerChoice
-from swarmpulse.swarm.core.schedule import learning_rate_factor
-from swarmpulse.swarm.sync.sparse.codec import STEP_KEEPS_ONE_IN, UPDATE_KEEPS_ONE_IN, decode, take_largest
-from swarmpulse.swarm.sync.sparse.step_rule import BETA2, StepRule
+from swarmpulse.swarm.control.schedule import learning_rate_factor
+from swarmpulse.swarm.rounds.codecs.top_k import STEP_KEEPS_ONE_IN, UPDATE_KEEPS_ONE_IN, decode, take_largest
+from swarmpulse.swarm.rounds.optimizers.step_rule import BETA2, StepRule
 
 TUNING_SEED, SEEDS = 0, (1, 2, 3)
 HUB_MODEL = "distilbert/distilgpt2"

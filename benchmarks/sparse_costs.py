@@ -21,17 +21,17 @@ from loguru import logger
 from measuring import LOOPBACK, RUN, anonymous_bytes, check, elsewhere, family, wait_until
 
 import swarmpulse
-from swarmpulse.peers.training.blueprint import Blueprint
+from swarmpulse.peers.training.models.blueprint import Blueprint
 from swarmpulse.schemas.chain import PART_SIZE
 from swarmpulse.schemas.rounds import RoundPoll, UploadPart
 from swarmpulse.schemas.task import Task
 from swarmpulse.swarm.dht.node import Node
 from swarmpulse.swarm.dht.process import Network
-from swarmpulse.swarm.dht.round_calls import poll_round, upload_part
 from swarmpulse.swarm.network.connect import enter
 from swarmpulse.swarm.protocol.identity import Identity
-from swarmpulse.swarm.sync.sparse.codec import UPDATE_KEEPS_ONE_IN, take_largest
-from swarmpulse.swarm.sync.sparse.updates import Update, pack_update
+from swarmpulse.swarm.rounds.calls import poll_round, upload_part
+from swarmpulse.swarm.rounds.codecs.top_k import UPDATE_KEEPS_ONE_IN, take_largest
+from swarmpulse.swarm.rounds.updates import Update, pack_update
 
 NODES = 4
 SAMPLES = 100  # a step

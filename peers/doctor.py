@@ -6,15 +6,15 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import swarmpulse
-from swarmpulse.peers.data.files import check_data_flag, find_splits
 from swarmpulse.peers.loop import sensors
 from swarmpulse.peers.loop.hardware import describe
 from swarmpulse.peers.peer.connect import IDENTITY_IN_USE
+from swarmpulse.peers.training.data.files import check_data_flag, find_splits
 from swarmpulse.peers.training.options import TrainerOptions
 from swarmpulse.schemas.calls import Offer
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.text import printable
-from swarmpulse.swarm.core.account import CLOCK_TOLERANCE
+from swarmpulse.swarm.metrics.account import CLOCK_TOLERANCE
 from swarmpulse.swarm.network.connect import start_visitor_node
 from swarmpulse.swarm.network.discovery import discover
 from swarmpulse.swarm.network.ports import listening_addresses
@@ -156,10 +156,10 @@ def _task(spec: RunSpec, options: TrainerOptions) -> Iterator[Finding]:
         return
     import torch
 
-    from swarmpulse.peers.training.blueprint import Blueprint
     from swarmpulse.peers.training.device import choose_device, choose_precision
+    from swarmpulse.peers.training.models.blueprint import Blueprint
     from swarmpulse.peers.training.needs import require_room, volunteer_needs
-    from swarmpulse.swarm.sync.allreduce.resources import require_bandwidth, require_resources
+    from swarmpulse.swarm.allreduce.peer.resources import require_bandwidth, require_resources
 
     task = spec.pinned_task
     try:

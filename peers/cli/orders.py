@@ -14,16 +14,16 @@ from rich.table import Table
 from rich.text import Text
 
 from swarmpulse.peers.cli.flags import as_flag
-from swarmpulse.peers.coordinator import order_flags
-from swarmpulse.peers.coordinator.command_delivery import decide_and_track, delivering, see_rollback_through
 from swarmpulse.peers.coordinator.options import InviteOptions
-from swarmpulse.peers.coordinator.remote_orders import decision_in_words, revision_in_words
+from swarmpulse.peers.coordinator.orders import flags as order_flags
+from swarmpulse.peers.coordinator.orders.delivery import decide_and_track, delivering, see_rollback_through
+from swarmpulse.peers.coordinator.orders.remote import decision_in_words, revision_in_words
 from swarmpulse.peers.coordinator.store.run_store import RunStore, RunStoreOptions, default_runs
 from swarmpulse.peers.observer.options import OperatorOptions
 from swarmpulse.peers.peer.pause_switch import flip, running_peers
 from swarmpulse.schemas.base import MAX_SENTENCE
+from swarmpulse.schemas.durations import format_duration
 from swarmpulse.schemas.steering import Command
-from swarmpulse.swarm.core.durations import format_duration
 from swarmpulse.swarm.protocol.addresses import join_line
 from swarmpulse.swarm.runtime.errors import ConfigError
 

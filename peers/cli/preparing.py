@@ -9,10 +9,10 @@ from typing import Any
 from pydantic import Field
 
 from swarmpulse.peers.cli.flags import as_flag
-from swarmpulse.peers.coordinator.config_template import Inputs, first_config
-from swarmpulse.peers.coordinator.local_model import hub_origin, model_folder, refuse_a_folder
 from swarmpulse.peers.coordinator.options import load_options
-from swarmpulse.peers.data.files import split_by_name
+from swarmpulse.peers.planning.config_template import Inputs, first_config
+from swarmpulse.peers.training.data.files import split_by_name
+from swarmpulse.peers.training.models.local_model import hub_origin, model_folder, refuse_a_folder
 from swarmpulse.schemas.base import RunId
 from swarmpulse.schemas.task import Word, is_hub_name
 from swarmpulse.schemas.text import printable
@@ -51,7 +51,7 @@ def init(flags: dict[str, Any]) -> int:
     if os.path.lexists(path):  # before the data, which can take long
         raise ConfigError(f"Cannot write {path}: File exists. Name another file with --config.")
     inputs = Inputs(*_model_and_start(options), *_data_and_validation(options), options.text_field)
-    from swarmpulse.peers.coordinator.first_reading import settings_for  # imports PyTorch
+    from swarmpulse.peers.planning.first_reading import settings_for  # imports PyTorch
 
     chosen, files = settings_for(inputs)
     try:
@@ -101,7 +101,7 @@ def _data_and_validation(options: InitOptions) -> tuple[list[Path], list[Path]]:
 def plan(flags: dict[str, Any]) -> int:
     options = PlanOptions.parse(flags, as_flag)
     settings = load_options({"config": options.config, "init_from": options.init_from}, as_flag)
-    from swarmpulse.peers.coordinator.plan import make_plan  # imports PyTorch
+    from swarmpulse.peers.planning.plan import make_plan  # imports PyTorch
 
     found = make_plan(settings, options.data)
     print(json.dumps(found.figures()) if options.as_json else found.describe())

@@ -13,11 +13,11 @@ from pydantic import Field
 from swarmpulse.peers.cli.flags import as_flag
 from swarmpulse.peers.coordinator.store.export import Format, Table, export
 from swarmpulse.peers.coordinator.store.run_store import RunStore, RunStoreOptions
-from swarmpulse.peers.dashboard.listening import OFF, Endpoint, endpoint_of, listen, url_of
 from swarmpulse.peers.observer.options import ObserverOptions
 from swarmpulse.schemas.base import RunId
 from swarmpulse.schemas.status import RunStatus
 from swarmpulse.swarm.runtime.errors import ConfigError
+from swarmpulse.swarm.runtime.listening import OFF, Endpoint, endpoint_of, listen, url_of
 from swarmpulse.swarm.runtime.options import Options, UserPath
 
 _TABLE_ROWS = 50

@@ -4,13 +4,13 @@ import secrets
 import time
 from contextlib import suppress
 
-from swarmpulse.peers.coordinator.own_records import OwnRecords
-from swarmpulse.peers.coordinator.startup import RunContext
+from swarmpulse.peers.coordinator.startup.context import RunContext
+from swarmpulse.peers.coordinator.startup.own_records import OwnRecords
 from swarmpulse.schemas.base import Message
 from swarmpulse.schemas.decision import Decisions
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import RunStatus
-from swarmpulse.swarm.core.observation import summarise
+from swarmpulse.swarm.metrics.observation import summarise
 from swarmpulse.swarm.network.subscriber import adopt
 from swarmpulse.swarm.protocol.records import MAX_LIFETIME, Kind, Record, encode, sign
 

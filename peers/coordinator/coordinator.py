@@ -6,17 +6,17 @@ from typing import Self
 
 from loguru import logger
 
-from swarmpulse.peers.coordinator.commands import Commands
+from swarmpulse.peers.coordinator.dashboard_host import DashboardHost
 from swarmpulse.peers.coordinator.options import CoordinatorOptions
+from swarmpulse.peers.coordinator.orders.commands import Commands
+from swarmpulse.peers.coordinator.orders.remote import RemoteOrders
 from swarmpulse.peers.coordinator.refresh import RefreshLoop
-from swarmpulse.peers.coordinator.remote_orders import RemoteOrders
-from swarmpulse.peers.coordinator.startup import open_context
-from swarmpulse.peers.dashboard.host import DashboardHost
-from swarmpulse.peers.dashboard.listening import OFF, listen
+from swarmpulse.peers.coordinator.startup.context import open_context
 from swarmpulse.schemas.status import RunStatus
 from swarmpulse.swarm.network.connect import announce
 from swarmpulse.swarm.protocol.credentials import Credentials
 from swarmpulse.swarm.runtime.closing import before_exit
+from swarmpulse.swarm.runtime.listening import OFF, listen
 from swarmpulse.swarm.runtime.options import Duration
 
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from loguru import logger
 
 from swarmpulse.peers.coordinator.announcer import Announcer
-from swarmpulse.peers.coordinator.own_records import TIME_TO_REDIAL, OwnRecords, own_keys, take_up
 from swarmpulse.peers.coordinator.recorder import Recorder
-from swarmpulse.peers.coordinator.startup import RunContext
+from swarmpulse.peers.coordinator.startup.context import RunContext
+from swarmpulse.peers.coordinator.startup.own_records import TIME_TO_REDIAL, OwnRecords, own_keys, take_up
 from swarmpulse.schemas.status import Summary
 from swarmpulse.swarm.network.connect import start_visitor_node
 from swarmpulse.swarm.protocol.records import Record

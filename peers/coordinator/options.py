@@ -9,18 +9,18 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, StringConstraints, field_validator, model_validator
 
-from swarmpulse.peers.coordinator.local_model import refuse_a_folder
-from swarmpulse.peers.dashboard.listening import Endpoint
-from swarmpulse.peers.data.files import Splits, find_splits
 from swarmpulse.peers.sinks.options import SinkOptions
+from swarmpulse.peers.training.data.files import Splits, find_splits
+from swarmpulse.peers.training.models.local_model import refuse_a_folder
 from swarmpulse.schemas.base import MAX_COUNT, Number
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.task import HubName, LearningRate, Task, is_hub_name
 from swarmpulse.schemas.text import printable
-from swarmpulse.swarm.core.alerts import Rule
+from swarmpulse.swarm.metrics.alerts import Rule
 from swarmpulse.swarm.network.options import NodeOptions
 from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.runtime.files import read_text
+from swarmpulse.swarm.runtime.listening import Endpoint
 from swarmpulse.swarm.runtime.options import Minutes, Options, Seconds, UserPath
 
 

@@ -9,12 +9,12 @@ from swarmpulse.peers.coordinator.series_recorder import SeriesRecorder
 from swarmpulse.peers.coordinator.store.database import Database
 from swarmpulse.peers.coordinator.store.history_store import HistoryStore
 from swarmpulse.peers.sinks.outlet import Outlet, SinkUpdate
+from swarmpulse.schemas.durations import format_duration
 from swarmpulse.schemas.history import Event, EventKind, Point
 from swarmpulse.schemas.status import HeldOut, RunStatus
-from swarmpulse.swarm.core.alerts import Alerts, Change, Rule
-from swarmpulse.swarm.core.durations import format_duration
-from swarmpulse.swarm.core.history import changes_between, events_of, point_of
-from swarmpulse.swarm.core.orders import Orders
+from swarmpulse.swarm.control.orders import Orders
+from swarmpulse.swarm.metrics.alerts import Alerts, Change, Rule
+from swarmpulse.swarm.metrics.history import changes_between, events_of, point_of
 
 STALL_NOTICE = 15 * 60.0
 

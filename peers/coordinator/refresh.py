@@ -10,29 +10,29 @@ from loguru import logger
 from swarmpulse.peers.coordinator.announcer import Announcer
 from swarmpulse.peers.coordinator.hub_uploads import HubUploads
 from swarmpulse.peers.coordinator.key_watch import KeyWatch
-from swarmpulse.peers.coordinator.model_archiver import ModelArchiver
-from swarmpulse.peers.coordinator.model_keeper import ModelKeeper
 from swarmpulse.peers.coordinator.options import CoordinatorOptions
 from swarmpulse.peers.coordinator.recorder import Recorder
 from swarmpulse.peers.coordinator.replication import Replication
-from swarmpulse.peers.coordinator.startup import RunContext
+from swarmpulse.peers.coordinator.startup.context import RunContext
 from swarmpulse.peers.coordinator.store.run_store import refold
 from swarmpulse.schemas.ledger import Launch
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import RunStatus
-from swarmpulse.swarm.core.ack_tracker import AckTracker
-from swarmpulse.swarm.core.bottleneck import with_bottleneck
-from swarmpulse.swarm.core.forecast import Forecast
-from swarmpulse.swarm.core.load import crowd_for, load_for
-from swarmpulse.swarm.core.orders import EXIT_CODES, Orders
-from swarmpulse.swarm.core.policy import Policy, decide
-from swarmpulse.swarm.core.progress import with_orders
-from swarmpulse.swarm.core.target_loss import TargetLoss
+from swarmpulse.swarm.allreduce.coordinator.keeper import ModelArchiver
+from swarmpulse.swarm.control.ack_tracker import AckTracker
+from swarmpulse.swarm.control.load import crowd_for, load_for
+from swarmpulse.swarm.control.orders import EXIT_CODES, Orders
+from swarmpulse.swarm.control.policy import Policy, decide
+from swarmpulse.swarm.control.target_loss import TargetLoss
+from swarmpulse.swarm.metrics.bottleneck import with_bottleneck
+from swarmpulse.swarm.metrics.forecast import Forecast
+from swarmpulse.swarm.metrics.progress import with_orders
 from swarmpulse.swarm.network.aggregator import Aggregator
 from swarmpulse.swarm.network.supervisor import Supervisor
 from swarmpulse.swarm.protocol.standings import ModelFacts, Standings
 from swarmpulse.swarm.runtime.errors import NodeDown
 from swarmpulse.swarm.runtime.worker import Worker
+from swarmpulse.swarm.sync.model_keeper import ModelKeeper
 
 _DATABASE_POLL = 0.05  # for orders that `swarmpulse stop` and its kin write
 _ACK_PERIOD = 0.25
@@ -104,7 +104,7 @@ class RefreshLoop:
     def _open_keeper(self, options: CoordinatorOptions) -> ModelKeeper:
         if not self._context.spec.task.is_sparse:
             return ModelArchiver(self._context, self.recorder)
-        from swarmpulse.peers.coordinator.sparse_rounds import SparseRounds  # imports PyTorch
+        from swarmpulse.swarm.rounds.coordinator.keeper import SparseRounds  # imports PyTorch
 
         return SparseRounds(self._context, self.recorder, self._turns.nudge, options, deliver_only=self._deliver_only)
 

@@ -14,11 +14,11 @@ from functools import partial
 
 from loguru import logger
 
-from swarmpulse.peers.coordinator.startup import RunContext
+from swarmpulse.peers.coordinator.startup.context import RunContext
 from swarmpulse.schemas.calls import LEDGER
 from swarmpulse.schemas.ledger import PAGE_SIZE, Bookmark, Launch
 from swarmpulse.schemas.spec import RunSpec
-from swarmpulse.swarm.core.failover import Role, role_of, takeover_time
+from swarmpulse.swarm.control.failover import Role, role_of, takeover_time
 from swarmpulse.swarm.network.subscriber import Subscriber, coordinators, order_keys
 from swarmpulse.swarm.protocol.records import Rejected, encode, verify
 from swarmpulse.swarm.runtime.worker import Worker

@@ -6,7 +6,7 @@ from swarmpulse.peers.coordinator.store.database import Database
 from swarmpulse.peers.coordinator.store.series_store import SeriesStore
 from swarmpulse.schemas.history import MetricPoint
 from swarmpulse.schemas.status import PeerStatus, RunStatus
-from swarmpulse.swarm.core.history import Changes, peer_point_of
+from swarmpulse.swarm.metrics.history import Changes, peer_point_of
 
 PEERS_IN_A_TURN = 25
 _LONGEST_SILENCE = 900.0  # an earlier start of the coordinator has recorded those who left before

@@ -8,9 +8,10 @@ import threading
 import time
 from pathlib import Path
 
+from swarmpulse.peers.coordinator.dashboard_host import LINGERING
 from swarmpulse.peers.coordinator.store.run_store import RunStore
 from swarmpulse.peers.dashboard.app import serve
-from swarmpulse.peers.dashboard.farewell import LINGERING, Farewell
+from swarmpulse.peers.dashboard.farewell import Farewell
 
 _PERIOD = 0.2
 

@@ -9,7 +9,7 @@ from swarmpulse.peers.coordinator.store.history_store import HistoryStore
 from swarmpulse.peers.coordinator.store.series_store import SeriesStore
 from swarmpulse.peers.dashboard.queries import HistoryQuery
 from swarmpulse.schemas.history import Event, MetricPoint, PeerPoint, Point
-from swarmpulse.swarm.core.history import thin
+from swarmpulse.swarm.metrics.history import thin
 
 _MAX_MARKS = 200
 _MARKED_REVISIONS = {"banned": "ban", "unbanned": "unban", "tuned": "tune", "rolled": "rollback", "revoked": "revoke"}

@@ -5,7 +5,8 @@ import math
 import time
 from typing import Literal
 
-LINGERING = 3.0
+from swarmpulse.peers.coordinator.dashboard_host import LINGERING
+
 _HOLD = 25.0
 _TICK = 0.2
 _MOST_WAITING = 200

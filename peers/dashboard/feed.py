@@ -16,9 +16,9 @@ from swarmpulse.schemas.history import Event
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import PeerStatus, RunStatus
 from swarmpulse.schemas.work import causes_in_words
-from swarmpulse.swarm.core.leaderboard import Row, leaderboard
-from swarmpulse.swarm.core.progress import GONE
-from swarmpulse.swarm.core.verdicts import flags_in_words, is_counted
+from swarmpulse.swarm.metrics.leaderboard import Row, leaderboard
+from swarmpulse.swarm.metrics.progress import GONE
+from swarmpulse.swarm.metrics.verdicts import flags_in_words, is_counted
 
 _FRESH_FOR = 0.25
 _MOST_MACHINES = 100

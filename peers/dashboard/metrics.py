@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from swarmpulse.schemas.report import Activity, PeerState
 from swarmpulse.schemas.status import RunState, RunStatus
-from swarmpulse.swarm.core.progress import GONE
+from swarmpulse.swarm.metrics.progress import GONE
 
 _GAUGES = {
     "step": ("step", "The step that more than half of the training peers have reached."),

@@ -3,7 +3,7 @@
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import RunStatus
 from swarmpulse.schemas.task import DataChoice, ModelChoice, OptimizerChoice
-from swarmpulse.swarm.core.schedule import learning_rate_factor, optimizer_after
+from swarmpulse.swarm.control.schedule import learning_rate_factor, optimizer_after
 
 _SOURCES = {"builtin": "the built-in text", "files": "each volunteer's own files", "organiser": "the organiser's files"}
 

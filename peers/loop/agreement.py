@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from swarmpulse.peers.loop.ranks import Ranks
 from swarmpulse.peers.loop.tally import POOL_SIZE, Tally
-from swarmpulse.swarm.core.lifecycle import urgency
-from swarmpulse.swarm.core.orders import Halt
+from swarmpulse.swarm.control.lifecycle import urgency
+from swarmpulse.swarm.control.orders import Halt
 
 RANK_GONE = Halt("failed", "another rank has gone")
 

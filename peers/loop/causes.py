@@ -3,8 +3,8 @@
 import weakref
 from collections.abc import Callable, Iterable
 
-from swarmpulse.swarm.core.lifecycle import own_causes, winning_cause
-from swarmpulse.swarm.core.orders import Halt
+from swarmpulse.swarm.control.lifecycle import own_causes, winning_cause
+from swarmpulse.swarm.control.orders import Halt
 
 # A guard and a peer are made apart, and their user does not introduce them, so this is where they find each other.
 _in_this_process: "weakref.WeakSet[StopCauses]" = weakref.WeakSet()

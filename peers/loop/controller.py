@@ -20,10 +20,10 @@ from swarmpulse.peers.loop.signals import INTERRUPTED, halting_on_signals
 from swarmpulse.peers.loop.tally import Tally
 from swarmpulse.peers.loop.throttle import Throttle
 from swarmpulse.schemas.report import RUN_PAUSED
-from swarmpulse.swarm.core.lifecycle import Event, after
-from swarmpulse.swarm.core.orders import EXIT_CODES, Halt
-from swarmpulse.swarm.core.throttle import rest_after
-from swarmpulse.swarm.core.time_limit import TimeLimit
+from swarmpulse.swarm.control.lifecycle import Event, after
+from swarmpulse.swarm.control.orders import EXIT_CODES, Halt
+from swarmpulse.swarm.control.throttle import rest_after
+from swarmpulse.swarm.control.time_limit import TimeLimit
 from swarmpulse.swarm.runtime.activities import Activities
 from swarmpulse.swarm.runtime.rank import launched_by_lightning
 

@@ -3,7 +3,7 @@
 import re
 import sys
 
-from swarmpulse.swarm.core.orders import Halt
+from swarmpulse.swarm.control.orders import Halt
 from swarmpulse.swarm.runtime.errors import gist
 
 # Folders may name their owner, and a URL may hold a token.

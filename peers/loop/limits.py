@@ -7,8 +7,8 @@ import psutil
 from loguru import logger
 from pydantic import Field, model_validator
 
-from swarmpulse.swarm.core.durations import format_duration
-from swarmpulse.swarm.core.time_limit import TimeLimit, default_pre_terminate_time
+from swarmpulse.schemas.durations import format_duration
+from swarmpulse.swarm.control.time_limit import TimeLimit, default_pre_terminate_time
 from swarmpulse.swarm.runtime.options import Minutes, Options
 
 

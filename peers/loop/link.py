@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from swarmpulse.schemas.report import PeerState
-from swarmpulse.swarm.core.orders import Halt
+from swarmpulse.swarm.control.orders import Halt
 
 
 class Instructions(NamedTuple):

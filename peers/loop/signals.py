@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from swarmpulse.swarm.core.orders import EXIT_CODES, Halt
+from swarmpulse.swarm.control.orders import EXIT_CODES, Halt
 
 INTERRUPTED = Halt("interrupted", "interrupted by Ctrl-C")
 _HALTS: dict[int, Halt] = {

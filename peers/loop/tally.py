@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from swarmpulse.peers.loop.batches import Batch
 from swarmpulse.peers.loop.train_state import TrainState
-from swarmpulse.swarm.core.meter import MAX_SKIPPED_BATCHES
+from swarmpulse.swarm.metrics.meter import MAX_SKIPPED_BATCHES
 
 POOL_SIZE = 6
 

@@ -8,7 +8,7 @@ from loguru import logger
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from swarmpulse.peers.loop import sensors
-from swarmpulse.swarm.core.throttle import ActiveHours, Thermostat
+from swarmpulse.swarm.control.throttle import ActiveHours, Thermostat
 from swarmpulse.swarm.runtime.options import Options
 from swarmpulse.swarm.runtime.worker import Worker
 

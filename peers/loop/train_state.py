@@ -7,7 +7,7 @@ from typing import Any, SupportsFloat, SupportsInt
 
 from swarmpulse.schemas.report import perplexity_of
 from swarmpulse.schemas.stored import SavedTrainState
-from swarmpulse.swarm.core.meter import Meter
+from swarmpulse.swarm.metrics.meter import Meter
 from swarmpulse.swarm.runtime.errors import ConfigError
 
 

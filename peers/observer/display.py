@@ -11,10 +11,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from swarmpulse.schemas.durations import format_duration
 from swarmpulse.schemas.status import RunStatus
 from swarmpulse.schemas.work import causes_in_words
-from swarmpulse.swarm.core.durations import format_duration
-from swarmpulse.swarm.core.leaderboard import leaderboard
+from swarmpulse.swarm.metrics.leaderboard import leaderboard
 
 _UNKNOWN = "-"
 _LIVE_ROWS = 12

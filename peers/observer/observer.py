@@ -10,11 +10,11 @@ from loguru import logger
 from swarmpulse.peers.observer.options import ObserverOptions
 from swarmpulse.schemas.calls import Offer
 from swarmpulse.schemas.status import RunStatus
-from swarmpulse.swarm.core.account import CLOCK_TOLERANCE
-from swarmpulse.swarm.core.bottleneck import with_bottleneck
-from swarmpulse.swarm.core.ledger import Ledger
-from swarmpulse.swarm.core.observation import add_history
-from swarmpulse.swarm.core.progress import with_orders
+from swarmpulse.swarm.metrics.account import CLOCK_TOLERANCE
+from swarmpulse.swarm.metrics.bottleneck import with_bottleneck
+from swarmpulse.swarm.metrics.ledger import Ledger
+from swarmpulse.swarm.metrics.observation import add_history
+from swarmpulse.swarm.metrics.progress import with_orders
 from swarmpulse.swarm.network.aggregator import Aggregator
 from swarmpulse.swarm.network.connect import enter, start_visitor_node
 from swarmpulse.swarm.network.discovery import choose, discover, offers_nearby

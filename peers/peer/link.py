@@ -14,7 +14,7 @@ from swarmpulse.peers.peer.participant import Participant
 from swarmpulse.peers.peer.reporter import Reporter
 from swarmpulse.peers.peer.shared_model import SharedModel
 from swarmpulse.schemas.spec import RunSpec
-from swarmpulse.swarm.core.orders import Halt
+from swarmpulse.swarm.control.orders import Halt
 from swarmpulse.swarm.runtime.errors import JoinError, SwarmpulseError, gist
 
 

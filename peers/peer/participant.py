@@ -22,9 +22,9 @@ from swarmpulse.schemas.report import RUN_PAUSED, PeerState, Report
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.task import Task
 from swarmpulse.schemas.work import causes_in_words
-from swarmpulse.swarm.core.load import load_for
-from swarmpulse.swarm.core.meter import MAX_SKIPPED_BATCHES
-from swarmpulse.swarm.core.orders import Halt, Orders
+from swarmpulse.swarm.control.load import load_for
+from swarmpulse.swarm.control.orders import Halt, Orders
+from swarmpulse.swarm.metrics.meter import MAX_SKIPPED_BATCHES
 from swarmpulse.swarm.network.publisher import Publisher
 from swarmpulse.swarm.protocol.identity import Identity
 from swarmpulse.swarm.protocol.volunteers import vouch_for

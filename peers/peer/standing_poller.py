@@ -6,13 +6,13 @@ import time
 
 from loguru import logger
 
+from swarmpulse.schemas.durations import format_duration
 from swarmpulse.schemas.spec import DEFAULT_REPORT_PERIOD
 from swarmpulse.schemas.status import Standing
 from swarmpulse.schemas.work import Work, causes_in_words
-from swarmpulse.swarm.core.account import CLOCK_TOLERANCE
-from swarmpulse.swarm.core.durations import format_duration
-from swarmpulse.swarm.core.load import load_for
-from swarmpulse.swarm.core.plausibility import IMPLAUSIBLE_FLAGS
+from swarmpulse.swarm.control.load import load_for
+from swarmpulse.swarm.metrics.account import CLOCK_TOLERANCE
+from swarmpulse.swarm.metrics.plausibility import IMPLAUSIBLE_FLAGS
 from swarmpulse.swarm.network.membership import Membership
 from swarmpulse.swarm.protocol.addresses import peer_id_in
 from swarmpulse.swarm.runtime.worker import Worker

@@ -11,13 +11,13 @@ from swarmpulse.peers.loop.resting import working_time
 from swarmpulse.peers.peer.participant import Participant
 from swarmpulse.peers.peer.rank_broadcast import FollowingOptimizer, RankBroadcast
 from swarmpulse.peers.peer.shared_model import SharedModel
+from swarmpulse.swarm.allreduce.peer.sync import AllReduceSync
 from swarmpulse.swarm.network.membership import Membership
 from swarmpulse.swarm.protocol.addresses import peer_id_in
 from swarmpulse.swarm.protocol.run_key import key_problem
+from swarmpulse.swarm.rounds.peer.sync import SparseSync
 from swarmpulse.swarm.runtime.errors import JoinError, SwarmpulseError
-from swarmpulse.swarm.sync.allreduce.sync import AllReduceSync
 from swarmpulse.swarm.sync.param_groups import as_groups
-from swarmpulse.swarm.sync.sparse.sync import SparseSync
 from swarmpulse.swarm.sync.step_driver import StepDriver, parameters_in
 from swarmpulse.swarm.sync.trained_set import TrainedSet
 from swarmpulse.swarm.sync.weight_sync import SyncContext, WeightSync

@@ -10,7 +10,7 @@ from swarmpulse.schemas.report import perplexity_of
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import RunStatus
 from swarmpulse.schemas.stored import ADAPTER_FOLDER
-from swarmpulse.swarm.core.progress import by_contribution
+from swarmpulse.swarm.metrics.progress import by_contribution
 
 _TABLE_ROWS = 20
 _MERGED = f"The LoRA adapter is merged into them, and is also in `{ADAPTER_FOLDER}/`."

@@ -10,11 +10,11 @@ from safetensors import SafetensorError
 from transformers import PreTrainedModel
 
 from swarmpulse.peers.publishing.modelfile import MODELFILE, modelfile
-from swarmpulse.peers.training import hub
-from swarmpulse.peers.training.blueprint import Blueprint
-from swarmpulse.peers.training.model import load_weights
-from swarmpulse.peers.training.portable import Settings, edit_json, make_portable
-from swarmpulse.peers.training.saved_model import SavedModel
+from swarmpulse.peers.training.models import hub
+from swarmpulse.peers.training.models.blueprint import Blueprint
+from swarmpulse.peers.training.models.model import load_weights
+from swarmpulse.peers.training.models.portable import Settings, edit_json, make_portable
+from swarmpulse.peers.training.models.saved_model import SavedModel
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.stored import ADAPTER_CONFIG_FILE, ADAPTER_FILE, ADAPTER_FOLDER
 from swarmpulse.swarm.runtime.errors import HubUnreachable

@@ -4,8 +4,16 @@ import json
 
 from transformers import PreTrainedTokenizerFast
 
-from swarmpulse.peers.training.chat_template import ANSWERED, ASKED, ASSISTANT, ORDERED, SYSTEM, USER, ChatTemplate
-from swarmpulse.peers.training.tokenizer import opening_tokens
+from swarmpulse.peers.training.models.chat_template import (
+    ANSWERED,
+    ASKED,
+    ASSISTANT,
+    ORDERED,
+    SYSTEM,
+    USER,
+    ChatTemplate,
+)
+from swarmpulse.peers.training.models.tokenizer import opening_tokens
 
 MODELFILE = "Modelfile"
 

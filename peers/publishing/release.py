@@ -23,7 +23,7 @@ from swarmpulse.schemas.stored import (
     WEIGHTS_FILE,
     CheckpointInfo,
 )
-from swarmpulse.swarm.core.history import without_undone
+from swarmpulse.swarm.metrics.history import without_undone
 from swarmpulse.swarm.runtime.errors import ConfigError, SwarmpulseError, gist
 from swarmpulse.swarm.runtime.files import load_stored
 

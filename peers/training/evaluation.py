@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from swarmpulse.peers.training.adapters import shared_part
-from swarmpulse.peers.training.loss import summed_losses
+from swarmpulse.peers.training.models.adapters import shared_part
+from swarmpulse.peers.training.objectives.sft import summed_losses
 from swarmpulse.peers.training.service import serve, task_model
 from swarmpulse.schemas.spec import RunSpec
-from swarmpulse.swarm.sync.sparse.chain_files import blobs_in
-from swarmpulse.swarm.sync.sparse.shards import PADDING, unpack_shard
+from swarmpulse.swarm.rounds.chain.files import blobs_in
+from swarmpulse.swarm.rounds.dealing.shards import PADDING, unpack_shard
 
 _TOKENS_AT_ONCE = 512
 

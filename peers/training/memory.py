@@ -10,7 +10,7 @@ import torch
 from swarmpulse.schemas.task import ModelChoice
 
 if TYPE_CHECKING:
-    from swarmpulse.peers.training.blueprint import Blueprint
+    from swarmpulse.peers.training.models.blueprint import Blueprint
 
 RUNTIME = 550_000_000  # Python, PyTorch, transformers and the network's processes
 GPU_RUNTIME = 400_000_000  # the driver's context

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import torch
 
-from swarmpulse.peers.training.blueprint import Blueprint
 from swarmpulse.peers.training.memory import RUNTIME, base_dtype, device_memory, footprint, main_memory
-from swarmpulse.swarm.core.bandwidth import allreduce_upload
+from swarmpulse.peers.training.models.blueprint import Blueprint
+from swarmpulse.swarm.allreduce.bandwidth import allreduce_upload
+from swarmpulse.swarm.rounds.codecs.top_k import STEP_KEEPS_ONE_IN, UPDATE_KEEPS_ONE_IN, max_encoded_size
+from swarmpulse.swarm.rounds.updates import WITNESS_SIZE
 from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.runtime.progress_bar import format_size
-from swarmpulse.swarm.sync.sparse.codec import STEP_KEEPS_ONE_IN, UPDATE_KEEPS_ONE_IN, max_encoded_size
-from swarmpulse.swarm.sync.sparse.updates import WITNESS_SIZE
 
 _DOCUMENT = 600  # signed, with each update and step
 _ALLREDUCE_BYTES = 20  # hivemind's copies and AdamW's moments, in main memory

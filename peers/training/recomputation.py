@@ -8,23 +8,23 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from swarmpulse.peers.training.adapters import shared_part
-from swarmpulse.peers.training.loss import training_loss
+from swarmpulse.peers.training.models.adapters import shared_part
+from swarmpulse.peers.training.objectives.sft import training_loss
+from swarmpulse.peers.training.objectives.witness import InputGradients, agreement
 from swarmpulse.peers.training.service import serve, task_model
-from swarmpulse.peers.training.witness import InputGradients, agreement
 from swarmpulse.schemas.chain import ModelInfo, Snapshot
 from swarmpulse.schemas.checks import Check
 from swarmpulse.schemas.rounds import Head
 from swarmpulse.schemas.spec import RunSpec
-from swarmpulse.swarm.core.dealing import locate
 from swarmpulse.swarm.protocol.blobs import MissingBlob
-from swarmpulse.swarm.sync.sparse.candidates import Sample
-from swarmpulse.swarm.sync.sparse.catch_up import Link
-from swarmpulse.swarm.sync.sparse.chain import SNAPSHOT_EVERY
-from swarmpulse.swarm.sync.sparse.chain_files import blobs_in, links_back_to
-from swarmpulse.swarm.sync.sparse.codec import UPDATE_KEEPS_ONE_IN, decode
-from swarmpulse.swarm.sync.sparse.shards import Sequences, shard_digests, unpack_shard
-from swarmpulse.swarm.sync.sparse.tensors import Weights, split_model
+from swarmpulse.swarm.rounds.chain.catch_up import Link
+from swarmpulse.swarm.rounds.chain.chain import SNAPSHOT_EVERY
+from swarmpulse.swarm.rounds.chain.files import blobs_in, links_back_to
+from swarmpulse.swarm.rounds.chain.tensors import Weights, split_model
+from swarmpulse.swarm.rounds.checks.candidates import Sample
+from swarmpulse.swarm.rounds.codecs.top_k import UPDATE_KEEPS_ONE_IN, decode
+from swarmpulse.swarm.rounds.dealing.dealer import locate
+from swarmpulse.swarm.rounds.dealing.shards import Sequences, shard_digests, unpack_shard
 
 _NEEDED = 1 / 3  # of the way from a guess's agreement to that of an honest peer
 _TELLING_AGREEMENT = 0.68

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from swarmpulse.peers.training.blueprint import Blueprint
 from swarmpulse.peers.training.device import choose_device, choose_precision
 from swarmpulse.peers.training.memory import base_dtype
+from swarmpulse.peers.training.models.blueprint import Blueprint
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.swarm.runtime.errors import gist
 

@@ -11,23 +11,23 @@ import torch
 import transformers
 from loguru import logger
 
-from swarmpulse.peers.data.files import Splits, check_data_flag
 from swarmpulse.peers.loop.hardware import describe, log_hardware
 from swarmpulse.peers.peer.peer import Peer
-from swarmpulse.peers.training.adapters import shared_part
-from swarmpulse.peers.training.blueprint import Blueprint
 from swarmpulse.peers.training.checkpoint import Checkpoints
+from swarmpulse.peers.training.data.files import Splits, check_data_flag
 from swarmpulse.peers.training.device import choose_precision, is_out_of_memory
-from swarmpulse.peers.training.loss import training_loss
 from swarmpulse.peers.training.memory import base_dtype, device_memory, footprint
 from swarmpulse.peers.training.micro_batch import MicroBatch
+from swarmpulse.peers.training.models.adapters import shared_part
+from swarmpulse.peers.training.models.blueprint import Blueprint
 from swarmpulse.peers.training.needs import require_room, volunteer_needs
+from swarmpulse.peers.training.objectives.sft import training_loss
+from swarmpulse.peers.training.objectives.witness import InputGradients
 from swarmpulse.peers.training.options import TrainerOptions
-from swarmpulse.peers.training.witness import InputGradients
 from swarmpulse.schemas.spec import RunSpec
+from swarmpulse.swarm.rounds.dealing.shards import PADDING, Sequences
 from swarmpulse.swarm.runtime.errors import ConfigError, SwarmpulseError, gist
 from swarmpulse.swarm.runtime.logs import adopt_library_logs
-from swarmpulse.swarm.sync.sparse.shards import PADDING, Sequences
 from swarmpulse.swarm.sync.weight_sync import SequenceSource
 
 _CHECKPOINT_PERIOD = 300.0
@@ -198,8 +198,8 @@ class Trainer:
 
 
 def _own_data(blueprint: Blueprint, files: list[Path], folder: Path, rng: random.Random) -> SequenceSource:
-    from swarmpulse.peers.data.own_data import OwnData
-    from swarmpulse.peers.data.reading import Reading
+    from swarmpulse.peers.training.data.own_data import OwnData
+    from swarmpulse.peers.training.data.reading import Reading
 
     adopt_library_logs()
     logger.info("Reading the data.")

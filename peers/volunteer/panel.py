@@ -8,9 +8,9 @@ from rich.table import Table
 from rich.text import Text
 
 from swarmpulse.peers.peer.standing_poller import place_of, progress_of
+from swarmpulse.schemas.durations import format_duration
 from swarmpulse.schemas.report import Report
 from swarmpulse.schemas.status import Standing
-from swarmpulse.swarm.core.durations import format_duration
 from swarmpulse.swarm.runtime.progress_bar import format_size
 
 _DOING = {"waiting": "waiting for the swarm", "transferring": "transferring", "resting": "resting between batches"}

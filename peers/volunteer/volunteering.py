@@ -5,11 +5,11 @@ from contextlib import ExitStack, closing
 
 from loguru import logger
 
-from swarmpulse.peers.data.files import find_splits
 from swarmpulse.peers.loop.signals import exit_on_second_interrupt, interruptible
 from swarmpulse.peers.peer.peer import Peer
+from swarmpulse.peers.training.data.files import find_splits
+from swarmpulse.peers.training.models.versions import require_transformers_5
 from swarmpulse.peers.training.options import TrainerOptions
-from swarmpulse.peers.training.versions import require_transformers_5
 from swarmpulse.peers.volunteer.live_view import LiveView, is_terminal
 from swarmpulse.schemas.text import printable
 from swarmpulse.swarm.runtime.errors import ConfigError

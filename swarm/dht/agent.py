@@ -30,7 +30,7 @@ from swarmpulse.schemas.calls import (
     Offer,
     Request,
 )
-from swarmpulse.swarm.core.load import Load
+from swarmpulse.swarm.control.load import Load
 from swarmpulse.swarm.dht.auth import Auth, Handler
 from swarmpulse.swarm.dht.blob_service import BlobService, Outcome
 from swarmpulse.swarm.dht.broadcast_tree import BroadcastTree
@@ -40,7 +40,6 @@ from swarmpulse.swarm.dht.mailbox import Question
 from swarmpulse.swarm.dht.members import Members
 from swarmpulse.swarm.dht.replicas import Replicas
 from swarmpulse.swarm.dht.report_fetcher import REPORT_REPLICAS, Cursors, Fetched, ReportFetcher
-from swarmpulse.swarm.dht.round_service import RoundService
 from swarmpulse.swarm.dht.rpc_handlers import RpcHandlers
 from swarmpulse.swarm.dht.seeds import Seed, SeedState
 from swarmpulse.swarm.dht.stock import StockEntry
@@ -52,6 +51,7 @@ from swarmpulse.swarm.protocol.blobs import BlobStore
 from swarmpulse.swarm.protocol.records import Kind, Record
 from swarmpulse.swarm.protocol.run_key import RunKey
 from swarmpulse.swarm.protocol.standings import Standings
+from swarmpulse.swarm.rounds.coordinator.service import RoundService
 
 CONTROL_REPLICAS = 8  # they are few and small, and must outlast their writer
 _NEIGHBOURS = 8

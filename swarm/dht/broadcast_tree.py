@@ -16,7 +16,7 @@ from functools import lru_cache
 from hivemind.p2p import P2P, PeerID
 
 from swarmpulse.schemas.calls import WATCH, News, Watch
-from swarmpulse.swarm.core.load import Load
+from swarmpulse.swarm.control.load import Load
 from swarmpulse.swarm.dht.auth import Auth
 from swarmpulse.swarm.protocol.record_store import RecordStore
 from swarmpulse.swarm.protocol.records import Kind, Record, encode

@@ -26,7 +26,7 @@ from swarmpulse.schemas.calls import (
 )
 from swarmpulse.schemas.ledger import Bookmark, Page
 from swarmpulse.schemas.report import Connection
-from swarmpulse.swarm.core.load import Load
+from swarmpulse.swarm.control.load import Load
 from swarmpulse.swarm.dht.agent import Agent
 from swarmpulse.swarm.dht.blob_service import Outcome
 from swarmpulse.swarm.dht.fork_safety import make_socket_folder, tied_to_this_process

@@ -11,10 +11,10 @@ from swarmpulse.schemas.ledger import Launch
 from swarmpulse.schemas.report import Report
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import RunStatus
-from swarmpulse.swarm.core.ledger import MAX_LAUNCHES, MAX_PEERS, Ledger
-from swarmpulse.swarm.core.orders import Orders
-from swarmpulse.swarm.core.progress import fold
-from swarmpulse.swarm.core.stock import record_sighting
+from swarmpulse.swarm.control.orders import Orders
+from swarmpulse.swarm.metrics.ledger import MAX_LAUNCHES, MAX_PEERS, Ledger
+from swarmpulse.swarm.metrics.progress import fold
+from swarmpulse.swarm.metrics.stock import record_sighting
 from swarmpulse.swarm.network.reader import Reader
 from swarmpulse.swarm.network.stock_reader import StockReader
 from swarmpulse.swarm.protocol.admission import AdmissionPolicy

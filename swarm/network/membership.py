@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from swarmpulse.schemas.admission import Pass
 from swarmpulse.schemas.calls import Offer
 from swarmpulse.schemas.status import Standing
-from swarmpulse.swarm.core.orders import Orders
+from swarmpulse.swarm.control.orders import Orders
 from swarmpulse.swarm.network.subscriber import Subscriber
 from swarmpulse.swarm.protocol.admission import REFUSALS
 from swarmpulse.swarm.protocol.identity import Identity

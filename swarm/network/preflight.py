@@ -10,7 +10,7 @@ from loguru import logger
 
 from swarmpulse.schemas.calls import DialBack
 from swarmpulse.schemas.report import Report
-from swarmpulse.swarm.core.account import CLOCK_TOLERANCE
+from swarmpulse.swarm.metrics.account import CLOCK_TOLERANCE
 from swarmpulse.swarm.protocol.addresses import peer_id_in, port_of
 from swarmpulse.swarm.protocol.identity import Identity
 from swarmpulse.swarm.protocol.records import Kind, Rejected, key_for, verify

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from swarmpulse.schemas.report import Report
-from swarmpulse.swarm.core.account import MISSED_REPORTS, is_stock
-from swarmpulse.swarm.core.ledger import MAX_PEERS
+from swarmpulse.swarm.metrics.account import MISSED_REPORTS, is_stock
+from swarmpulse.swarm.metrics.ledger import MAX_PEERS
 from swarmpulse.swarm.protocol.admission import AdmissionPolicy
 from swarmpulse.swarm.protocol.identity import peer_id_of
 from swarmpulse.swarm.protocol.records import Rejected, claimed_place, report_keys, verify

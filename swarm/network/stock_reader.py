@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Container
 from typing import TYPE_CHECKING
 
-from swarmpulse.swarm.core.stock import Sighting
+from swarmpulse.swarm.metrics.stock import Sighting
 from swarmpulse.swarm.protocol.records import Rejected
 
 if TYPE_CHECKING:

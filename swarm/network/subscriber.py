@@ -11,8 +11,8 @@ from swarmpulse.schemas.calls import Offer
 from swarmpulse.schemas.decision import Decisions
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import Summary
-from swarmpulse.swarm.core.load import load_for
-from swarmpulse.swarm.core.orders import Orders
+from swarmpulse.swarm.control.load import load_for
+from swarmpulse.swarm.control.orders import Orders
 from swarmpulse.swarm.protocol.identity import peer_id_of, public_key_of
 from swarmpulse.swarm.protocol.records import Kind, Record, Rejected, key_for, report_keys
 from swarmpulse.swarm.runtime.worker import Worker

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from swarmpulse.schemas.report import CopyOffer
 from swarmpulse.schemas.status import RunStatus, Standing
-from swarmpulse.swarm.core.leaderboard import leaderboard
+from swarmpulse.swarm.metrics.leaderboard import leaderboard
 from swarmpulse.swarm.protocol.identity import Identity, public_key_of
 from swarmpulse.swarm.protocol.records import MAX_LIFETIME, Kind, Rejected, encode, key_for, sign, verify
 

@@ -2,7 +2,7 @@
 
 import time
 
-from swarmpulse.swarm.core.account import CLOCK_TOLERANCE
+from swarmpulse.swarm.metrics.account import CLOCK_TOLERANCE
 
 # It runs on through sleep, and no one can set it. Linux's monotonic clock stops while a laptop sleeps.
 _STEADY = getattr(time, "CLOCK_BOOTTIME", None) or getattr(time, "CLOCK_MONOTONIC", None)

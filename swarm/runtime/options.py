@@ -17,8 +17,8 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
+from swarmpulse.schemas.durations import MINUTES, SECONDS, parse_duration
 from swarmpulse.schemas.text import printable
-from swarmpulse.swarm.core.durations import MINUTES, SECONDS, parse_duration
 from swarmpulse.swarm.runtime.errors import ConfigError
 
 _LONGEST_ERROR = 900

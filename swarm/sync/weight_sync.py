@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from swarmpulse.schemas.report import Averaging
-from swarmpulse.swarm.core.orders import Halt
+from swarmpulse.swarm.control.orders import Halt
 from swarmpulse.swarm.network.membership import Membership
 from swarmpulse.swarm.runtime.activities import Activities
 
 if TYPE_CHECKING:
     import torch
 
-    from swarmpulse.swarm.sync.sparse.shards import Sequences
+    from swarmpulse.swarm.rounds.dealing.shards import Sequences
     from swarmpulse.swarm.sync.step_driver import ParamGroup, StepDriver
 
 

@@ -64,7 +64,7 @@ if sys.argv[2] == "loop":
             joined.report(step=(step := step + 1), loss=3.0, samples=4)
     raise SystemExit(joined.exit_code)
 if sys.argv[2] == "coordinator":
-    from swarmpulse.peers.coordinator import sparse_rounds
+    from swarmpulse.swarm.rounds.coordinator import keeper as sparse_rounds
 
     post_facts = sparse_rounds.post_facts
 

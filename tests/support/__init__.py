@@ -18,9 +18,9 @@ from swarmpulse.schemas.decision import Decision
 from swarmpulse.schemas.report import LocalMetrics, Report
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import RunStatus
-from swarmpulse.swarm.core.ledger import Ledger
-from swarmpulse.swarm.core.orders import Halt, Orders
-from swarmpulse.swarm.core.progress import fold
+from swarmpulse.swarm.control.orders import Halt, Orders
+from swarmpulse.swarm.metrics.ledger import Ledger
+from swarmpulse.swarm.metrics.progress import fold
 from swarmpulse.swarm.network.publisher import sign_report
 from swarmpulse.swarm.protocol.identity import Identity, peer_id_of
 from swarmpulse.swarm.protocol.run_key import split_keys

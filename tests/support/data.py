@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from swarmpulse.peers.data.corpus import prepare_corpus
-from swarmpulse.peers.data.files import find_splits
-from swarmpulse.peers.data.reading import Reading
-from swarmpulse.peers.training.tokenizer import load_tokenizer
+from swarmpulse.peers.training.data.corpus import prepare_corpus
+from swarmpulse.peers.training.data.files import find_splits
+from swarmpulse.peers.training.data.reading import Reading
+from swarmpulse.peers.training.models.tokenizer import load_tokenizer
 from swarmpulse.schemas.task import Task
 from swarmpulse.swarm.protocol.blobs import BlobStore
-from swarmpulse.swarm.sync.sparse.shards import PADDING, shard_digests, unpack_shard
+from swarmpulse.swarm.rounds.dealing.shards import PADDING, shard_digests, unpack_shard
 
 TOKENIZER = load_tokenizer(Task().model)
 END = TOKENIZER.eos_token

@@ -40,7 +40,7 @@ def save_base(folder, name):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     from support.data import SPECIAL, template_of
-    from swarmpulse.peers.training.tokenizer import load_tokenizer
+    from swarmpulse.peers.training.models.tokenizer import load_tokenizer
     from swarmpulse.schemas.task import Task
 
     config, family, _ = FAMILIES[name]

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from support import PATIENCE
-from swarmpulse.swarm.core.orders import Halt
+from swarmpulse.swarm.control.orders import Halt
 
 TASK = {"target_batch_size": 32, "optimizer": {"learning_rate": 0.003}}
 

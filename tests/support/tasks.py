@@ -8,7 +8,7 @@ import torch
 from support import LOOPBACK, PATIENCE
 from swarmpulse.peers.training.options import TrainerOptions
 from swarmpulse.peers.training.trainer import Trainer
-from swarmpulse.swarm.core.orders import Halt
+from swarmpulse.swarm.control.orders import Halt
 
 
 def chat_task(folder, chats=60, learnable=True, **fields):

@@ -21,9 +21,9 @@ from swarmpulse.schemas.history import Return
 from swarmpulse.schemas.ledger import LAUNCH, PAGE_SIZE, Bookmark, Launch, Page
 from swarmpulse.schemas.spec import Rollback, RunSpec
 from swarmpulse.schemas.status import HeldOut, RunStatus
-from swarmpulse.swarm.core.ledger import Ledger
-from swarmpulse.swarm.core.orders import Orders
-from swarmpulse.swarm.core.target_loss import LossProfile
+from swarmpulse.swarm.control.orders import Orders
+from swarmpulse.swarm.control.target_loss import LossProfile
+from swarmpulse.swarm.metrics.ledger import Ledger
 from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.runtime.file_systems import is_on_network
 from swarmpulse.swarm.runtime.files import refuse_newer

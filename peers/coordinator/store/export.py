@@ -13,7 +13,7 @@ from swarmpulse.peers.coordinator.store.series_store import SeriesStore
 from swarmpulse.peers.coordinator.store.step_record import RecordedStep, StepRecord
 from swarmpulse.schemas.history import Event, MetricPoint, Point
 from swarmpulse.schemas.status import PeerStatus
-from swarmpulse.swarm.core.alerts import USER_PREFIX
+from swarmpulse.swarm.metrics.alerts import USER_PREFIX
 
 Table = Literal["history", "peers", "events", "steps", "metrics"]
 Format = Literal["csv", "jsonl"]

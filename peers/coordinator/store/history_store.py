@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from swarmpulse.peers.coordinator.store.database import Database
 from swarmpulse.schemas.history import Event, Outage, Point
-from swarmpulse.swarm.core.history import thin
+from swarmpulse.swarm.metrics.history import thin
 
 MAX_POINTS = 30_000
 MAX_EVENTS = 5_000

@@ -6,16 +6,16 @@ from pathlib import Path
 
 from pydantic import Field
 
-from swarmpulse.peers.coordinator.commands import Commands
+from swarmpulse.peers.coordinator.orders.commands import Commands
 from swarmpulse.peers.coordinator.store.database import FILE_NAME, Database
 from swarmpulse.schemas.base import RunId
 from swarmpulse.schemas.status import RunStatus
-from swarmpulse.swarm.core.bottleneck import with_bottleneck
-from swarmpulse.swarm.core.credit import with_credit
-from swarmpulse.swarm.core.ledger import Ledger
-from swarmpulse.swarm.core.orders import Orders
-from swarmpulse.swarm.core.progress import fold, with_orders
-from swarmpulse.swarm.core.work import with_work
+from swarmpulse.swarm.control.orders import Orders
+from swarmpulse.swarm.metrics.bottleneck import with_bottleneck
+from swarmpulse.swarm.metrics.credit import with_credit
+from swarmpulse.swarm.metrics.ledger import Ledger
+from swarmpulse.swarm.metrics.progress import fold, with_orders
+from swarmpulse.swarm.metrics.work import with_work
 from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.runtime.options import Options, UserPath
 from swarmpulse.swarm.runtime.state_folder import StateFolder, default_root

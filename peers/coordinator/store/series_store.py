@@ -7,7 +7,7 @@ from typing import Any
 from swarmpulse.peers.coordinator.store.database import Database
 from swarmpulse.peers.coordinator.store.history_store import storable
 from swarmpulse.schemas.history import Event, MetricPoint, PeerPoint
-from swarmpulse.swarm.core.history import thin
+from swarmpulse.swarm.metrics.history import thin
 from swarmpulse.swarm.runtime.files import refuse_newer
 
 FORMAT = 1

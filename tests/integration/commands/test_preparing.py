@@ -12,8 +12,8 @@ from support.sparse import row_of
 from support.tasks import chat_task
 from swarmpulse.peers.cli.preparing import init
 from swarmpulse.peers.coordinator.options import load_options
-from swarmpulse.peers.coordinator.plan import make_plan
-from swarmpulse.peers.training.blueprint import Blueprint
+from swarmpulse.peers.planning.plan import make_plan
+from swarmpulse.peers.training.models.blueprint import Blueprint
 from swarmpulse.schemas.task import TINY_GPT
 
 SPARSE = {"sync": {"method": "sparse"}}

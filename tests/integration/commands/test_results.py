@@ -20,7 +20,7 @@ from support.hub import serve_hub
 from support.tasks import chat_task
 from swarmpulse import ConfigError
 from swarmpulse.peers.cli.results import publish
-from swarmpulse.peers.coordinator.task_start import starting_model
+from swarmpulse.peers.coordinator.startup.task_start import starting_model
 from swarmpulse.peers.publishing.card import model_card
 from swarmpulse.schemas.status import PeerStatus
 from swarmpulse.schemas.task import TINY_GPT

@@ -16,8 +16,8 @@ import pytest
 
 from support import FOREIGN_NAMES, HOSTILE_NAMES, PATIENCE, lasting_report, need, publish_reports, wait_until
 from swarmpulse import ConfigError
-from swarmpulse.peers.dashboard.listening import endpoint_of, listen
 from swarmpulse.schemas.text import printable
+from swarmpulse.swarm.runtime.listening import endpoint_of, listen
 
 NAMES = HOSTILE_NAMES + FOREIGN_NAMES
 

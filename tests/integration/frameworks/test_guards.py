@@ -15,7 +15,7 @@ import swarmpulse
 from support import lines_with, wait_until
 from support.styles import POINTS, STYLES, Regression, checkpoints, fit
 from swarmpulse import TerminateOnNaNCallback, TimeCallback, TimeoutTerminateCallback, TrainState
-from swarmpulse.swarm.core.time_limit import TimeLimit
+from swarmpulse.swarm.control.time_limit import TimeLimit
 
 pytestmark = pytest.mark.floors
 every_style = pytest.mark.parametrize("style", STYLES)

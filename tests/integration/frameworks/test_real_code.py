@@ -122,7 +122,7 @@ def test_trainer_gives_the_swarm_the_sequences_of_padding_free_batches(run_of, j
 @pytest.mark.floors
 def test_the_built_in_trainer_names_the_transformers_that_it_needs(coordinate, monkeypatch):
     if not transformers.__version__.startswith("4."):
-        monkeypatch.setattr("swarmpulse.peers.training.versions.version", lambda name: "4.57.0")
+        monkeypatch.setattr("swarmpulse.peers.training.models.versions.version", lambda name: "4.57.0")
     with pytest.raises(swarmpulse.ConfigError, match=r"takes transformers 5, and this environment has 4\.57"):
         coordinate(task={"sync": {"method": "sparse"}})
     with pytest.raises(swarmpulse.ConfigError, match="takes transformers 5"):

@@ -12,9 +12,9 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 import swarmpulse
 from support import METHODS, ROOT, lines_with, wait_until
 from support.sparse import Net, kept, same_bits
-from swarmpulse.peers.training.blueprint import Blueprint
+from swarmpulse.peers.training.models.blueprint import Blueprint
 from swarmpulse.schemas.task import SETTINGS, Task
-from swarmpulse.swarm.core.orders import Halt
+from swarmpulse.swarm.control.orders import Halt
 
 TIMING = {"timing": {"matchmaking_time": 1, "averaging_timeout": 5}}
 QUIET = {"report_to": [], "save_strategy": "no", "use_cpu": True, "disable_tqdm": True, "bf16": False}

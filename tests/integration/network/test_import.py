@@ -6,7 +6,7 @@ import sys
 WITHOUT_TORCHSCRIPT = """
 import torch
 vars(torch.jit).pop("script", None)
-import swarmpulse.swarm.sync.allreduce.optimizer
+import swarmpulse.swarm.allreduce.peer.optimizer
 from hivemind.utils.math import orthogonalize_
 matrix = torch.randn(8, 2)
 orthogonalize_(matrix)

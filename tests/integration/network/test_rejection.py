@@ -8,7 +8,7 @@ import pytest
 from support import make_decision, make_report, publish_reports, wait_until
 from support.strangers import store
 from swarmpulse.schemas.decision import Decisions
-from swarmpulse.swarm.core.load import Load
+from swarmpulse.swarm.control.load import Load
 from swarmpulse.swarm.network.publisher import sign_report
 from swarmpulse.swarm.network.reader import Reader
 from swarmpulse.swarm.network.subscriber import adopt

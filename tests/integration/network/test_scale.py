@@ -9,9 +9,10 @@ import pytest
 
 from support import ROOT, lasting_report, need, publish_reports, wait_until
 from swarmpulse.schemas.calls import CHANGES, Since
-from swarmpulse.swarm.core import ledger, load
-from swarmpulse.swarm.core.load import Load
+from swarmpulse.swarm.control import load
+from swarmpulse.swarm.control.load import Load
 from swarmpulse.swarm.dht.agent import Agent
+from swarmpulse.swarm.metrics import ledger
 from swarmpulse.swarm.network import subscriber as subscriber
 from swarmpulse.swarm.network.publisher import sign_report
 from swarmpulse.swarm.protocol import record_store as record_store

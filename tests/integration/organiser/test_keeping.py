@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file
 
 from support import lines_with, wait_until
-from swarmpulse.peers.coordinator.store.kept_models import KEPT
+from swarmpulse.swarm.allreduce.peer.sync import AllReduceSync
 from swarmpulse.swarm.protocol.fingerprint import fingerprint
-from swarmpulse.swarm.sync.allreduce.sync import AllReduceSync
+from swarmpulse.swarm.sync.kept_models import KEPT
 
 TASK = {"target_batch_size": 32, "timing": {"matchmaking_time": 1, "averaging_timeout": 5}}
 
@@ -144,7 +144,7 @@ def test_the_last_peers_model_is_kept_unasked_and_the_next_goes_on_from_it(coord
 
 
 def test_a_copy_is_taken_now_and_then_unasked_in_case_the_last_peer_is_killed(coordinate, join, monkeypatch):
-    monkeypatch.setattr("swarmpulse.peers.coordinator.model_archiver._UNASKED_PERIOD", 0)
+    monkeypatch.setattr("swarmpulse.swarm.allreduce.coordinator.keeper._UNASKED_PERIOD", 0)
     coordinator = coordinate(task=TASK)
     train_alone(join(coordinator), torch.nn.Linear(4, 1), 3)
     wait_until(lambda: list(coordinator.state_dir.glob("checkpoints/step-3-*")))

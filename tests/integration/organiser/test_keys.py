@@ -14,12 +14,12 @@ from support.tasks import chat_task
 from swarmpulse.schemas.rounds import DealRequest, RoundPoll, UploadPart
 from swarmpulse.swarm.dht import hivemind
 from swarmpulse.swarm.dht.download_calls import download_weights
-from swarmpulse.swarm.dht.round_calls import ask_for_deal, poll_round, upload_part
 from swarmpulse.swarm.protocol.admission import Invitation
 from swarmpulse.swarm.protocol.run_key import RunKey
+from swarmpulse.swarm.rounds.calls import ask_for_deal, poll_round, upload_part
+from swarmpulse.swarm.rounds.chain.chain import Chain
+from swarmpulse.swarm.rounds.chain.files import shards_of
 from swarmpulse.swarm.runtime.errors import SwarmpulseError
-from swarmpulse.swarm.sync.sparse.chain import Chain
-from swarmpulse.swarm.sync.sparse.chain_files import shards_of
 
 AVERAGING = {"target_batch_size": 32, "timing": {"matchmaking_time": 1, "averaging_timeout": 5}}
 

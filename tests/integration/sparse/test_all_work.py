@@ -12,10 +12,12 @@ from support.sparse import TASK, Net, kept, same_bits
 from support.tasks import chat_task
 from swarmpulse.peers.coordinator.store.run_store import RunStore
 from swarmpulse.peers.observer.display import line
-from swarmpulse.swarm.core.orders import Halt
+from swarmpulse.swarm.control.orders import Halt
+from swarmpulse.swarm.rounds.chain import chain
+from swarmpulse.swarm.rounds.peer import assigned_data as hand
+from swarmpulse.swarm.rounds.peer import error_buffer, uploader
+from swarmpulse.swarm.rounds.peer.sync import SparseSync
 from swarmpulse.swarm.runtime.errors import NodeDown, SwarmpulseError
-from swarmpulse.swarm.sync.sparse import chain, error_buffer, hand, uploader
-from swarmpulse.swarm.sync.sparse.sync import SparseSync
 
 
 def take_batches(peer, optimizer, model, count):

@@ -9,7 +9,7 @@ import torch
 from support import lines_with, wait_until
 from support.sparse import TASK, Net, accepted, row_of
 from support.tasks import chat_task
-from swarmpulse.peers.training.blueprint import Blueprint
+from swarmpulse.peers.training.models.blueprint import Blueprint
 
 
 def spoil(model, factor):

@@ -8,15 +8,15 @@ from support import flip_a_bit, lines_with, wait_until
 from support.sparse import Net, kept, same_bits
 from support.tasks import chat_task
 from swarmpulse.peers.observer.display import line
-from swarmpulse.swarm.sync.sparse.chain import Chain
-from swarmpulse.swarm.sync.sparse.chain_files import shards_of
+from swarmpulse.swarm.rounds.chain.chain import Chain
+from swarmpulse.swarm.rounds.chain.files import shards_of
 
 PER_SHARD = 16
 
 
 @pytest.fixture
 def task(tmp_path, monkeypatch):
-    monkeypatch.setattr("swarmpulse.peers.data.corpus.SHARD_TOKENS", 48 * PER_SHARD)
+    monkeypatch.setattr("swarmpulse.peers.training.data.corpus.SHARD_TOKENS", 48 * PER_SHARD)
     return chat_task(tmp_path, chats=4 * PER_SHARD)
 
 

@@ -7,10 +7,10 @@ import pytest
 
 from support import lines_with, wait_until
 from support.tasks import chat_task
-from swarmpulse.peers.training.blueprint import Blueprint
+from swarmpulse.peers.training.models.blueprint import Blueprint
 from swarmpulse.schemas.checks import Check
-from swarmpulse.swarm.core import spans
-from swarmpulse.swarm.sync.sparse.chain import Chain
+from swarmpulse.swarm.rounds.chain.chain import Chain
+from swarmpulse.swarm.rounds.dealing import spans
 
 
 def test_peers_get_disjoint_data_and_what_a_visitor_took_is_dealt_again(coordinate, volunteer, join, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 from support import wait_until
 from support.tasks import chat_task
 from swarmpulse import ConfigError
-from swarmpulse.swarm.sync.sparse import step_rule
+from swarmpulse.swarm.rounds.optimizers import step_rule
 
 
 def test_a_run_ends_with_its_last_epoch_and_so_does_its_schedule_also_when_extended(

@@ -7,9 +7,9 @@ import pytest
 
 from support import LOOPBACK, ROOT, wait_until
 from support.sparse import Net, kept, same_bits
-from swarmpulse.peers.coordinator.store.kept_models import KeptModels
 from swarmpulse.swarm.protocol.blobs import BlobStore
-from swarmpulse.swarm.sync.sparse.sync import NO_COORDINATOR
+from swarmpulse.swarm.rounds.peer.sync import NO_COORDINATOR
+from swarmpulse.swarm.sync.kept_models import KeptModels
 
 STANDING_BY = "Standing by. The owner is up and takes the decisions."
 OWNER = f"""
@@ -127,7 +127,7 @@ def test_a_step_that_could_not_be_written_is_filled_again(sparse_run, trainee, m
 
         monkeypatch.setattr(owner, name, failing)
 
-    monkeypatch.setattr("swarmpulse.peers.coordinator.chain_checkpoints._RETRY_PERIOD", 1)
+    monkeypatch.setattr("swarmpulse.swarm.rounds.coordinator.checkpoints._RETRY_PERIOD", 1)
     fail_once(BlobStore, "put_payload", lambda: True)
     fail_once(KeptModels, "install", lambda: coordinator._refresh._keeper._figures.progress.step == 6)
     peer = trainee(coordinator)

@@ -14,7 +14,7 @@ from support.sparse import Net, kept, row_of, same_bits
 from support.tasks import chat_task
 from swarmpulse import ConfigError
 from swarmpulse.peers.coordinator.store.step_record import StepRecord
-from swarmpulse.swarm.sync.sparse.chain_files import stored_head
+from swarmpulse.swarm.rounds.chain.files import stored_head
 
 
 def rest(coordinator, peer):

@@ -13,8 +13,8 @@ from support import wait_until
 from support.sparse import TASK, Net, accepted, kept, row_of, same_bits
 from swarmpulse.swarm.dht.node import Node
 from swarmpulse.swarm.network import blob_fetcher
+from swarmpulse.swarm.rounds.optimizers.step_rule import StepRule
 from swarmpulse.swarm.runtime import progress_bar
-from swarmpulse.swarm.sync.sparse.step_rule import StepRule
 
 
 def await_steps(trainee, count):

@@ -8,14 +8,14 @@ import torch
 from support import LOOPBACK, wait_until
 from support.sparse import Net, same_bits
 from swarmpulse.schemas.rounds import RoundPoll, UploadPart
-from swarmpulse.swarm.dht.round_calls import poll_round, upload_part
 from swarmpulse.swarm.network.blob_fetcher import BlobFetcher, FetchFailed
 from swarmpulse.swarm.protocol.admission import Invitation
 from swarmpulse.swarm.protocol.blobs import BlobStore
 from swarmpulse.swarm.protocol.identity import Identity
-from swarmpulse.swarm.sync.sparse.catch_up import fetch_info, find_route
-from swarmpulse.swarm.sync.sparse.codec import UPDATE_KEEPS_ONE_IN, take_largest
-from swarmpulse.swarm.sync.sparse.updates import Update, pack_update
+from swarmpulse.swarm.rounds.calls import poll_round, upload_part
+from swarmpulse.swarm.rounds.chain.catch_up import fetch_info, find_route
+from swarmpulse.swarm.rounds.codecs.top_k import UPDATE_KEEPS_ONE_IN, take_largest
+from swarmpulse.swarm.rounds.updates import Update, pack_update
 
 
 def look(node, coordinator, folder):

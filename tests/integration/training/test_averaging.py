@@ -9,9 +9,9 @@ import torch
 from hivemind.optim.power_sgd_averager import PowerSGDGradientAverager
 
 from support import LOOPBACK, ROOT, lines_with, wait_until
+from swarmpulse.swarm.allreduce.peer import donors
 from swarmpulse.swarm.protocol.credentials import Credentials
 from swarmpulse.swarm.runtime.state_folder import StateFolder
-from swarmpulse.swarm.sync.allreduce import donors
 
 TASK = {"target_batch_size": 64, "timing": {"matchmaking_time": 1, "averaging_timeout": 5}}
 

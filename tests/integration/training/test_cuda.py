@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM
 
 from support import LOOPBACK, METHODS, wait_until
 from swarmpulse.peers.loop import sensors
-from swarmpulse.peers.training.blueprint import Blueprint
-from swarmpulse.peers.training.loss import training_loss
 from swarmpulse.peers.training.memory import footprint
+from swarmpulse.peers.training.models.blueprint import Blueprint
+from swarmpulse.peers.training.objectives.sft import training_loss
 from swarmpulse.schemas.task import Task
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")

@@ -13,8 +13,8 @@ import swarmpulse
 from support import lines_with, wait_until
 from support.sparse import kept
 from support.tasks import chat_task
+from swarmpulse.peers.coordinator.startup.task_start import starting_model
 from swarmpulse.peers.coordinator.store.history_store import HistoryStore
-from swarmpulse.peers.coordinator.task_start import starting_model
 from swarmpulse.peers.training import trainer
 from swarmpulse.schemas.task import TINY_GPT, Task
 

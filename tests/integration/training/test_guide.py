@@ -10,8 +10,8 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from support import LOOPBACK, ROOT
 from swarmpulse.peers.coordinator.options import load_options
-from swarmpulse.peers.coordinator.task_start import starting_model
-from swarmpulse.peers.training import hub
+from swarmpulse.peers.coordinator.startup.task_start import starting_model
+from swarmpulse.peers.training.models import hub
 from swarmpulse.schemas.task import LoraChoice
 
 GUIDE = (ROOT / "docs/fine-tuning.md").read_text()

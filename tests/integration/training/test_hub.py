@@ -18,9 +18,9 @@ from support.hub import serve_hub
 ATTEMPTS = """
 import itertools, json, random, sys
 from swarmpulse import ConfigError
-from swarmpulse.peers.coordinator.task_start import is_dealt, starting_model, task_reading
-from swarmpulse.peers.data.files import find_splits
-from swarmpulse.peers.training.blueprint import Blueprint
+from swarmpulse.peers.coordinator.startup.task_start import is_dealt, starting_model, task_reading
+from swarmpulse.peers.training.data.files import find_splits
+from swarmpulse.peers.training.models.blueprint import Blueprint
 from swarmpulse.schemas.task import Task
 
 def attempt(task):
@@ -196,7 +196,7 @@ def test_after_an_outage_of_the_hub_systemd_starts_a_unit_again(machine, tmp_pat
 FETCHES = """
 import os, sys
 from swarmpulse import ConfigError
-from swarmpulse.peers.training import hub
+from swarmpulse.peers.training.models import hub
 for name in sys.argv[1:]:
     try:
         print(hub.fetch_weights(name, None)[0].name)

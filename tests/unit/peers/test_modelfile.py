@@ -7,7 +7,7 @@ import pytest
 
 from support.data import SPECIAL, chat, template_of
 from swarmpulse.peers.publishing.modelfile import modelfile
-from swarmpulse.peers.training.tokenizer import load_tokenizer
+from swarmpulse.peers.training.models.tokenizer import load_tokenizer
 from swarmpulse.schemas.task import Task
 
 

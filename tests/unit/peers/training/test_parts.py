@@ -9,23 +9,23 @@ import torch
 
 from support import make_spec, peer_id
 from swarmpulse import ConfigError
-from swarmpulse.peers.coordinator.task_start import require_an_end
+from swarmpulse.peers.coordinator.startup.task_start import require_an_end
 from swarmpulse.peers.doctor import examine
 from swarmpulse.peers.training import memory
-from swarmpulse.peers.training.blueprint import Blueprint
 from swarmpulse.peers.training.checkpoint import Checkpoints
 from swarmpulse.peers.training.device import cap_gpu_memory, choose_device
-from swarmpulse.peers.training.end_of_turn import unreachable_end
-from swarmpulse.peers.training.loss import training_loss
 from swarmpulse.peers.training.memory import device_memory
 from swarmpulse.peers.training.micro_batch import MicroBatch
+from swarmpulse.peers.training.models.blueprint import Blueprint
+from swarmpulse.peers.training.models.end_of_turn import unreachable_end
 from swarmpulse.peers.training.needs import require_room, volunteer_needs
+from swarmpulse.peers.training.objectives.sft import training_loss
 from swarmpulse.peers.training.options import TrainerOptions
 from swarmpulse.peers.volunteer.volunteering import volunteer
 from swarmpulse.schemas.task import TINY_GPT, OptimizerChoice, Task
-from swarmpulse.swarm.core.schedule import learning_rate_factor
+from swarmpulse.swarm.control.schedule import learning_rate_factor
 from swarmpulse.swarm.protocol.fingerprint import fingerprint
-from swarmpulse.swarm.sync.sparse.shards import PADDING
+from swarmpulse.swarm.rounds.dealing.shards import PADDING
 
 TASK = Task(sequence_length=16)
 BLUEPRINT = Blueprint(TASK)

@@ -7,30 +7,30 @@ import pytest
 import torch
 
 from support import INSTANCE, make_spec
-from swarmpulse.peers.data.corpus import prepare_corpus
-from swarmpulse.peers.data.files import find_splits
-from swarmpulse.peers.data.reading import Reading
-from swarmpulse.peers.training.adapters import shared_part
-from swarmpulse.peers.training.blueprint import Blueprint
-from swarmpulse.peers.training.loss import training_loss
+from swarmpulse.peers.training.data.corpus import prepare_corpus
+from swarmpulse.peers.training.data.files import find_splits
+from swarmpulse.peers.training.data.reading import Reading
+from swarmpulse.peers.training.models.adapters import shared_part
+from swarmpulse.peers.training.models.blueprint import Blueprint
+from swarmpulse.peers.training.objectives.sft import training_loss
+from swarmpulse.peers.training.objectives.witness import InputGradients
 from swarmpulse.peers.training.recomputation import Recomputation
-from swarmpulse.peers.training.witness import InputGradients
 from swarmpulse.schemas.base import MAX_COUNT
 from swarmpulse.schemas.chain import MAX_SPANS, Start
 from swarmpulse.schemas.task import Task
-from swarmpulse.swarm.core.dealing import locate
-from swarmpulse.swarm.core.trust import Trust
 from swarmpulse.swarm.protocol.identity import Identity
 from swarmpulse.swarm.protocol.records import Rejected
-from swarmpulse.swarm.sync.sparse.candidates import Candidates
-from swarmpulse.swarm.sync.sparse.chain import Chain, begin_chain, describe_model
-from swarmpulse.swarm.sync.sparse.chain_files import blobs_in, shards_of
-from swarmpulse.swarm.sync.sparse.codec import UPDATE_KEEPS_ONE_IN, take_largest
-from swarmpulse.swarm.sync.sparse.error_buffer import ErrorBuffer
-from swarmpulse.swarm.sync.sparse.open_step import Arrival, OpenStep
-from swarmpulse.swarm.sync.sparse.shards import unpack_shard
-from swarmpulse.swarm.sync.sparse.tensors import split_model
-from swarmpulse.swarm.sync.sparse.updates import pack_update
+from swarmpulse.swarm.rounds.chain.chain import Chain, begin_chain, describe_model
+from swarmpulse.swarm.rounds.chain.files import blobs_in, shards_of
+from swarmpulse.swarm.rounds.chain.tensors import split_model
+from swarmpulse.swarm.rounds.checks.candidates import Candidates
+from swarmpulse.swarm.rounds.checks.trust import Trust
+from swarmpulse.swarm.rounds.codecs.top_k import UPDATE_KEEPS_ONE_IN, take_largest
+from swarmpulse.swarm.rounds.coordinator.open_step import Arrival, OpenStep
+from swarmpulse.swarm.rounds.dealing.dealer import locate
+from swarmpulse.swarm.rounds.dealing.shards import unpack_shard
+from swarmpulse.swarm.rounds.peer.error_buffer import ErrorBuffer
+from swarmpulse.swarm.rounds.updates import pack_update
 
 PEER = Identity()
 WITH_DROPOUT = {"config": {"model_type": "gpt2", "n_layer": 2, "n_embd": 64, "n_head": 4}}

@@ -7,7 +7,7 @@ from support import lines_with, make_report, status_of
 from swarmpulse.peers.coordinator.store.database import Database
 from swarmpulse.schemas.base import MAX_COUNT
 from swarmpulse.schemas.report import Report
-from swarmpulse.swarm.core.observation import summarise
+from swarmpulse.swarm.metrics.observation import summarise
 from swarmpulse.swarm.network.publisher import sign_report
 from swarmpulse.swarm.protocol.identity import Identity
 from swarmpulse.swarm.protocol.record_store import KEY_CAPACITY, RecordStore

@@ -15,7 +15,7 @@ from swarmpulse.peers.coordinator.store.run_store import RunStore
 from swarmpulse.peers.coordinator.store.series_store import SeriesStore
 from swarmpulse.schemas.history import Event, MetricPoint, PeerPoint, Point
 from swarmpulse.schemas.status import PeerStatus
-from swarmpulse.swarm.core.history import changes_between
+from swarmpulse.swarm.metrics.history import changes_between
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+"""From a coordinator's settings and state folder to a run that is ready to be served."""

@@ -1,0 +1,45 @@
+"""Refusing a task on which every volunteer would fail, before its run is created."""
+
+from loguru import logger
+
+from swarmpulse.peers.coordinator.options import CoordinatorOptions
+from swarmpulse.peers.training.data.files import Splits
+from swarmpulse.peers.training.models.local_model import refuse_a_folder
+from swarmpulse.schemas.task import Task
+from swarmpulse.swarm.runtime.errors import ConfigError, HubUnreachable
+
+
+def check_task(task: Task, options: CoordinatorOptions) -> int | None:
+    """Returns the number of parameters, if it has looked. A sparse run checks weights and data as it loads them."""
+    check_paths(task, options)
+    if task.model == Task().model and task.data.source != "dataset":
+        return None
+    import torch
+
+    from swarmpulse.peers.training.data.hub_dataset import HubDataset  # these import transformers
+    from swarmpulse.peers.training.memory import main_memory
+    from swarmpulse.peers.training.models.blueprint import Blueprint
+
+    try:
+        blueprint = Blueprint(task)
+        if not task.is_sparse and task.data.source == "dataset":
+            HubDataset(task.data)
+        if not task.is_sparse and 8 * blueprint.parameters > main_memory():
+            logger.warning("The model is too large for this machine, so its weights are not checked.")
+        elif not task.is_sparse:
+            with torch.random.fork_rng(devices=[]):  # the caller's seed stays
+                blueprint.base()
+    except HubUnreachable as error:
+        if task.is_sparse:
+            raise
+        logger.warning("The task is not checked. Peers may reach the hub although we cannot. {}", error)
+        return None
+    return blueprint.parameters
+
+
+def check_paths(task: Task, options: CoordinatorOptions) -> Splits:
+    if task.model.name is not None and options.init_from is None:
+        refuse_a_folder(task.model.name, options.config_folder)
+    if task.data.source == "organiser" and not options.data_files:
+        raise ConfigError('source = "organiser" needs task.data.files, such as ["chats/*.jsonl"].')
+    return options.splits()

@@ -1,0 +1,65 @@
+"""Reading a run's data once, into the shards that its coordinator deals out."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from loguru import logger
+
+from swarmpulse.peers.training.data.file_report import describe_files
+from swarmpulse.peers.training.data.reading import Reading
+from swarmpulse.schemas.chain import Corpus
+from swarmpulse.schemas.task import Task
+from swarmpulse.swarm.protocol.blobs import BlobStore
+from swarmpulse.swarm.rounds.dealing.shards import SHARD_TOKENS, Sequences, pack_shard
+
+_POOL_TOKENS = 2**23  # a shard is a random sample of so many, so that a batch mixes documents
+
+
+def prepare_corpus(reading: Reading, task: Task, store: BlobStore) -> Corpus:
+    encoder = reading.encoder
+    per_shard = max(1, SHARD_TOKENS // task.sequence_length)
+    digests = bytearray()
+    sequences = 0
+    for shard in _shuffled_shards(encoder.sequences(reading.pieces()), per_shard, task.seed):
+        digests += bytes.fromhex(store.put(pack_shard(shard)))
+        sequences += len(shard)
+    if not sequences:
+        raise reading.nothing_fits()
+    samples = reading.held_out_sequences()
+    for line in describe_files(reading.findings, reading.files):
+        logger.info("{}", line)
+    reading.tell_of_losses()
+    logger.info(
+        "The data has {:,} documents and {:,} tokens: {:,} sequences to deal out, and {:,} held out.",
+        reading.documents - encoder.chats_without_room,
+        encoder.tokens,
+        sequences,
+        len(samples),
+    )
+    if task.evaluation and not samples:
+        logger.warning("There is too little data to hold any out, so the run is not evaluated.")
+    return Corpus(
+        sequences=sequences,
+        per_shard=per_shard,
+        shards=store.put_payload(bytes(digests)),
+        held_out=store.put_payload(pack_shard(np.stack(samples))) if samples else None,
+        longest=encoder.longest,
+        has_chats=encoder.has_chats,
+        end_of_turn=encoder.template.end_of_turn if encoder.has_chats else None,
+    )
+
+
+def _shuffled_shards(groups: Iterable[Sequences], per_shard: int, seed: int) -> Iterator[Sequences]:
+    """Only the last may be short."""
+    rng = np.random.default_rng(seed)
+    pool: list[Sequences] = []
+    for group in groups:
+        pool.append(group)
+        if sum(each.size for each in pool) >= _POOL_TOKENS:
+            rows = rng.permutation(np.concatenate(pool))
+            whole = len(rows) - len(rows) % per_shard
+            yield from (rows[start : start + per_shard] for start in range(0, whole, per_shard))
+            pool = [rows[whole:].copy()]
+    if pool:
+        rows = rng.permutation(np.concatenate(pool))
+        yield from (rows[start : start + per_shard] for start in range(0, len(rows), per_shard))

@@ -1,0 +1,128 @@
+"""What a task's data holds, without storing any. All is read, and of much data only a sample is tokenized."""
+
+import itertools
+import random
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from swarmpulse.peers.training.data.encoding import Encoder, Piece, in_groups
+from swarmpulse.peers.training.data.file_report import describe_files
+from swarmpulse.peers.training.data.reading import Reading
+from swarmpulse.swarm.rounds.dealing.shards import PADDING, Sequences, pack_shard
+
+_SAMPLE = 2**23  # characters. After each further such amount, half as many pieces are taken
+_PIECES_OF_A_STREAM = 100
+_AT_ONCE = 2**20  # characters
+
+
+class Stretch(NamedTuple):
+    """A part of an example."""
+
+    text: str
+    is_learnt: bool
+
+
+class Survey(NamedTuple):
+    """How much data there is, with what is held out, and an example. Of a stream, only the start is counted."""
+
+    documents: int
+    held_out_documents: int
+    tokens: int
+    sequences: int
+    held_out_sequences: int
+    is_exact: bool
+    stored_bytes: int
+    skipped: dict[str, int]
+    dropped: dict[str, int]
+    row_types: dict[str, dict[str, int]]
+    files: list[str]
+    example: list[Stretch]
+
+
+class Lengths(NamedTuple):
+    """Of what is trained on, in tokens."""
+
+    chats: Counter[int]
+    text: int
+
+
+def survey(reading: Reading, *, is_endless: bool) -> Survey:
+    encoder = reading.encoder
+    pieces = itertools.islice(reading.pieces_of_a_stream(), _PIECES_OF_A_STREAM) if is_endless else reading.pieces()
+    tokens = sequences = stored = without_room = 0
+    example: list[Stretch] = []
+    is_exact = not is_endless
+    for weight, sample in itertools.groupby(_thinned(pieces, _SAMPLE), key=lambda each: each[0]):
+        tokens_before, without_room_before = encoder.tokens, encoder.chats_without_room
+        for rows in encoder.sequences(piece for _, piece in sample):
+            sequences += weight * len(rows)
+            stored += weight * len(pack_shard(rows))
+            example = example or (_stretches(rows[0], encoder) if len(rows) else [])
+        tokens += weight * (encoder.tokens - tokens_before)
+        without_room += weight * (encoder.chats_without_room - without_room_before)
+        is_exact &= weight == 1
+    if not sequences:
+        raise reading.nothing_fits()
+    tokens_before, without_room_before = encoder.tokens, encoder.chats_without_room
+    held_out = reading.held_out_sequences()
+    held_out_without_room = encoder.chats_without_room - without_room_before
+    without_room += held_out_without_room
+    reading.tell_of_losses(is_sample=not is_exact)
+    findings = reading.findings
+    return Survey(
+        documents=reading.documents - without_room,
+        held_out_documents=reading.held_out.documents - held_out_without_room,
+        tokens=tokens + encoder.tokens - tokens_before,
+        sequences=sequences + len(held_out),
+        held_out_sequences=len(held_out),
+        is_exact=is_exact,
+        stored_bytes=stored,
+        skipped=dict(findings.skipped.counts + Counter({"without room for an answer": without_room})),
+        dropped=dict(findings.dropped.counts),
+        row_types={name: dict(types) for name, types in findings.row_types.items()},
+        files=describe_files(findings, reading.files),
+        example=example,
+    )
+
+
+def measure(reading: Reading) -> Lengths:
+    """Before a sequence length has been chosen."""
+    chats: Counter[int] = Counter()
+    text = 0
+    for weight, sample in itertools.groupby(_thinned(reading.pieces(), _SAMPLE // 4), key=lambda each: each[0]):
+        for pieces in in_groups((piece for _, piece in sample), _AT_ONCE):
+            for piece, length in zip(pieces, reading.encoder.lengths(pieces), strict=True):
+                if piece.answers:
+                    chats[length] += weight
+                else:
+                    text += weight * length
+    reading.tell_of_losses()
+    return Lengths(chats, text)
+
+
+def _stretches(row: Sequences, encoder: Encoder) -> list[Stretch]:
+    """Each is decoded with all before it, since a token's text depends on its neighbours."""
+    row = row[row != PADDING]
+    ids = np.where(row >= 0, row, ~row).tolist()
+    stretches = []
+    count = done = 0
+    for is_learnt, tokens in itertools.groupby(row >= 0):
+        count += len(list(tokens))
+        text = encoder.tokenizer.backend_tokenizer.decode(ids[:count], skip_special_tokens=False)
+        stretches.append(Stretch(text[done:], bool(is_learnt)))
+        done = len(text)
+    return stretches
+
+
+def _thinned(pieces: Iterator[Piece], sample: int) -> Iterator[tuple[int, Piece]]:
+    """Each with the number of pieces that it stands for."""
+    taken = 0
+    rng = random.Random(0)
+    for piece in pieces:
+        weight = 2 ** (taken // sample)
+        if rng.randrange(weight) == 0:
+            taken += len(piece.text)
+            yield weight, piece

@@ -1,0 +1,1 @@
+"""A task's model: its architecture, weights, tokenizer, chat template and adapters."""

@@ -1,0 +1,83 @@
+"""A task's model before it has weights: its tokenizer, its config and its size."""
+
+import copy
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from swarmpulse.peers.training.models.adapters import add_adapters
+from swarmpulse.peers.training.models.architecture import empty_model, generation_settings, load_config
+from swarmpulse.peers.training.models.chat_template import ChatTemplate
+from swarmpulse.peers.training.models.model import initial_model
+from swarmpulse.peers.training.models.portable import make_portable
+from swarmpulse.peers.training.models.tokenizer import load_tokenizer
+from swarmpulse.peers.training.models.versions import require_transformers_5
+from swarmpulse.schemas.chain import Start
+from swarmpulse.schemas.task import Task
+
+
+class Blueprint:
+    """Raises `ConfigError` for a model that no peer could build. It fetches only small files until `base`."""
+
+    def __init__(self, task: Task, start: Start | None = None) -> None:
+        require_transformers_5()
+        self._start = start or Start()
+        self.task = task = self._start.pin(task)
+        corpus = self._start.corpus
+        self._may_have_chats = corpus.has_chats if corpus else task.data.source in ("files", "dataset")
+        self.tokenizer = load_tokenizer(task.model, for_chats=self._may_have_chats)
+        self.longest_sequence = corpus.longest if corpus else task.sequence_length
+        self.unreachable_end: str | None = None
+        """An end of turn that it cannot learn to write. Only a coordinator looks for one, in the weights."""
+        self.config = load_config(task, self.tokenizer)
+        with torch.random.fork_rng(devices=[]):  # the caller's seed stays
+            empty = empty_model(copy.deepcopy(self.config))
+            self.parameters = sum(each.numel() for each in empty.parameters())
+            self._model_config = empty.config
+            self._model_config.architectures = [type(empty).__name__]
+            self._empty: Any = self.with_adapters(empty)
+        self.trained_tensor_sizes = [each.numel() for each in self._empty.parameters() if each.requires_grad]
+        self.trainable_parameters = sum(self.trained_tensor_sizes)
+
+    @property
+    def vocabulary(self) -> int:
+        """The rows of its embeddings."""
+        return int(self.config.get_text_config(decoder=True).vocab_size)
+
+    @property
+    def has_own_weights(self) -> bool:
+        """Whether its starting weights come from the coordinator."""
+        return self._start.own_weights
+
+    def base(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+        """With its starting weights."""
+        return initial_model(self.task, self.config, dtype)
+
+    def with_adapters(self, base: PreTrainedModel) -> torch.nn.Module:
+        return add_adapters(base, self.task.model, self.task.seed) if self.task.model.lora else base
+
+    def files(self) -> dict[str, bytes]:
+        """With these beside the weights, `from_pretrained` opens a folder. They come from the spec, never a peer."""
+        choice = self.task.model
+        with tempfile.TemporaryDirectory() as folder:
+            self.tokenizer.save_pretrained(folder)
+            generation_settings(choice, self.config, self._end_of_turn()).save_pretrained(folder)
+            if choice.lora:
+                self._empty.peft_config["default"].save_pretrained(folder)
+            if not choice.lora or not choice.has_hub_weights:  # or else it would be taken for a whole model
+                self._model_config.dtype = torch.float32
+                self._model_config.save_pretrained(folder)
+            make_portable(Path(folder))
+            return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
+
+    def _end_of_turn(self) -> int | None:
+        """A volunteer to whom the data is dealt runs no template."""
+        if corpus := self._start.corpus:
+            token = corpus.end_of_turn
+        else:
+            token = ChatTemplate(self.tokenizer).end_of_turn if self._may_have_chats else None
+        number: int | None = self.tokenizer.backend_tokenizer.token_to_id(token) if token else None
+        return number

@@ -1,0 +1,63 @@
+"""The loss of next-token prediction. It is computed here because some models do not shift their labels."""
+
+from typing import Any
+
+import torch
+
+from swarmpulse.swarm.rounds.dealing.shards import PADDING, Sequences
+
+
+def summed_losses(
+    model: torch.nn.Module, sequences: Sequences, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each sequence, the sum over the tokens that are learnt, and their number."""
+    coded = _on_device(sequences, device)
+    return _cross_entropies(_forward(model, coded).logits, coded)
+
+
+def training_loss(model: Any, sequences: Sequences, device: torch.device) -> torch.Tensor:
+    """Each sequence weighs the same, so a step does not depend on how peers cut it into batches.
+
+    A mixture of experts also gets the gradient of its load-balancing loss. The value leaves that out, so that it can be
+    compared with the held-out loss.
+    """
+    coded = _on_device(sequences, device)
+    config = model.config.get_text_config(decoder=True)
+    weight = getattr(config, "router_aux_loss_coef", 0) if hasattr(config, "num_experts_per_tok") else 0
+    output = _forward(model, coded, **{"output_router_logits": True} if weight else {})
+    sums, counts = _cross_entropies(output.logits, coded)
+    loss = (sums / counts.clamp(min=1)).mean()
+    if not weight or not getattr(output, "router_logits", None):
+        return loss
+    imbalance = _imbalance(output.router_logits, config.num_experts_per_tok, coded != PADDING).mean()
+    total: torch.Tensor = loss + weight * (imbalance - imbalance.detach())
+    return total
+
+
+def _on_device(sequences: Sequences, device: torch.device) -> torch.Tensor:
+    longest = int((sequences != PADDING).sum(axis=1).max())
+    return torch.tensor(sequences[:, :longest], device=device).long()
+
+
+def _forward(model: torch.nn.Module, coded: torch.Tensor, **wishes: bool) -> Any:
+    """Padding comes last, where a causal model does not look, so it needs no mask."""
+    tokens = torch.where(coded >= 0, coded, ~coded).masked_fill(coded == PADDING, 0)
+    return model(input_ids=tokens, use_cache=False, **wishes)
+
+
+def _cross_entropies(logits: torch.Tensor, coded: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    labels = torch.nn.functional.pad(coded[:, 1:].masked_fill(coded[:, 1:] < 0, -100), (0, 1), value=-100)
+    losses = torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="none")
+    return losses.view(labels.shape).sum(dim=1), (labels >= 0).sum(dim=1)
+
+
+def _imbalance(router_logits: tuple[torch.Tensor, ...], chosen: int, is_token: torch.Tensor) -> torch.Tensor:
+    """The Switch Transformer's loss, as transformers has it, for each sequence by itself and without its padding."""
+    shares = is_token[..., None] / (len(router_logits) * is_token.sum(dim=1)[:, None, None])
+    routed = wanted = torch.zeros((), device=is_token.device)
+    for logits in router_logits:
+        probabilities = logits.float().softmax(dim=-1).view(*is_token.shape, -1)
+        is_routed = torch.zeros_like(probabilities).scatter(2, probabilities.topk(chosen).indices, 1.0)
+        routed = routed + (is_routed * shares).sum(dim=1)
+        wanted = wanted + (probabilities * shares).sum(dim=1)
+    return (routed * wanted).sum(dim=1) * wanted.shape[1]

@@ -1,0 +1,1 @@
+"""How updates and steps are compressed."""

@@ -1,0 +1,44 @@
+"""The coordinator's optimizer state, as a checkpoint keeps it."""
+
+from pathlib import Path
+
+import safetensors
+from safetensors.torch import save_file
+
+from swarmpulse.swarm.rounds.chain.tensors import digest_of_values
+from swarmpulse.swarm.rounds.optimizers.step_rule import StepRule
+from swarmpulse.swarm.runtime.errors import ConfigError, gist
+from swarmpulse.swarm.runtime.files import refuse_newer
+
+FORMAT = 1
+
+
+def save_rule_state(rule: StepRule, model: str, path: Path) -> None:
+    """`model` is the digest of the chain's `ModelInfo`."""
+    if rule.steps_taken and rule.published is not None and rule.change is None:
+        tensors = {"second_moment": rule.second_moment, "unpublished": rule.unpublished}
+        facts = {"version": FORMAT, "model": model, "steps_taken": rule.steps_taken, "published": rule.published}
+        facts["digest"] = digest_of_values(tensors.values())
+        save_file(tensors, path, metadata={name: str(value) for name, value in facts.items()})
+
+
+def load_rule_state(rule: StepRule, model: str, path: Path) -> bool:
+    """Whether it was that of this model. Raises `ConfigError`, and then the rule has not changed."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            facts = file.metadata()
+            refuse_newer(path, int(facts["version"]), FORMAT)
+            if facts["model"] != model:
+                return False
+            moment, unpublished = file.get_tensor("second_moment"), file.get_tensor("unpublished")
+            steps_taken, published = int(facts["steps_taken"]), facts["published"]
+            if digest_of_values([moment, unpublished]) != facts["digest"] or moment.shape != rule.second_moment.shape:
+                raise ValueError("its values are not those that were saved")
+    except ConfigError:
+        raise
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise ConfigError(f"{path} is damaged: {gist(error)}.") from None
+    rule.second_moment.copy_(moment)
+    rule.unpublished.copy_(unpublished)
+    rule.steps_taken, rule.published = steps_taken, published
+    return True

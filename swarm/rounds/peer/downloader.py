@@ -1,0 +1,144 @@
+"""Fetches what a peer needs to reach the head, while its training goes on."""
+
+import random
+import shutil
+from collections.abc import Callable
+from typing import NamedTuple
+
+from swarmpulse.schemas.chain import ModelInfo, Payload
+from swarmpulse.schemas.rounds import Head
+from swarmpulse.swarm.control.failover import best_chain
+from swarmpulse.swarm.network.blob_fetcher import BlobFetcher, FetchFailed
+from swarmpulse.swarm.network.membership import Membership
+from swarmpulse.swarm.protocol.addresses import peer_id_in
+from swarmpulse.swarm.protocol.blobs import BlobStore, MissingBlob
+from swarmpulse.swarm.rounds.chain.catch_up import Route, fetch_info, find_route
+from swarmpulse.swarm.rounds.watcher import RoundWatcher
+from swarmpulse.swarm.runtime.activities import Activities
+from swarmpulse.swarm.runtime.progress_bar import progress_bar
+from swarmpulse.swarm.runtime.worker import Worker
+from swarmpulse.swarm.sync.shapes import OtherModel
+
+_IDLE = 5.0
+_RETRY_PERIOD = 0.5
+
+
+class Holding(NamedTuple):
+    """The digests of what a peer's model holds. Each is made anew, so that `is` tells one moment from the next."""
+
+    weights: str
+    frozen: str
+
+
+class FetchedRoute(NamedTuple):
+    """A route for one holding, with all its blobs on disk."""
+
+    holding: Holding
+    route: Route
+    info: ModelInfo
+
+
+class Downloader:
+    """Set `holding`, and take `delivery` once it is for that. `check_model` raises `OtherModel`."""
+
+    def __init__(
+        self,
+        member: Membership,
+        watcher: RoundWatcher,
+        check_model: Callable[[ModelInfo], None],
+        on_news: Callable[[], None],
+        activities: Activities,
+    ) -> None:
+        self.store = BlobStore(member.folder.path / "downloads")
+        self.holding: Holding | None = None
+        self.delivery: FetchedRoute | None = None
+        self.other_model: OtherModel | None = None
+        self.resting = False
+        self._member = member
+        self._watcher = watcher
+        self._check_model = check_model
+        self._on_news = on_news
+        self._activities = activities
+        self.mirrors: list[str] = []
+        self._model: tuple[Head, ModelInfo] | None = None
+        self._tidied_for: Holding | None = None
+        self._to_snapshot: Route | None = None  # kept through failures, while the head moves on to newer ones
+        self._worker = Worker("downloader", self._turn)
+        self._fetcher = BlobFetcher(member.node, self.store, self._cancelled, lambda: self.mirrors)
+
+    def start(self) -> None:
+        self._worker.start()
+
+    def nudge(self) -> None:
+        self._worker.nudge()
+
+    def close(self) -> None:
+        """A snapshot that is half here stays, for the next start to resume."""
+        self._worker.close(timeout=2)
+        if self._to_snapshot is None:
+            shutil.rmtree(self.store.folder, ignore_errors=True)
+
+    def _cancelled(self) -> bool:
+        return self._worker.closing or self.resting
+
+    def _turn(self) -> float:
+        states = self._watcher.states()
+        origin = best_chain(states)
+        holding = self.holding
+        delivery = self.delivery
+        if origin is None or holding is None or self.resting or self.other_model is not None:
+            return _IDLE
+        head = states[origin].head
+        delivered = delivery.route if delivery is not None and delivery.holding is holding else None
+        if delivered is not None and (delivered.end.digest == head.digest or delivered.snapshot is not None):
+            return _IDLE
+        self._choose_mirrors(states[origin].mirrors)
+        try:
+            with self._activities.during("transferring"):
+                self.delivery = self._fetch(origin, head, holding)
+        except OtherModel as error:
+            self.other_model = error
+        except MissingBlob:
+            self._to_snapshot = None
+            return _RETRY_PERIOD
+        except FetchFailed:  # the watcher finds out whether the coordinator is gone
+            return _RETRY_PERIOD
+        self._on_news()
+        return _IDLE
+
+    def _choose_mirrors(self, offered: list[str]) -> None:
+        """Our own initial peers come first. One that mirrors nothing says so at once."""
+        own = list(map(peer_id_in, self._member.seeds))
+        spread = random.Random(self._member.identity.id).sample(offered, len(offered))
+        coordinators = self._member.subscriber.coordinators.values()
+        self.mirrors = [each for each in dict.fromkeys([*own, *spread]) if each not in coordinators]
+
+    def _fetch(self, origin: str, head: Head, holding: Holding) -> FetchedRoute:
+        if self._model is None or (head.step == 0 and head != self._model[0]):  # until step 1, it can be replaced
+            info = fetch_info(self._fetcher, origin, head)
+            self._check_model(info)
+            self._model = head, info
+        info = self._model[1]
+        route = self._to_snapshot or find_route(
+            self._fetcher, origin, head, info.size, lambda link: link.step.weights == holding.weights
+        )
+        if route.snapshot is not None:
+            route = self._to_snapshot = route._replace(steps=[])
+        payloads = [*route.payloads(), *([info.constants] if info.frozen_digest != holding.frozen else [])]
+        parts = [part for payload in payloads for part in payload.parts]
+        if self._tidied_for is not holding:  # so no delivery is being read
+            self._tidied_for = holding
+            self.store.keep_only({*parts, route.start.digest, *(link.digest for link in route.steps)})
+        self._fetch_payloads(origin, route, payloads)
+        self._to_snapshot = None
+        return FetchedRoute(holding, route, info)
+
+    def _fetch_payloads(self, origin: str, route: Route, payloads: list[Payload]) -> None:
+        parts = [part for payload in payloads for part in payload.parts]
+        if route.snapshot is None and len(payloads) <= 2:  # one step and its buffers: that is routine
+            self._fetcher.fetch(parts, origin)
+            return
+        what = "the snapshot of step" if route.snapshot else "the steps up to"
+        size = sum(map(self.store.bytes_lacking, payloads))
+        with progress_bar(f"Downloading {what} {route.end.step.step:,}", size) as advance:
+            self._fetcher.fetch(parts, origin, advance)

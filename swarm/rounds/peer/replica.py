@@ -1,0 +1,111 @@
+"""A peer's copy of the run's model, and where in the chain it stands."""
+
+import safetensors.torch
+import torch
+from loguru import logger
+
+from swarmpulse.schemas.chain import ModelInfo
+from swarmpulse.swarm.protocol.blobs import BlobStore, MissingBlob
+from swarmpulse.swarm.rounds.chain.catch_up import Link
+from swarmpulse.swarm.rounds.chain.tensors import (
+    Named,
+    Weights,
+    are_sound,
+    digest_of_values,
+    from_bytes,
+    join_values,
+    split_model,
+)
+from swarmpulse.swarm.rounds.peer.downloader import FetchedRoute, Holding
+
+_CHECK_EVERY = 16  # steps. Hashing the weights costs about as much as adding a step
+
+
+class Replica:
+    """It belongs to the training thread. `link` is None while the weights are not known to be a step of the run."""
+
+    def __init__(self, model: torch.nn.Module, trained: list[torch.Tensor]) -> None:
+        self.link: Link | None = None
+        self.parts = split_model(model, trained)
+        self._places = {
+            buffer: (module, name) for module in model.modules() for name, buffer in module.named_buffers(recurse=False)
+        }
+        self._weights = Weights([each.tensor for each in self.parts.trained])
+        self._published_buffers = torch.zeros(0)
+        self.holding = self._digests()
+
+    @property
+    def changed_by_others(self) -> bool:
+        return self._weights.changed_by_others
+
+    def check_untouched(self, *, thoroughly: bool = False) -> None:
+        """Only a `thorough` check notices a change that was made through `.data`."""
+        if thoroughly or self._weights.changed_by_others:
+            link = self.link
+            before = self.holding
+            if self._weights.digest() != before.weights:
+                self._look_at_model()
+                if link is not None:
+                    logger.info("The model's weights were changed here, so the run's are loaded again.")
+
+    def check_all(self) -> None:
+        """Also hashes what no step should have changed."""
+        if self._digests() != self.holding:
+            self._look_at_model()
+
+    def buffers(self) -> torch.Tensor:
+        """A skipped batch can leave batch norm's statistics NaN for good, so those go back to the published ones."""
+        values = join_values(self._present(self.parts.buffers)).cpu()
+        if are_sound(values, self._published_buffers):
+            return values
+        self.restore_buffers()
+        return self._published_buffers
+
+    def take(self, delivery: FetchedRoute, store: BlobStore) -> None:
+        route = delivery.route
+        try:
+            if delivery.info.frozen_digest != self.holding.frozen:
+                self._load_frozen(delivery.info, store)
+            if route.snapshot is not None:
+                self._weights.load(store.parts_of(route.snapshot.weights))
+            for link in route.steps:
+                assert link.step.change is not None
+                self._weights.apply(store.get_payload(link.step.change))
+            self._published_buffers = from_bytes(store.get_payload(route.end.step.buffers))
+        except MissingBlob:  # it was damaged on our disk, and is fetched again
+            self._look_at_model()
+            return
+        self.restore_buffers()
+        self.link = route.end
+        self.holding = Holding(route.end.step.weights, delivery.info.frozen_digest)
+        is_due = any(link.step.step % _CHECK_EVERY == 0 for link in route.steps)
+        self.check_untouched(thoroughly=is_due or route.snapshot is not None)
+
+    @torch.no_grad()
+    def restore_buffers(self) -> None:
+        """Each batch moves them away from the published ones."""
+        tensors = self._present(self.parts.buffers)
+        for tensor, values in zip(
+            tensors, self._published_buffers.split([each.numel() for each in tensors]), strict=False
+        ):
+            tensor.copy_(values.view(tensor.shape))
+
+    def _present(self, tensors: list[Named]) -> list[torch.Tensor]:
+        """Buffers are looked up each time, since moving a model replaces them."""
+        places = [self._places.get(each.tensor) for each in tensors]
+        return [
+            place[0].get_buffer(place[1]) if place else each.tensor for each, place in zip(tensors, places, strict=True)
+        ]
+
+    def _look_at_model(self) -> None:
+        self.link = None
+        self.holding = self._digests()
+
+    def _digests(self) -> Holding:
+        return Holding(self._weights.digest(), digest_of_values(self._present(self.parts.frozen)))
+
+    @torch.no_grad()
+    def _load_frozen(self, info: ModelInfo, store: BlobStore) -> None:
+        constants = safetensors.torch.load(store.get_payload(info.constants))
+        for ours, theirs in zip(self._present(self.parts.frozen), info.frozen, strict=True):
+            ours.copy_(constants[theirs.names[0]])

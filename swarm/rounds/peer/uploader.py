@@ -1,0 +1,205 @@
+"""Tells the leading coordinator how much work a peer has, and sends it when it is called for."""
+
+import secrets
+import time
+from dataclasses import dataclass, field
+
+from swarmpulse.schemas.chain import PART_SIZE
+from swarmpulse.schemas.checks import EXPLANATIONS, FAILED_CHECKS
+from swarmpulse.schemas.rounds import TAKES_UPDATES, RoundPoll, RoundState, UploadPart, UploadState
+from swarmpulse.schemas.task import OptimizerWish
+from swarmpulse.schemas.work import DROP_CAUSES
+from swarmpulse.swarm.control.failover import leader
+from swarmpulse.swarm.network.blob_fetcher import Patience
+from swarmpulse.swarm.network.membership import Membership
+from swarmpulse.swarm.rounds.calls import upload_part
+from swarmpulse.swarm.rounds.peer.error_buffer import ErrorBuffer
+from swarmpulse.swarm.rounds.peer.probation import Probation
+from swarmpulse.swarm.rounds.updates import Update, pack_update
+from swarmpulse.swarm.rounds.watcher import RoundWatcher
+from swarmpulse.swarm.runtime.activities import Activities
+from swarmpulse.swarm.runtime.waiting import wait_until
+from swarmpulse.swarm.runtime.worker import Worker
+from swarmpulse.swarm.sync.work_account import WorkAccount
+
+TOO_LATE = f"{DROP_CAUSES['stale']}. If that goes on, try a smaller batch size"
+_REMINDER_PERIOD = 2.0  # a coordinator forgets what was promised if it restarts
+_RETRY_PAUSE = 0.25
+_LONGEST_PAUSE = 4.0
+
+
+@dataclass
+class _Sending:
+    """An update that has left the buffer and has had no verdict."""
+
+    update: Update
+    nonce: str = field(default_factory=lambda: secrets.token_hex(8))
+    whole_at: RoundState | None = None
+    """The coordinator's state when the last part was sent. From then on it may have been taken."""
+
+    def may_count_twice(self, state: RoundState) -> bool:
+        """One start of a coordinator knows all that it has taken, and the next knows what is in the open step."""
+        then = self.whole_at
+        return then is not None and then.session != state.session and then.head.step != state.head.step
+
+
+class Uploader:
+    """It works in the background. `nudge` it whenever the buffer or a coordinator's state has changed.
+
+    An update is sent until it has a verdict, whatever fails meanwhile, and whichever coordinator leads by then.
+    """
+
+    def __init__(
+        self,
+        member: Membership,
+        watcher: RoundWatcher,
+        buffer: ErrorBuffer,
+        account: WorkAccount,
+        activities: Activities,
+    ) -> None:
+        self.working = True
+        """Whether the coordinator may count on further work."""
+        self.flushing = False
+        """Whether to send without waiting for a call."""
+        self.finished = False
+        self.wish: OptimizerWish | None = None
+        self.delivered_after: int | None = None
+        """The step that the last update was sent after, if it was taken."""
+        self.progressed_at = 0.0
+        self.probation = Probation()
+        self._member = member
+        self._watcher = watcher
+        self._buffer = buffer
+        self._account = account
+        self._activities = activities
+        self._answered: tuple[str, int] | None = None  # a session and a call
+        self._reported = 0
+        self._reported_at = 0.0
+        self._reported_done = False
+        self._is_taking = False
+        self._sending: _Sending | None = None
+        self._patience = Patience()
+        self._worker = Worker("uploader", self._turn)
+
+    def start(self) -> None:
+        self._worker.start()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._buffer.pending_samples and not self._is_taking and self._sending is None
+
+    def poll(self, pending: int | None = None) -> RoundPoll:
+        has_work = not self.is_idle and not self._worker.closing
+        finished = self.finished and not self._worker.closing
+        signer = self._member.identity.id
+        return RoundPoll(signer=signer, working=self.working, pending=pending, has_work=has_work, finished=finished)
+
+    def nudge(self) -> None:
+        self._worker.nudge()
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def leading(self) -> tuple[str, RoundState] | None:
+        """The coordinator that takes updates now, if any."""
+        states = self._watcher.states()
+        contact = leader(states)
+        return (contact, states[contact]) if contact and states[contact].duty in TAKES_UPDATES else None
+
+    def _turn(self) -> float:
+        if (leading := self.leading()) is None:
+            return _REMINDER_PERIOD
+        contact, state = leading
+        if self._answered is None or self._answered[0] != state.session:
+            self._answered = state.session, state.call
+        self.probation.hear(state.left_out)
+        if state.call > self._answered[1] and state.room == 0:
+            self._answered = state.session, state.call
+        cannot_wait = self.flushing or state.duty == "closing" or state.left_out or self._buffer.is_full
+        if state.call > self._answered[1] or cannot_wait or self._sending:
+            self._answer_call(contact, state)
+        pending = self._buffer.pending_samples
+        growth = pending - self._reported
+        is_done = not self.working and self.is_idle
+        period = _REMINDER_PERIOD if not growth else 0 if 0 < state.missing <= growth else state.interval
+        is_due = (pending or growth) and time.monotonic() >= self._reported_at + period
+        if is_due or is_done > self._reported_done:
+            self._reported_at = time.monotonic()
+            self._reported = pending
+            self._watcher.ask(contact, self.poll(pending))
+        self._reported_done = is_done
+        return self._reported_at + period - time.monotonic() if pending else _REMINDER_PERIOD
+
+    def _answer_call(self, contact: str, state: RoundState) -> None:
+        self._is_taking = True
+        try:
+            if self._sending is None and (update := self._buffer.take()):
+                self._sending = _Sending(update._replace(wish=self.wish))
+                self._reported = 0
+        finally:
+            self._is_taking = False
+        if self._sending is not None:
+            self.progressed_at = time.monotonic()
+            with self._activities.during("transferring"):
+                answer = self._send(contact, state, self._sending)
+            if answer is None:
+                return
+            self._settle(self._sending.update.samples, answer, state)
+            self._sending = None
+            self._buffer.in_flight = ()
+        # A call that came meanwhile was for those who had something then.
+        latest = self._watcher.states().get(contact, state)
+        self._answered = latest.session, latest.call
+
+    def _send(self, contact: str, state: RoundState, sending: _Sending) -> UploadState | None:
+        """The verdict, or None if another coordinator must be tried. It resumes after any failure."""
+        if sending.may_count_twice(state):
+            return UploadState(received=0, verdict="replayed")
+        raw = pack_update(sending.update, self._member.identity, state.session, sending.nonce)
+        name = secrets.token_hex(8)
+        offset = 0
+        pause = _RETRY_PAUSE
+        flow = self._member.node.traffic.up
+        while not wait_until(lambda: self._worker.closing, flow.delay):
+            began = time.monotonic()
+            content = raw[offset : offset + PART_SIZE]
+            if offset + PART_SIZE >= len(raw):
+                sending.whole_at = self._watcher.states().get(contact, state)
+            part = UploadPart(upload=name, size=len(raw), offset=offset)
+            answer = upload_part(self._member.node, contact, part, content, self._patience.timeout)
+            self._patience.note(time.monotonic() - began)
+            if answer is None:
+                time.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+            else:
+                pause = _RETRY_PAUSE
+                flow.add(len(content), began)
+                self.progressed_at = time.monotonic()
+                if answer.verdict == "lost":  # it has stopped taking updates, and has not taken this one
+                    sending.whole_at = None
+                    return None
+                if answer.verdict is not None:
+                    return answer
+                offset = min(answer.received, len(raw))
+            states = self._watcher.states()
+            is_restarted = contact in states and states[contact].session != state.session
+            if leader(states) not in (contact, None) or is_restarted:
+                return None
+        return None
+
+    def _settle(self, samples: int, answer: UploadState, state: RoundState) -> None:
+        """One that is `replayed` was taken before. If it was not after all, the coordinator's count shows that."""
+        verdict = answer.verdict or ""
+        counted = samples if verdict in ("accepted", "replayed") else min(samples, answer.counted)
+        self._account.deliver(counted)
+        self.delivered_after = state.head.step if counted else None
+        if verdict in ("stale", "other_weights"):
+            self._account.drop(samples - counted, "stale", TOO_LATE)
+        elif verdict in EXPLANATIONS:
+            cause = "dealt_again" if verdict == "undealt" and self._buffer.in_flight else FAILED_CHECKS
+            self._account.drop(samples - counted, cause, EXPLANATIONS[verdict] if cause == FAILED_CHECKS else None)
+        else:
+            self._account.drop(samples - counted, verdict if verdict in DROP_CAUSES else "refused")
+        if state.left_out:  # what is left over may be what fails
+            self._account.drop(self._buffer.clear(), FAILED_CHECKS)
+            self.probation.rest()

@@ -1,0 +1,97 @@
+"""An update on the wire: the length of its signed `UpdateInfo`, that document, its buffers, witnesses and sum."""
+
+import secrets
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from swarmpulse.schemas.chain import MAX_SPANS, MAX_WITNESSES, ModelInfo, Spans, UpdateInfo
+from swarmpulse.schemas.task import OptimizerWish
+from swarmpulse.swarm.protocol.blobs import digest_of
+from swarmpulse.swarm.protocol.documents import sign_document, verify_document
+from swarmpulse.swarm.protocol.identity import Identity
+from swarmpulse.swarm.protocol.records import Rejected
+from swarmpulse.swarm.rounds.chain.tensors import as_bytes, from_bytes
+from swarmpulse.swarm.rounds.codecs.top_k import UPDATE_KEEPS_ONE_IN, max_encoded_size
+from swarmpulse.swarm.rounds.dealing import spans
+
+WITNESS_SIZE = 16
+_WITNESS = struct.Struct(f"<B{WITNESS_SIZE}s")
+_LENGTH = struct.Struct("<H")
+_USUAL_DOCUMENT = 1280
+_LONGEST_SPAN = 42  # as JSON
+
+
+class Witness(NamedTuple):
+    """What shows that a peer has computed the gradient of one sequence."""
+
+    age: int
+    """How many steps after the update's base it did so."""
+    signs: bytes
+
+
+class Update(NamedTuple):
+    """What a peer has computed since it last sent anything."""
+
+    base: str
+    samples: int
+    gradients: bytes
+    buffers: torch.Tensor
+    spans: Spans = ()
+    witnesses: Sequence[Witness] = ()
+    """In the order of the positions."""
+    wish: OptimizerWish | None = None
+
+
+def pack_update(update: Update, signer: Identity, session: str, nonce: str | None = None) -> bytes:
+    """Give the same `nonce` to send it again."""
+    witnesses = [_WITNESS.pack(*each) for each in update.witnesses]
+    content = b"".join([as_bytes(update.buffers), *witnesses, update.gradients])
+    info = UpdateInfo(
+        session=session,
+        nonce=nonce or secrets.token_hex(8),
+        base=update.base,
+        samples=update.samples,
+        content=digest_of([content]),
+        spans=update.spans,
+        wish=update.wish,
+        witnesses=len(witnesses),
+    )
+    document = sign_document(signer, info)
+    return _LENGTH.pack(len(document)) + document + content
+
+
+def unpack_update(raw: bytes, model: ModelInfo) -> tuple[str, UpdateInfo, Update]:
+    """With its signer's ID. Raises `Rejected`. The gradients are not decoded yet."""
+    if len(raw) > max_update_size(model):
+        raise Rejected("oversized")
+    content_start = _LENGTH.size + int.from_bytes(raw[: _LENGTH.size], "little")
+    signer, info = verify_document(raw[_LENGTH.size : content_start], UpdateInfo)
+    witnesses_start = content_start + _buffers_size(model)
+    gradients_start = witnesses_start + info.witnesses * _WITNESS.size
+    if gradients_start > len(raw):
+        raise Rejected("malformed")
+    if digest_of([memoryview(raw)[content_start:]]) != info.content:
+        raise Rejected("bad_signature")
+    buffers = from_bytes(raw[content_start:witnesses_start])
+    witnesses = list(map(Witness._make, _WITNESS.iter_unpack(raw[witnesses_start:gradients_start])))
+    update = Update(
+        info.base, info.samples, raw[gradients_start:], buffers, spans.union(info.spans), witnesses, info.wish
+    )
+    return signer, info, update
+
+
+def usual_update_size(model: ModelInfo) -> int:
+    """Without witnesses, which are few."""
+    return _LENGTH.size + _USUAL_DOCUMENT + _buffers_size(model) + max_encoded_size(model.size, UPDATE_KEEPS_ONE_IN)
+
+
+def max_update_size(model: ModelInfo) -> int:
+    of_dealt = MAX_WITNESSES * _WITNESS.size + MAX_SPANS * _LONGEST_SPAN
+    return usual_update_size(model) + (of_dealt if model.start and model.start.corpus else 0)
+
+
+def _buffers_size(model: ModelInfo) -> int:
+    return 4 * sum(each.size for each in model.buffers)

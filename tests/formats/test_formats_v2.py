@@ -1,0 +1,63 @@
+"""What version 2 added must open for ever: a sparse run of `support.sparse.Net(width=8)`, and its messages."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.formats import unpack
+from support.sparse import Net, kept, same_bits
+from swarmpulse import ConfigError
+from swarmpulse.schemas import calls, chain, rounds
+from swarmpulse.schemas.task import Task
+from swarmpulse.swarm.rounds.chain.chain import Chain
+from swarmpulse.swarm.rounds.codecs.top_k import UPDATE_KEEPS_ONE_IN, decode
+from swarmpulse.swarm.rounds.updates import unpack_update
+
+V2 = Path(__file__).parent / "v2"
+FACTS = json.loads((V2 / "facts.json").read_text())
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return unpack(V2, tmp_path / "run")
+
+
+def test_a_sparse_run_resumes_with_its_weights_and_credit(folder, coordinate, join):
+    coordinator = coordinate()
+    assert "/key/" not in coordinator.join_line
+    model = Net(seed=1, width=8)
+    assert join(coordinator).optimizer(model).local_epoch == FACTS["step"]
+    assert same_bits(model, kept(V2, "latest"))
+    assert {peer.id: peer.samples_accepted for peer in coordinator.status().peers}.items() >= FACTS["accepted"].items()
+
+
+def test_an_update_decodes_to_the_same_values(folder):
+    info = Chain.load(folder / "steps").info
+    signer, _, update = unpack_update((V2 / "update").read_bytes(), info)
+    vector = torch.zeros(info.size)
+    for entries in decode(update.gradients, info.size, UPDATE_KEEPS_ONE_IN):
+        entries.add_to(vector)
+    assert (signer, update.samples, vector.tolist()) == tuple(FACTS["update"])
+
+
+def test_calls_keep_their_names_and_bodies():
+    assert all(getattr(calls, name) == value for name, value in FACTS["call_names"].items())
+    for name, body in FACTS["calls"].items():
+        model = next(getattr(module, name) for module in (calls, chain, rounds) if hasattr(module, name))
+        assert model.model_validate_json(json.dumps(body)).model_dump(mode="json").items() >= body.items()
+    assert Task.model_validate({"sync": {"method": "sparse"}}).compression == "sparse"  # which version 1 refuses
+
+
+def test_a_damaged_head_is_set_aside_and_made_anew(folder, coordinate, join):
+    (folder / "steps/head.json").write_text(content := '{"format": 1, "he')
+    assert join(coordinate()).optimizer(Net(seed=1, width=8)).local_epoch == FACTS["step"]
+    assert (folder / "steps/damaged/head.json").read_text() == content
+
+
+def test_a_newer_head_is_named_and_never_overwritten(folder, coordinate):
+    (folder / "steps/head.json").write_text(content := '{"format": 99}')
+    with pytest.raises(ConfigError, match=r"head\.json .*Upgrade"):
+        coordinate()
+    assert (folder / "steps/head.json").read_text() == content
