@@ -23,7 +23,8 @@ import torch
 import transformers
 from recipe import SEEDS, corpus, llama_that_knows_english, small_llama
 
-from swarmpulse.peers.training.objectives.sft import training_loss
+from swarmpulse.peers.training.objectives.sft import NextToken
+from swarmpulse.peers.training.objectives.token_rows import pack_rows
 from swarmpulse.peers.training.objectives.witness import InputGradients
 from swarmpulse.peers.training.recomputation import Recomputation
 from swarmpulse.schemas.chain import Corpus, Start
@@ -33,14 +34,14 @@ from swarmpulse.swarm.protocol.identity import Identity
 from swarmpulse.swarm.protocol.records import Rejected
 from swarmpulse.swarm.rounds.chain.chain import Chain, begin_chain, describe_model
 from swarmpulse.swarm.rounds.chain.files import blobs_in
-from swarmpulse.swarm.rounds.chain.tensors import split_model
+from swarmpulse.swarm.rounds.chain.tensors import Named, split_model
 from swarmpulse.swarm.rounds.checks.candidates import Candidates
 from swarmpulse.swarm.rounds.checks.clipping import MAX_BATCHES
 from swarmpulse.swarm.rounds.checks.trust import Trust, newcomer_share
+from swarmpulse.swarm.rounds.codecs import update_codec
 from swarmpulse.swarm.rounds.codecs.top_k import Entries
 from swarmpulse.swarm.rounds.coordinator.open_step import Arrival, OpenStep
 from swarmpulse.swarm.rounds.dealing.dealer import locate
-from swarmpulse.swarm.rounds.dealing.shards import pack_shard
 from swarmpulse.swarm.rounds.optimizers.step_rule import StepRule
 from swarmpulse.swarm.rounds.peer.error_buffer import ErrorBuffer
 from swarmpulse.swarm.rounds.updates import Update, pack_update
@@ -103,7 +104,7 @@ class Baseline:
     def __init__(self, chain: Chain, spec: RunSpec, folder: Path, trial: Trial) -> None:
         self._chain = chain
         self._defence = trial.defence
-        self._rule = StepRule(chain.vector, spec.task.optimizer)
+        self._rule = StepRule(chain.info.parameters, spec.task.optimizer)
         self._means: list[torch.Tensor] = []
 
     def add(self, peer: Identity, update: Update) -> int:
@@ -111,7 +112,7 @@ class Baseline:
         if self._defence == "median":
             self._means.append(torch.zeros_like(self._chain.vector))
             for block in blocks:
-                block.add_to(self._means[-1], 1 / update.samples)
+                block.add_to([self._means[-1]], 1 / update.samples)
             return min(update.samples, BATCH // 6 + 1)  # every peer has one vote
         counted = min(update.samples, MAX_BATCHES * BATCH) if self._defence == "clipping" else update.samples
         self._add(peer.id if self._defence == "clipping" else None, blocks, update.samples, counted)
@@ -147,13 +148,14 @@ class Swarm:
         self.chain = Chain.load(folder)
         self.published = deque([(self.chain.link, self.chain.vector.clone())], maxlen=2)
         self.peers = [Identity() for _ in range(len(trial.speeds) + trial.bad)]
-        self.buffers = [ErrorBuffer(list(self.model.parameters())) for _ in self.peers]
+        codec = update_codec([Named([name], each).describe() for name, each in self.model.named_parameters()])
+        self.buffers = [ErrorBuffer(list(self.model.parameters()), codec) for _ in self.peers]
         self.last_updates: dict[int, Update] = {}
         self.position = 0
 
     def _begin(self, folder: Path) -> RunSpec:
         trial, store = self.trial, blobs_in(folder)
-        shards = b"".join(bytes.fromhex(store.put(pack_shard(each))) for each in self.rows.reshape(SHARDS, -1, LENGTH))
+        shards = b"".join(bytes.fromhex(store.put(pack_rows(each))) for each in self.rows.reshape(SHARDS, -1, LENGTH))
         listed = Corpus(sequences=len(self.rows), per_shard=PER_SHARD, shards=store.put_payload(shards), longest=LENGTH)
         start = Start(corpus=listed)
         parts = split_model(self.model, self.model.parameters())
@@ -177,7 +179,9 @@ class Swarm:
         torch.nn.utils.vector_to_parameters(weights, self.model.parameters())
         self.model.zero_grad()
         with torch.autocast("cpu", torch.bfloat16, enabled=trial.mixed_precision and peer % 2 == 1):
-            loss = training_loss(self.model, batch[:, ::-1].copy() if kind == "other data" else batch, weights.device)
+            loss = NextToken(Task()).loss(
+                self.model, batch[:, ::-1].copy() if kind == "other data" else batch, weights.device
+            )
         loss.backward()
         signs = self.inputs.take_signs(positions[:samples])
         for gradient in (each.grad for each in self.model.parameters()):

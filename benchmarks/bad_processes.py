@@ -29,14 +29,14 @@ optimizer.learning_rate = 0.002
 FAULTS = {
     "none": "",
     "flipped": """
-from swarmpulse.swarm.rounds.peer import error_buffer
-take = error_buffer.take_largest
-error_buffer.take_largest = lambda vector, share: (take(vector.neg_(), share), vector.neg_())[0]
+from swarmpulse.swarm.rounds.codecs.top_k import TopK
+take = TopK.take
+TopK.take = lambda self, piece: (take(self, piece.neg_()), piece.neg_())[0]
 """,
     "other_data": """
-from swarmpulse.peers.training import trainer
-loss = trainer.training_loss
-trainer.training_loss = lambda model, sequences, device: loss(model, sequences[:, ::-1].copy(), device)
+from swarmpulse.peers.training.objectives.sft import NextToken
+loss = NextToken.loss
+NextToken.loss = lambda self, model, batch, device: loss(self, model, [row[::-1] for row in batch], device)
 """,
 }
 MAIN = "from swarmpulse.peers.cli.main import main; raise SystemExit(main())"

@@ -28,8 +28,11 @@ import transformers
 
 from swarmpulse.schemas.task import OptimizerChoice
 from swarmpulse.swarm.control.schedule import learning_rate_factor
-from swarmpulse.swarm.rounds.codecs.top_k import STEP_KEEPS_ONE_IN, UPDATE_KEEPS_ONE_IN, decode, take_largest
-from swarmpulse.swarm.rounds.optimizers.step_rule import BETA2, StepRule
+from swarmpulse.swarm.rounds.chain.tensors import Named
+from swarmpulse.swarm.rounds.codecs.codec import take_message
+from swarmpulse.swarm.rounds.codecs.top_k import TopK
+from swarmpulse.swarm.rounds.optimizers.adamw import BETA2, AdamW
+from swarmpulse.swarm.rounds.optimizers.step_rule import StepRule
 
 TUNING_SEED, SEEDS = 0, (1, 2, 3)
 HUB_MODEL = "distilbert/distilgpt2"
@@ -57,8 +60,8 @@ class Trial:
     """Each peer's chance, at each step, of being replaced by one with an empty error buffer."""
     restart: bool = False
     """Half way, the coordinator loses its optimizer's state."""
-    update_keeps_one_in: int = UPDATE_KEEPS_ONE_IN
-    step_keeps_one_in: int = STEP_KEEPS_ONE_IN
+    update_keeps_one_in: int | None = None
+    step_keeps_one_in: int | None = None
 
 
 SWARMS = {
@@ -169,8 +172,15 @@ def train_dense(bench: Workbench, trial: Trial, choice: OptimizerChoice) -> None
 
 def train_sparse(bench: Workbench, trial: Trial, choice: OptimizerChoice) -> None:
     def new_rule() -> StepRule:
-        densities = {"update_keeps_one_in": trial.update_keeps_one_in, "step_keeps_one_in": trial.step_keeps_one_in}
-        return StepRule(bench.weights, choice, beta2=trial.beta2, **densities)
+        tensors = [Named([], bench.weights[None]).describe()]
+        with bench.weights.device:
+            rule = StepRule(tensors, choice)
+            rule.optimizer = AdamW(tensors, trial.beta2)
+        if trial.update_keeps_one_in:
+            rule.update_codec = TopK(tensors, trial.update_keeps_one_in)
+        if trial.step_keeps_one_in:
+            rule.step_codec = TopK(tensors, trial.step_keeps_one_in)
+        return rule
 
     rng = random.Random(trial.seed)
     rule = new_rule()
@@ -191,10 +201,10 @@ def train_sparse(bench: Workbench, trial: Trial, choice: OptimizerChoice) -> Non
                     bench.weights.copy_(published[min(count_age, len(published) - 1)])
                     buffer.add_(bench.next_gradient(count), alpha=count)
             if samples:
-                rule.add(str(peer), rule.decode(take_largest(buffer, trial.update_keeps_one_in)), samples, samples)
+                rule.add(str(peer), rule.decode(take_message(rule.update_codec, buffer)), samples, samples)
         weights = published[0].clone()
-        for entries in decode(rule.close_step(weights, step), len(weights), trial.step_keeps_one_in):
-            entries.add_to(weights)
+        for part in rule.step_codec.decode(rule.close_step(weights, step)):
+            part.add_to([weights])
         published.appendleft(weights)
     bench.weights.copy_(published[0])
 

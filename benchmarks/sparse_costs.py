@@ -30,7 +30,9 @@ from swarmpulse.swarm.dht.process import Network
 from swarmpulse.swarm.network.connect import enter
 from swarmpulse.swarm.protocol.identity import Identity
 from swarmpulse.swarm.rounds.calls import poll_round, upload_part
-from swarmpulse.swarm.rounds.codecs.top_k import UPDATE_KEEPS_ONE_IN, take_largest
+from swarmpulse.swarm.rounds.chain.tensors import Named
+from swarmpulse.swarm.rounds.codecs import update_codec
+from swarmpulse.swarm.rounds.codecs.codec import take_message
 from swarmpulse.swarm.rounds.updates import Update, pack_update
 
 NODES = 4
@@ -91,7 +93,8 @@ def step_cost(nodes: list[Node], contact: str, pid: int, size: int, updates: int
     """The updates come from identities of their own, over a few nodes on this same machine."""
     state = poll_round(nodes[0], contact, RoundPoll())
     noise = torch.randn(size)
-    sums = (take_largest(noise.roll(updates + shift * 7919), UPDATE_KEEPS_ONE_IN) for shift in range(updates))
+    codec = update_codec([Named([], noise).describe()])
+    sums = (take_message(codec, noise.roll(updates + shift * 7919)) for shift in range(updates))
     samples = -(-SAMPLES // updates)
     packed = [
         pack_update(Update(state.head.digest, samples, each, torch.zeros(0)), Identity(), state.session)

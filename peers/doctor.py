@@ -14,6 +14,7 @@ from swarmpulse.peers.training.options import TrainerOptions
 from swarmpulse.schemas.calls import Offer
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.text import printable
+from swarmpulse.swarm.methods import method_of
 from swarmpulse.swarm.metrics.account import CLOCK_TOLERANCE
 from swarmpulse.swarm.network.connect import start_visitor_node
 from swarmpulse.swarm.network.discovery import discover
@@ -159,7 +160,6 @@ def _task(spec: RunSpec, options: TrainerOptions) -> Iterator[Finding]:
     from swarmpulse.peers.training.device import choose_device, choose_precision
     from swarmpulse.peers.training.models.blueprint import Blueprint
     from swarmpulse.peers.training.needs import require_room, volunteer_needs
-    from swarmpulse.swarm.allreduce.peer.resources import require_bandwidth, require_resources
 
     task = spec.pinned_task
     try:
@@ -173,10 +173,8 @@ def _task(spec: RunSpec, options: TrainerOptions) -> Iterator[Finding]:
         needs = volunteer_needs(blueprint, device, dtype)
         folder = StateFolder.would_use(options.state_dir, "peer").path
         warning = require_room(needs, device, folder, options.max_gpu_memory)
-        if not task.is_sparse:
-            require_resources(blueprint.trained_tensor_sizes)
-            caps = Traffic(options.max_upload, options.max_download)
-            require_bandwidth(blueprint.trainable_parameters, task.timing.averaging_timeout, caps)
+        caps = Traffic(options.max_upload, options.max_download)
+        method_of(task).require_resources(task, blueprint.trained_tensor_sizes, caps)
     except SwarmpulseError as error:
         yield Finding.failure("task", error)
         return

@@ -23,6 +23,15 @@ class Point(NamedTuple):
     tokens_total: int | None
 
 
+class StepEntry(NamedTuple):
+    """A step as the chain holds it. Its signed document names the hash of its credit."""
+
+    step: int
+    digest: str
+    document: bytes
+    credit: bytes
+
+
 class MetricPoint(NamedTuple):
     """A custom metric has taken a new value. With None, nobody reports it any more."""
 

@@ -128,8 +128,9 @@ class OptimizerWish(Message):
 
 
 class OptimizerChoice(Message):
-    """AdamW and its schedule, in global steps."""
+    """The optimizer and its schedule, in global steps."""
 
+    name: Literal["adamw"] = "adamw"
     learning_rate: LearningRate = 1e-3
     weight_decay: WeightDecay = 0.01
     """Norms and biases have none."""
@@ -164,6 +165,7 @@ class Task(Message):
     """The model, data and optimizer of a run, and how its peers share the weights."""
 
     sync: SyncChoice = SyncChoice()
+    objective: Literal["sft"] = "sft"
     model: ModelChoice = ModelChoice(config=TINY_GPT)
     data: DataChoice = DataChoice()
     optimizer: OptimizerChoice = OptimizerChoice()
@@ -176,7 +178,8 @@ class Task(Message):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
     @property
-    def is_sparse(self) -> bool:
+    def coordinator_steps(self) -> bool:
+        """Whether the coordinator holds the model and takes the steps. Otherwise each peer steps its own copy."""
         return self.sync.method == "sparse"
 
     @property

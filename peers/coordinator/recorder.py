@@ -44,7 +44,7 @@ class Recorder:
     def note_evaluation(self, held_out: HeldOut, closed_at: float) -> None:
         """It goes into the history at its own step and time, however long it took."""
         with self._database.writing():
-            self._database.note("held_out", held_out.model_dump_json())
+            self._database.note_held_out(held_out)
             around = self._history_store.point_before(closed_at) or Point(0, 0, None, None, None, None, 0, 0, None)
             self._history_store.add_points(
                 [around._replace(time=closed_at, step=held_out.step, eval_loss=held_out.loss)]

@@ -15,15 +15,17 @@ from swarmpulse.peers.coordinator.recorder import Recorder
 from swarmpulse.peers.coordinator.replication import Replication
 from swarmpulse.peers.coordinator.startup.context import RunContext
 from swarmpulse.peers.coordinator.store.run_store import refold
+from swarmpulse.peers.coordinator.store.step_record import StepRecord
+from swarmpulse.peers.coordinator.task_services import TaskServices
 from swarmpulse.schemas.ledger import Launch
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import RunStatus
-from swarmpulse.swarm.allreduce.coordinator.keeper import ModelArchiver
 from swarmpulse.swarm.control.ack_tracker import AckTracker
 from swarmpulse.swarm.control.load import crowd_for, load_for
 from swarmpulse.swarm.control.orders import EXIT_CODES, Orders
 from swarmpulse.swarm.control.policy import Policy, decide
 from swarmpulse.swarm.control.target_loss import TargetLoss
+from swarmpulse.swarm.methods import method_of
 from swarmpulse.swarm.metrics.bottleneck import with_bottleneck
 from swarmpulse.swarm.metrics.forecast import Forecast
 from swarmpulse.swarm.metrics.progress import with_orders
@@ -32,7 +34,7 @@ from swarmpulse.swarm.network.supervisor import Supervisor
 from swarmpulse.swarm.protocol.standings import ModelFacts, Standings
 from swarmpulse.swarm.runtime.errors import NodeDown
 from swarmpulse.swarm.runtime.worker import Worker
-from swarmpulse.swarm.sync.model_keeper import ModelKeeper
+from swarmpulse.swarm.sync.model_keeper import KeeperContext, ModelKeeper
 
 _DATABASE_POLL = 0.05  # for orders that `swarmpulse stop` and its kin write
 _ACK_PERIOD = 0.25
@@ -102,11 +104,23 @@ class RefreshLoop:
         return EXIT_CODES[last.cause] if last and last.cause != "timeout" else 0
 
     def _open_keeper(self, options: CoordinatorOptions) -> ModelKeeper:
-        if not self._context.spec.task.is_sparse:
-            return ModelArchiver(self._context, self.recorder)
-        from swarmpulse.swarm.rounds.coordinator.keeper import SparseRounds  # imports PyTorch
-
-        return SparseRounds(self._context, self.recorder, self._turns.nudge, options, deliver_only=self._deliver_only)
+        context = self._context
+        keeper_context = KeeperContext(
+            folder=context.folder,
+            database=context.database,
+            step_log=StepRecord(context.database),
+            timeline=self.recorder,
+            task_work=TaskServices(context, options),
+            identity=context.identity,
+            node=context.node,
+            run=context.run,
+            invitation=context.invitation,
+            resumed=context.resumed,
+            deliver_only=self._deliver_only,
+            check_share=options.check_share,
+            refresh_now=self._turns.nudge,
+        )
+        return method_of(context.spec.task).open_keeper(keeper_context)
 
     def _tell_of_start(self) -> None:
         context = self._context
@@ -173,7 +187,12 @@ class RefreshLoop:
 
     def _keep_apart(self) -> None:
         spec = self._context.spec
-        if self._context.owns and self._aggregator.sees_another_run and not spec.apart and not spec.task.is_sparse:
+        if (
+            self._context.owns
+            and self._aggregator.sees_another_run
+            and not spec.apart
+            and not spec.task.coordinator_steps
+        ):
             with self._database.writing():
                 spec = self._context.spec.model_copy(update={"apart": True})
                 self._database.revise(spec, "set apart from another run with this ID")

@@ -4,6 +4,7 @@ from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import RunStatus
 from swarmpulse.schemas.task import DataChoice, ModelChoice, OptimizerChoice
 from swarmpulse.swarm.control.schedule import learning_rate_factor, optimizer_after
+from swarmpulse.swarm.methods import method_of
 
 _SOURCES = {"builtin": "the built-in text", "files": "each volunteer's own files", "organiser": "the organiser's files"}
 
@@ -16,9 +17,9 @@ def describe_task(spec: RunSpec, status: RunStatus) -> dict[str, str]:
         "model": "the organiser's own" if spec.own_model else _model(task.model),
         "data": "what the organiser's script reads" if spec.own_model else _data(task.data),
         "learning_rate": _learning_rate(optimizer_after(spec, step, samples), step),
-        "step": f"{task.target_batch_size:,} samples, by {'sparse rounds' if task.is_sparse else 'all-reduce'}",
+        "step": f"{task.target_batch_size:,} samples, by {method_of(task).TITLE}",
     }
-    if not task.is_sparse:
+    if not task.coordinator_steps:
         parts["note"] = "This is what `swarmpulse peer` trains. A peer that runs its own code may train something else."
     return parts
 

@@ -39,7 +39,7 @@ class Observer:
     def status(self) -> RunStatus:
         summaries = self._subscriber.summaries()
         orders = self._subscriber.orders
-        if orders.spec is not None and orders.spec.task.is_sparse:  # only a coordinator knows the step
+        if orders.spec is not None and orders.spec.task.coordinator_steps:  # only a coordinator knows the step
             steps = [each.status.model_step or 0 for each in summaries]
             self._seen = self._seen.model_copy(update={"model_step": max(steps, default=None)})
         status = self._seen = self._aggregator.take(self._seen, orders)[0]

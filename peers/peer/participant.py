@@ -158,7 +158,7 @@ class Participant:
             reason = f"none of its {account.computed:,} samples went into a step"
             if account.work.dropped:
                 remedy = f"Dropped: {causes_in_words(account.work.dropped)}."
-            elif spec is not None and spec.task.is_sparse:
+            elif spec is not None and spec.task.coordinator_steps:
                 remedy = "Check that the coordinator is up."
         elif was_untrained and self._model.optimizer.local_epoch:
             reason = "its loop ended before the first step, so a model that it has saved by now is untrained"

@@ -11,16 +11,16 @@ from swarmpulse.peers.loop.resting import working_time
 from swarmpulse.peers.peer.participant import Participant
 from swarmpulse.peers.peer.rank_broadcast import FollowingOptimizer, RankBroadcast
 from swarmpulse.peers.peer.shared_model import SharedModel
-from swarmpulse.swarm.allreduce.peer.sync import AllReduceSync
+from swarmpulse.schemas.task import Task
+from swarmpulse.swarm.methods import method_of
 from swarmpulse.swarm.network.membership import Membership
 from swarmpulse.swarm.protocol.addresses import peer_id_in
 from swarmpulse.swarm.protocol.run_key import key_problem
-from swarmpulse.swarm.rounds.peer.sync import SparseSync
 from swarmpulse.swarm.runtime.errors import JoinError, SwarmpulseError
 from swarmpulse.swarm.sync.param_groups import as_groups
 from swarmpulse.swarm.sync.step_driver import StepDriver, parameters_in
 from swarmpulse.swarm.sync.trained_set import TrainedSet
-from swarmpulse.swarm.sync.weight_sync import SyncContext, WeightSync
+from swarmpulse.swarm.sync.weight_sync import SyncContext
 
 _SPEC_TIMEOUT = 45.0
 
@@ -79,8 +79,8 @@ def _copy_of_adapters(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 def _await_sparse_spec(member: Membership) -> JoinError | None:
     """Without a spec a peer would all-reduce, and so train for nothing if the run is sparse."""
     hellos = (member.node.hello(peer_id_in(seed)) for seed in member.seeds)
-    is_sparse = any(hello is not None and member.run in hello.sparse_offers for hello in hellos)
-    if is_sparse and not member.subscriber.wait_for(lambda orders: orders.spec, _SPEC_TIMEOUT):
+    coordinator_steps = any(hello is not None and member.run in hello.sparse_offers for hello in hellos)
+    if coordinator_steps and not member.subscriber.wait_for(lambda orders: orders.spec, _SPEC_TIMEOUT):
         return JoinError(
             f"Nobody has the spec of the sparse run {member.run.run_id}. Check that its coordinator is up."
         )
@@ -104,19 +104,15 @@ def _context(request: SyncRequest, participant: Participant, groups: list[Any], 
         start_over=request.start_over,
         on_jump=participant.note_jump,
         report_now=participant.report_now,
+        claim_stock_records=participant.claim_stock_records,
     )
 
 
 def _join_weights(
     request: SyncRequest, participant: Participant, context: SyncContext, broadcast: RankBroadcast | None
 ) -> SharedModel:
-    sync: WeightSync
     spec = participant.orders.spec
-    if spec is not None and spec.task.is_sparse:
-        sync = SparseSync(context, request.options)
-    else:
-        participant.claim_stock_records()
-        sync = AllReduceSync(context, request.options)
+    sync = method_of(spec.task if spec else Task()).open_peer(context, request.options)
     model = SharedModel(sync.optimizer, context.driver, broadcast, sync)
     attached = participant.attach(model, sync)
     try:

@@ -8,10 +8,10 @@ from swarmpulse.peers.planning.config_template import Inputs
 from swarmpulse.peers.planning.first_settings import LONGEST_CHOSEN, ModelShape, Settings, choose_settings
 from swarmpulse.peers.training.data.file_report import describe_files
 from swarmpulse.peers.training.data.files import find_splits
-from swarmpulse.peers.training.data.reading import Reading
 from swarmpulse.peers.training.data.survey import measure
 from swarmpulse.peers.training.models.architecture import load_config, longest_sequence
 from swarmpulse.peers.training.models.tokenizer import load_tokenizer
+from swarmpulse.peers.training.objectives import read_task_data
 from swarmpulse.schemas.task import DataChoice, EvaluationChoice, ModelChoice, Task
 from swarmpulse.swarm.runtime.errors import HubUnreachable
 from swarmpulse.swarm.runtime.logs import adopt_library_logs
@@ -43,7 +43,7 @@ def settings_for(inputs: Inputs) -> tuple[Settings, list[str]]:
                 getattr(text, "hidden_size", ModelShape().width), longest_sequence(config) or LONGEST_CHOSEN
             )
             tokenizer, vocabulary = own, text.vocab_size
-    reading = Reading(task, files, tokenizer, vocabulary)
+    reading = read_task_data(task, files, tokenizer, vocabulary)
     chats, text_tokens = measure(reading)
     lengths = Counter[int]()
     for length, count in chats.items():

@@ -17,8 +17,9 @@ from swarmpulse.peers.coordinator.startup.task_start import (
     task_reading,
     warn_of_many_passes,
 )
+from swarmpulse.peers.training.data.encoding import Stretch
 from swarmpulse.peers.training.data.files import find_splits
-from swarmpulse.peers.training.data.survey import Stretch, Survey, survey
+from swarmpulse.peers.training.data.survey import Survey, survey
 from swarmpulse.peers.training.memory import GPU_RUNTIME
 from swarmpulse.peers.training.models.blueprint import Blueprint
 from swarmpulse.peers.training.needs import Needs, coordinator_needs, volunteer_needs
@@ -79,7 +80,7 @@ class Plan(NamedTuple):
             f"Coordinator  needs {size['coordinator_memory_bytes']} of memory and up to "
             f"{size['coordinator_disk_bytes']} of disk",
         ]
-        if task.is_sparse:
+        if task.coordinator_steps:
             lines.append("             carries each volunteer's traffic, less what bootstrap nodes pass on")
         if self.data is not None:
             title = (

@@ -51,7 +51,7 @@ def release(store: RunStore, link: str, scratch: Path, *, merged: bool = True) -
     spec = store.database.spec()
     if not checkpoint.exists():
         causes = {"best": "That takes task.evaluation.", "final": "It has not ended."}
-        cause = causes.get(link, "") if spec.task.is_sparse else "An all-reduce run needs --checkpoint_every."
+        cause = causes.get(link, "") if spec.task.coordinator_steps else "An all-reduce run needs --checkpoint_every."
         raise ConfigError(f"The run has no {link} checkpoint. {cause}".strip())
     try:
         with tempfile.TemporaryDirectory(prefix=".publish-", dir=scratch) as temporary:

@@ -7,13 +7,10 @@ import torch
 from safetensors.torch import load_file
 
 from swarmpulse.peers.training.models.adapters import shared_part
-from swarmpulse.peers.training.objectives.sft import summed_losses
+from swarmpulse.peers.training.objectives import objective_of
 from swarmpulse.peers.training.service import serve, task_model
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.swarm.rounds.chain.files import blobs_in
-from swarmpulse.swarm.rounds.dealing.shards import PADDING, unpack_shard
-
-_TOKENS_AT_ONCE = 512
 
 
 class HeldOutLoss:
@@ -22,24 +19,17 @@ class HeldOutLoss:
     def __init__(self, spec: RunSpec, steps: Path, device: str) -> None:
         assert spec.corpus is not None and spec.corpus.held_out is not None
         task = spec.task
-        sequences = unpack_shard(blobs_in(steps).get_payload(spec.corpus.held_out), task.sequence_length)
-        self._sequences = sequences[(sequences != PADDING).sum(axis=1).argsort()]  # so that batches need little padding
+        self._objective = objective_of(task)
+        self._samples = self._objective.unpack(blobs_in(steps).get_payload(spec.corpus.held_out))
         self._model = task_model(spec, device)
         self._device = next(self._model.parameters()).device
         self._shared = shared_part(self._model, task.model)
 
     @torch.no_grad()
     def loss_of(self, checkpoint: Path) -> float:
-        """The mean over all tokens that are learnt."""
         for file in checkpoint.glob("*.safetensors"):
             self._shared.load_state_dict(load_file(file), strict=False)
-        size = max(1, _TOKENS_AT_ONCE // self._sequences.shape[1])
-        total = tokens = 0.0
-        for start in range(0, len(self._sequences), size):
-            sums, counts = summed_losses(self._model, self._sequences[start : start + size], self._device)
-            total += float(sums.sum())
-            tokens += float(counts.sum())
-        return total / tokens
+        return self._objective.held_out_loss(self._model, self._samples, self._device)
 
 
 def _start(spec: RunSpec, steps: Path, device: str) -> Callable[[Path], float]:

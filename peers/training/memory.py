@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from swarmpulse.schemas.task import ModelChoice
+from swarmpulse.swarm.methods import method_of
 
 if TYPE_CHECKING:
     from swarmpulse.peers.training.models.blueprint import Blueprint
@@ -42,7 +43,8 @@ def footprint(blueprint: "Blueprint", dtype: torch.dtype) -> Footprint:
     hidden = getattr(config, "hidden_size", 1024)
     inner = getattr(config, "intermediate_size", None) or 4 * hidden
     inner = max(inner) if isinstance(inner, list) else inner
-    weights = blueprint.trainable_parameters * (12 if task.is_sparse else 8)
+    trained = blueprint.trainable_parameters
+    weights = 8 * trained + method_of(task).costs(task, trained).device_memory
     values = 10 * hidden + 5 * inner
     if task.model.lora:
         weights += blueprint.parameters * base_dtype(task.model, dtype).itemsize

@@ -8,17 +8,11 @@ import torch
 
 from swarmpulse.peers.training.memory import RUNTIME, base_dtype, device_memory, footprint, main_memory
 from swarmpulse.peers.training.models.blueprint import Blueprint
-from swarmpulse.swarm.allreduce.bandwidth import allreduce_upload
-from swarmpulse.swarm.rounds.codecs.top_k import STEP_KEEPS_ONE_IN, UPDATE_KEEPS_ONE_IN, max_encoded_size
-from swarmpulse.swarm.rounds.updates import WITNESS_SIZE
+from swarmpulse.swarm.methods import method_of
 from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.runtime.progress_bar import format_size
 
-_DOCUMENT = 600  # signed, with each update and step
-_ALLREDUCE_BYTES = 20  # hivemind's copies and AdamW's moments, in main memory
 _HELPER_RUNTIME = 400_000_000  # it has no network, and shares its libraries
-_CHAIN_MEMORY = 23
-_CHAIN_DISK = 64
 
 
 class Needs(NamedTuple):
@@ -45,43 +39,36 @@ class Needs(NamedTuple):
 
 def volunteer_needs(blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -> Needs:
     task = blueprint.task
-    trained = blueprint.trainable_parameters
     used = footprint(blueprint, dtype)
     on_device = used.total(1, checkpointing=False)
     loading = blueprint.parameters * base_dtype(task.model, dtype).itemsize
     memory = RUNTIME + (on_device if device.type == "cpu" else loading)
-    if task.is_sparse:
-        upload = _DOCUMENT + max_encoded_size(trained, UPDATE_KEEPS_ONE_IN)
-        if task.data.source != "files":
-            upload += (1 + WITNESS_SIZE) * task.target_batch_size  # at most: for a peer that fills the step alone
-        download = _DOCUMENT + max_encoded_size(trained, STEP_KEEPS_ONE_IN)
-    else:
-        upload = download = allreduce_upload(task, trained)[0]
-        memory += _ALLREDUCE_BYTES * trained
-    checkpoint = _shared_bytes(blueprint) + (0 if task.is_sparse else 8 * trained)
+    costs = method_of(task).costs(task, blueprint.trainable_parameters)
+    checkpoint = _shared_bytes(blueprint) + costs.optimizer_state
     return Needs(
         download=hub_bytes(blueprint) + _shared_bytes(blueprint) * blueprint.has_own_weights,
-        memory=memory,
+        memory=memory + costs.main_memory,
         device_memory=on_device,
         least_device_memory=used.total(1, checkpointing=True),
         disk=hub_bytes(blueprint) + 2 * checkpoint,  # the old one stays until the new one is whole
-        upload_per_step=upload,
-        download_per_step=download,
+        upload_per_step=costs.upload_per_step,
+        download_per_step=costs.download_per_step,
     )
 
 
 def coordinator_needs(blueprint: Blueprint, data_bytes: int, *, checks: bool) -> tuple[int, int]:
     """Memory and disk, at most."""
     task = blueprint.task
-    if not task.is_sparse:
-        return RUNTIME, hub_bytes(blueprint)
     trained = blueprint.trainable_parameters
+    costs = method_of(task).costs(task, trained)
+    if not costs.coordinator_memory:  # it never holds the model
+        return RUNTIME, hub_bytes(blueprint)
     starting = blueprint.parameters * base_dtype(task.model, torch.bfloat16).itemsize
     evaluating = _HELPER_RUNTIME + 4 * blueprint.parameters + footprint(blueprint, torch.float32).logits
-    checking = _HELPER_RUNTIME + footprint(blueprint, torch.float32).total(1, checkpointing=False) - 4 * trained
-    memory = RUNTIME + max(starting, _CHAIN_MEMORY * trained + evaluating * bool(task.evaluation) + checking * checks)
+    checking = _HELPER_RUNTIME + footprint(blueprint, torch.float32).total(1, checkpointing=False) - costs.device_memory
+    memory = RUNTIME + max(starting, costs.coordinator_memory + evaluating * bool(task.evaluation) + checking * checks)
     frozen = _shared_bytes(blueprint) - 4 * trained
-    return memory, hub_bytes(blueprint) + data_bytes + _CHAIN_DISK * trained + 4 * frozen
+    return memory, hub_bytes(blueprint) + data_bytes + costs.coordinator_disk + 4 * frozen
 
 
 def hub_bytes(blueprint: Blueprint) -> int:

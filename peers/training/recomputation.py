@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from swarmpulse.peers.training.models.adapters import shared_part
-from swarmpulse.peers.training.objectives.sft import training_loss
+from swarmpulse.peers.training.objectives import objective_of
 from swarmpulse.peers.training.objectives.witness import InputGradients, agreement
 from swarmpulse.peers.training.service import serve, task_model
 from swarmpulse.schemas.chain import ModelInfo, Snapshot
@@ -21,10 +21,11 @@ from swarmpulse.swarm.rounds.chain.catch_up import Link
 from swarmpulse.swarm.rounds.chain.chain import SNAPSHOT_EVERY
 from swarmpulse.swarm.rounds.chain.files import blobs_in, links_back_to
 from swarmpulse.swarm.rounds.chain.tensors import Weights, split_model
-from swarmpulse.swarm.rounds.checks.candidates import Sample
-from swarmpulse.swarm.rounds.codecs.top_k import UPDATE_KEEPS_ONE_IN, decode
+from swarmpulse.swarm.rounds.checks.candidates import SpotCheck
+from swarmpulse.swarm.rounds.codecs import step_codec, update_codec
 from swarmpulse.swarm.rounds.dealing.dealer import locate
-from swarmpulse.swarm.rounds.dealing.shards import Sequences, shard_digests, unpack_shard
+from swarmpulse.swarm.rounds.dealing.shards import shard_digests
+from swarmpulse.swarm.sync.weight_sync import Sample
 
 _NEEDED = 1 / 3  # of the way from a guess's agreement to that of an honest peer
 _TELLING_AGREEMENT = 0.68
@@ -38,6 +39,7 @@ class Recomputation:
     def __init__(self, spec: RunSpec, steps: Path, model: torch.nn.Module) -> None:
         assert spec.corpus is not None
         self._task = spec.task
+        self._objective = objective_of(spec.task)
         self._corpus = spec.corpus
         self._store = blobs_in(steps)
         self._shards = shard_digests(self._store, spec.corpus)
@@ -49,16 +51,18 @@ class Recomputation:
         self._size = sum(each.tensor.numel() for each in parts.trained)
         self._trained = [each.tensor for each in parts.trained]
         self._weights = Weights(self._trained)
+        described = [each.describe() for each in parts.trained]
+        self._update_codec, self._step_codec = update_codec(described), step_codec(described)
         self._link: Link | None = None
 
-    def check(self, sample: Sample, head: Head) -> Check | None:
+    def check(self, sample: SpotCheck, head: Head) -> Check | None:
         """None if the chain no longer has what it takes."""
         if sample.step > head.step:
             return Check(witnessed=False, alignment=None)
         try:
             self._go_to(sample.step, head)
             shard, row = locate(self._corpus, self._task.seed, sample.position)
-            sequence = unpack_shard(self._store.get(self._shards[shard]), self._task.sequence_length)[row : row + 1]
+            sequence = self._objective.unpack(self._store.get(self._shards[shard]))[row]
         except MissingBlob:
             self._link = None
             return None
@@ -87,18 +91,18 @@ class Recomputation:
         for number in range(low + 1, high + 1):
             change = links[number].step.change
             assert change is not None
-            self._weights.apply(self._store.get_payload(change), 1 if step == high else -1)
+            self._weights.apply(self._step_codec.decode(self._store.get_payload(change)), 1 if step == high else -1)
         self._link = links[step]
 
-    def _backward(self, sequence: Sequences, position: int, *, noisy: bool) -> tuple[float, bytes]:
+    def _backward(self, sequence: Sample, position: int, *, noisy: bool) -> tuple[float, bytes]:
         """`noisy` is how a peer may have done it: with dropout, and in half precision."""
         self._model.train(noisy).zero_grad()
         with torch.autocast(self._device.type, torch.bfloat16, enabled=noisy):
-            loss = training_loss(self._model, sequence, self._device)
+            loss = self._objective.loss(self._model, [sequence], self._device)
         torch.autograd.backward(loss)
         return loss.item(), self._inputs.take_signs([position])[0]
 
-    def _is_witnessed(self, sample: Sample, sequence: Sequences, signs: bytes) -> bool:
+    def _is_witnessed(self, sample: SpotCheck, sequence: Sample, signs: bytes) -> bool:
         """A low agreement counts only if we ourselves, with all of a peer's noise, do far better."""
         lead = agreement(signs, sample.signs) - 0.5
         if lead >= _NEEDED * 0.5:
@@ -108,19 +112,16 @@ class Recomputation:
 
     def _alignment(self, gradients: bytes) -> float | None:
         """Only the update's signs enter, so its scale does not matter."""
-        product = squares = 0.0
-        for block in decode(gradients, self._size, UPDATE_KEEPS_ONE_IN):
-            ours = self._weights.gradient_at(block.positions).double()
-            product += float(ours @ block.values.sign().double())
-            squares += float(ours @ ours)
-        return product / math.sqrt(squares or 1) if math.isfinite(squares) else None
+        sums = [part.alignment(self._trained) for part in self._update_codec.decode(gradients)]
+        product, squares = map(sum, zip(*sums, strict=True))
+        return float(product / math.sqrt(squares or 1)) if math.isfinite(squares) else None
 
 
-def _start(spec: RunSpec, steps: Path, device: str) -> Callable[[Sample, Head], tuple[Check | None, float]]:
+def _start(spec: RunSpec, steps: Path, device: str) -> Callable[[SpotCheck, Head], tuple[Check | None, float]]:
     torch.set_num_threads(1)
     recomputation = Recomputation(spec, steps, task_model(spec, device))
 
-    def timed_check(sample: Sample, head: Head) -> tuple[Check | None, float]:
+    def timed_check(sample: SpotCheck, head: Head) -> tuple[Check | None, float]:
         began = time.monotonic()
         return recomputation.check(sample, head), time.monotonic() - began
 

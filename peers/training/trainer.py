@@ -3,6 +3,7 @@
 import random
 import time
 import warnings
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -15,20 +16,20 @@ from swarmpulse.peers.loop.hardware import describe, log_hardware
 from swarmpulse.peers.peer.peer import Peer
 from swarmpulse.peers.training.checkpoint import Checkpoints
 from swarmpulse.peers.training.data.files import Splits, check_data_flag
+from swarmpulse.peers.training.data.own_data import OwnData
 from swarmpulse.peers.training.device import choose_precision, is_out_of_memory
 from swarmpulse.peers.training.memory import base_dtype, device_memory, footprint
 from swarmpulse.peers.training.micro_batch import MicroBatch
 from swarmpulse.peers.training.models.adapters import shared_part
 from swarmpulse.peers.training.models.blueprint import Blueprint
 from swarmpulse.peers.training.needs import require_room, volunteer_needs
-from swarmpulse.peers.training.objectives.sft import training_loss
+from swarmpulse.peers.training.objectives import objective_of, read_task_data
 from swarmpulse.peers.training.objectives.witness import InputGradients
 from swarmpulse.peers.training.options import TrainerOptions
 from swarmpulse.schemas.spec import RunSpec
-from swarmpulse.swarm.rounds.dealing.shards import PADDING, Sequences
 from swarmpulse.swarm.runtime.errors import ConfigError, SwarmpulseError, gist
 from swarmpulse.swarm.runtime.logs import adopt_library_logs
-from swarmpulse.swarm.sync.weight_sync import SequenceSource
+from swarmpulse.swarm.sync.weight_sync import Sample, SampleSource
 
 _CHECKPOINT_PERIOD = 300.0
 
@@ -46,6 +47,7 @@ class Trainer:
         rng = random.Random()  # seeded by the system: no two peers, and no two launches, see the same
         self._peer = peer
         self._device = device
+        self._objective = objective_of(task)
         peer.device = describe(device)
         self._dtype = getattr(torch, choose_precision(device, options.precision, frozen_base=bool(task.model.lora)))
         self._scaler = torch.amp.GradScaler(device.type, enabled=self._dtype == torch.float16)
@@ -66,7 +68,7 @@ class Trainer:
         self._optimizer = peer.optimizer(self._shared, state_dict=state)
         assert peer.shared_model is not None
         self._driver = peer.shared_model.driver
-        self._dealt = None if own_data else peer.shared_model.dealt
+        self._dealt = None if own_data else peer.shared_model.dealt_samples(self._objective.unpack)
         self._inputs = InputGradients(self._base) if self._dealt else None
         data = own_data or self._dealt
         assert data is not None
@@ -123,14 +125,14 @@ class Trainer:
             logger.info("To save memory, activations are computed twice (gradient checkpointing).")
 
     def _train_one_batch(self) -> None:
-        if (sequences := self._data.take(self._micro_batch.size)) is None:
+        if (batch := self._data.take(self._micro_batch.size)) is None:
             return
-        loss = self._backward(sequences)
+        loss = self._backward(batch)
         if loss is not None:
-            self._hand_in(len(sequences))
+            self._hand_in(len(batch))
         self._optimizer.zero_grad()
         if loss is not None:
-            counts = {"samples": len(sequences), "tokens": int((sequences != PADDING).sum())}
+            counts = {"samples": len(batch), "tokens": self._objective.count_tokens(batch)}
             loss = None if self._driver.skipped_in_a_row else loss  # one bad batch is not divergence, but many are
             self._peer.report(step=self._optimizer.local_epoch, loss=loss, scaler=self._scaler, **counts)
 
@@ -145,22 +147,20 @@ class Trainer:
             account.compute(samples)
             account.drop(samples, "non_finite")
 
-    def _backward(self, sequences: Sequences) -> torch.Tensor | None:
+    def _backward(self, batch: Sequence[Sample]) -> torch.Tensor | None:
         """None if the batch did not fit."""
         assert self._peer.spec is not None
         began = time.monotonic()
         try:
             with torch.autocast(self._device.type, self._dtype) if self._dtype != torch.float32 else nullcontext():
-                loss = training_loss(self._model, sequences, self._device)
+                loss = self._objective.loss(self._model, batch, self._device)
             self._scaler.scale(loss).backward()
             loss = loss.detach().cpu()  # which waits for the device, as the optimizer's step is about to
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
         else:
-            self._micro_batch.note_batch(
-                len(sequences), time.monotonic() - began, self._peer.spec.task.target_batch_size
-            )
+            self._micro_batch.note_batch(len(batch), time.monotonic() - began, self._peer.spec.task.target_batch_size)
             return loss
         was_one = self._micro_batch.size == 1
         if not self._micro_batch.shrink():
@@ -197,11 +197,8 @@ class Trainer:
         logger.bind(lasting=self._peer.reason is not None).info("Saved step {} to {}", step, self._checkpoints.latest)
 
 
-def _own_data(blueprint: Blueprint, files: list[Path], folder: Path, rng: random.Random) -> SequenceSource:
-    from swarmpulse.peers.training.data.own_data import OwnData
-    from swarmpulse.peers.training.data.reading import Reading
-
+def _own_data(blueprint: Blueprint, files: list[Path], folder: Path, rng: random.Random) -> SampleSource:
     adopt_library_logs()
     logger.info("Reading the data.")
-    reading = Reading(blueprint.task, Splits(files, [], []), blueprint.tokenizer, blueprint.vocabulary)
+    reading = read_task_data(blueprint.task, Splits(files, [], []), blueprint.tokenizer, blueprint.vocabulary)
     return OwnData(reading, folder, rng)

@@ -5,10 +5,10 @@ import contextlib
 import random
 import socket
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar, cast
 
 from hivemind import DHT
 from hivemind.dht.node import DHTNode
@@ -19,11 +19,8 @@ from swarmpulse.schemas.admission import Pass
 from swarmpulse.schemas.calls import (
     BLOB,
     CHANGES,
-    DEAL,
     HELLO,
     MEMBER,
-    ROUND,
-    UPLOAD,
     WATCH,
     Hello,
     Layout,
@@ -51,7 +48,6 @@ from swarmpulse.swarm.protocol.blobs import BlobStore
 from swarmpulse.swarm.protocol.records import Kind, Record
 from swarmpulse.swarm.protocol.run_key import RunKey
 from swarmpulse.swarm.protocol.standings import Standings
-from swarmpulse.swarm.rounds.coordinator.service import RoundService
 
 CONTROL_REPLICAS = 8  # they are few and small, and must outlast their writer
 _NEIGHBOURS = 8
@@ -60,6 +56,15 @@ _CALL_TIMEOUT = 3.0
 _POLL_WITHOUT_OWNER = 3.0
 _POLL_WITH_OWNER = 60.0
 _SWEEP_PERIOD = 10.0
+
+
+class Service(Protocol):
+    """Answers calls that a sync method adds to the node's own."""
+
+    def handlers(self) -> Mapping[str, Handler]: ...
+
+
+ServiceT = TypeVar("ServiceT", bound=Service)
 
 
 class Agent:
@@ -79,11 +84,22 @@ class Agent:
         self._fetcher = ReportFetcher(node, self._replicas, self._record_store, self._auth)
         self._blobs = BlobService(self._auth, self.ask, self._handlers.knows_coordinator)
         self._members = Members(node, self._auth, self.ask)
-        self.rounds = RoundService(self._auth, self._handlers.is_coordinator)
+        self._services: dict[object, Any] = {}
         self._load = Load()
         self._followed: list[bytes] = []
         self._tasks: dict[object, asyncio.Task[None]] = {}
         self._address_of: dict[PeerID, str] = {}
+
+    async def service(self, kind: Callable[[Auth, Callable[[PeerID], bool]], ServiceT]) -> ServiceT:
+        """This process's one service of that kind, which answers other nodes from the first time that it is asked for.
+
+        `kind` gets the `Auth`, and a function that says whether a caller is one of the run's coordinators.
+        """
+        if kind not in self._services:
+            service = self._services[kind] = kind(self._auth, self._handlers.is_coordinator)
+            for name, handler in service.handlers().items():
+                await self._add_handler(name, handler)
+        return cast(ServiceT, self._services[kind])
 
     async def require_passes(self, policy: AdmissionPolicy, own_pass: Pass) -> None:
         self._auth.require_passes(policy, own_pass)
@@ -165,7 +181,7 @@ class Agent:
         return await self._blobs.fetch(source, origin, digests, folder, timeout)
 
     async def adopt(self, offer: Offer, keys: list[bytes], contacts: list[str], load: Load, sparse: bool) -> None:
-        self._handlers.is_sparse = sparse
+        self._handlers.coordinator_steps = sparse
         self._handlers.offer = offer
         self._handlers.coordinators = set(map(PeerID.from_base58, contacts))
         self._load = load
@@ -313,7 +329,6 @@ class Agent:
         control._pending_calls = LiveCalls(control._pending_calls)  # a user's own DHT does not have it yet
         install_record_store(self._node.protocol, self._record_store)
         handlers = {WATCH: self._tree.answer_watch, CHANGES: self._auth.guard(self._fetcher.answer)}
-        handlers |= {ROUND: self.rounds.answer_poll, UPLOAD: self.rounds.answer_upload, DEAL: self.rounds.answer_deal}
         handlers |= self._handlers.handlers()
         if not self._node.protocol.client_mode:
             for name, handler in handlers.items():

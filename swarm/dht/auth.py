@@ -10,7 +10,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from hivemind.dht.protocol import DHTProtocol
 from hivemind.p2p import PeerID
@@ -23,7 +23,8 @@ from swarmpulse.swarm.protocol.admission import AdmissionPolicy
 from swarmpulse.swarm.protocol.records import encode
 from swarmpulse.swarm.protocol.run_key import RunKey
 
-Handler = Callable[[bytes, PeerID], Awaitable[bytes]]
+Caller: TypeAlias = PeerID
+Handler = Callable[[bytes, Caller], Awaitable[bytes]]
 
 _CALLS = {
     "DHTProtocol.rpc_ping": (dht_pb2.PingRequest, dht_pb2.PingResponse),

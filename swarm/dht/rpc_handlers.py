@@ -49,7 +49,7 @@ class RpcHandlers:
         self._auth = auth
         self._dialling = asyncio.Semaphore(_DIAL_BACKS_AT_ONCE)
         self.offer: Offer | None = None
-        self.is_sparse = False
+        self.coordinator_steps = False
         self.standings: Standings | None = None
         self.layout: Layout | None = None
         self.coordinators: set[PeerID] = set()
@@ -86,7 +86,9 @@ class RpcHandlers:
             return encode(Hello(refusal=refusal, version=VERSION, time=time.time()))
         addresses = await self.addresses()
         runs = (
-            {self.offer: self.is_sparse} if self.offer else {run: _is_sparse(spec) for run, spec in self._stored_runs()}
+            {self.offer: self.coordinator_steps}
+            if self.offer
+            else {run: _is_sparse(spec) for run, spec in self._stored_runs()}
         )
         hello = Hello.offering(
             [run for run, sparse in runs.items() if not sparse],
@@ -147,5 +149,5 @@ class RpcHandlers:
 
 def _is_sparse(spec: Record) -> bool:
     with contextlib.suppress(Rejected):
-        return spec.parse(RunSpec).task.is_sparse
+        return spec.parse(RunSpec).task.coordinator_steps
     return False

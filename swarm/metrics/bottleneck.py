@@ -28,7 +28,7 @@ class _Split(NamedTuple):
 def with_bottleneck(status: RunStatus, spec: RunSpec | None) -> RunStatus:
     if status.state not in ("running", "paused"):
         return status.model_copy(update={"bottleneck": None, "open_round": None, "alerts": []})
-    sparse = spec is not None and spec.task.is_sparse
+    sparse = spec is not None and spec.task.coordinator_steps
     training = [peer for peer in status.peers if peer.state == "training"]
     if sparse and not status.coordinator_alive:
         clause = "a coordinator"

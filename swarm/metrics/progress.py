@@ -43,8 +43,8 @@ def fold(ledger: Ledger, previous: RunStatus, orders: Orders, now: float) -> Run
     step, flags["step_outlier"] = _step(accounts, voters, now)
     if step is None or (orders.stop and previous.step is not None and step < previous.step):
         step = previous.step
-    is_sparse = spec is not None and spec.task.is_sparse
-    if is_sparse:  # the coordinator knows the step, so there is nothing to vote on
+    coordinator_steps = spec is not None and spec.task.coordinator_steps
+    if coordinator_steps:  # the coordinator knows the step, so there is nothing to vote on
         model_step = previous.model_step
         step = model_step if model_step or step is not None else None
     else:
@@ -57,7 +57,9 @@ def fold(ledger: Ledger, previous: RunStatus, orders: Orders, now: float) -> Run
     rates, flags["speed_outlier"] = _rates(training, unbelieved, ratio)
     pace = rates["steps_per_second"]
     # The coordinator's own step is newer than any report, and only the pace tells by how much.
-    flags |= troubled([each for each in training if not each.row.rested], step if pace or not is_sparse else None, pace)
+    flags |= troubled(
+        [each for each in training if not each.row.rested], step if pace or not coordinator_steps else None, pace
+    )
 
     flagged = set().union(*flags.values())
     peers = [

@@ -29,7 +29,7 @@ def is_counted(peer: PeerStatus, spec: RunSpec) -> Verdict:
         return Verdict(False, "The organiser has banned it, so it is in none of the run's figures.")
     if FAILED_CHECKS in peer.flags:
         return Verdict(False, "Its updates fail the coordinator's checks, so they go into no step.")
-    if set(peer.flags) & set(IMPLAUSIBLE_FLAGS) and not spec.task.is_sparse:
+    if set(peer.flags) & set(IMPLAUSIBLE_FLAGS) and not spec.task.coordinator_steps:
         return Verdict(False, "The coordinator does not believe its counts.")
     if peer.state == "training":
         return Verdict(True, "It trains, and its work counts.")
@@ -51,7 +51,7 @@ def flags_in_words(
     usual_rate = _figure(median(rates) if rates else None)
     ratio = f"{spec.max_speed_ratio:g}"
     own_step = _figure(peer.step)
-    no_credit = "It is left out of the loss and the speed." if spec.task.is_sparse else _NO_CREDIT
+    no_credit = "It is left out of the loss and the speed." if spec.task.coordinator_steps else _NO_CREDIT
     words = {
         "step_outlier": (
             f"It reports step {own_step}, and the run is at {_figure(status.step)}.",

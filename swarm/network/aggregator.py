@@ -28,7 +28,7 @@ class Aggregator:
 
     def __init__(self, node: "Node", run: Offer, spec: RunSpec | None, ledger: Ledger) -> None:
         self._reader = Reader(
-            node, run.run_id, spec.instance if spec else None, needs_spec=bool(spec and spec.task.is_sparse)
+            node, run.run_id, spec.instance if spec else None, needs_spec=bool(spec and spec.task.coordinator_steps)
         )
         self._node = node
         self._run_id = run.run_id

@@ -43,7 +43,11 @@ def adopt(node: "Node", run: Offer, spec: RunSpec | None, *, volunteer: bool = F
     found = coordinators(run, spec)
     keys = order_keys(run, spec) + keys_of(Kind.SUMMARY, run.run_id, found) + report_keys(run.run_id)
     node.adopt(
-        run, keys, list(found.values()), load_for(spec, volunteer=volunteer), sparse=bool(spec and spec.task.is_sparse)
+        run,
+        keys,
+        list(found.values()),
+        load_for(spec, volunteer=volunteer),
+        sparse=bool(spec and spec.task.coordinator_steps),
     )
     if spec is not None and spec.invite_only:
         node.revoke(spec.revoked)

@@ -14,7 +14,7 @@ from swarmpulse.swarm.protocol.documents import sign_document, verify_document
 from swarmpulse.swarm.protocol.identity import Identity
 from swarmpulse.swarm.protocol.records import Rejected
 from swarmpulse.swarm.rounds.chain.tensors import as_bytes, from_bytes
-from swarmpulse.swarm.rounds.codecs.top_k import UPDATE_KEEPS_ONE_IN, max_encoded_size
+from swarmpulse.swarm.rounds.codecs import update_codec
 from swarmpulse.swarm.rounds.dealing import spans
 
 WITNESS_SIZE = 16
@@ -85,7 +85,7 @@ def unpack_update(raw: bytes, model: ModelInfo) -> tuple[str, UpdateInfo, Update
 
 def usual_update_size(model: ModelInfo) -> int:
     """Without witnesses, which are few."""
-    return _LENGTH.size + _USUAL_DOCUMENT + _buffers_size(model) + max_encoded_size(model.size, UPDATE_KEEPS_ONE_IN)
+    return _LENGTH.size + _USUAL_DOCUMENT + _buffers_size(model) + update_codec(model.parameters).max_size
 
 
 def max_update_size(model: ModelInfo) -> int:

@@ -1,11 +1,26 @@
-"""What the refresh loop needs of whoever keeps the run's model."""
+"""A coordinator's side of a sync method: the `ModelKeeper`, and what its coordinator gives it."""
 
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
 
-from swarmpulse.schemas.status import RunStatus
+from swarmpulse.schemas.calls import Offer
+from swarmpulse.schemas.checks import Conducts
+from swarmpulse.schemas.history import EventKind, Return, StepEntry
+from swarmpulse.schemas.spec import RunSpec
+from swarmpulse.schemas.status import HeldOut, RunStatus
 from swarmpulse.swarm.control.orders import Orders
 from swarmpulse.swarm.metrics.ledger import Ledger
+from swarmpulse.swarm.protocol.admission import Invitation
+from swarmpulse.swarm.protocol.blobs import BlobStore
+from swarmpulse.swarm.protocol.identity import Identity
 from swarmpulse.swarm.protocol.standings import ModelFacts
+from swarmpulse.swarm.runtime.model_process import ModelProcess
+from swarmpulse.swarm.runtime.state_folder import StateFolder
+
+if TYPE_CHECKING:
+    from swarmpulse.swarm.dht.node import Node
 
 
 class ModelKeeper(Protocol):
@@ -26,3 +41,75 @@ class ModelKeeper(Protocol):
         """Whether the coordinator must stay for its sake."""
 
     def close(self) -> None: ...
+
+
+class RunRecords(Protocol):
+    """The part of the run's database that a keeper uses. `Database` documents it."""
+
+    def writing(self) -> AbstractContextManager[None]: ...
+    def orders(self) -> Orders: ...
+    def spec(self) -> RunSpec: ...
+    def revise(self, spec: RunSpec, change: str) -> None: ...
+    def model_step(self) -> int: ...
+    def accepted(self) -> dict[str, int] | None: ...
+    def note_accepted(self, samples: Mapping[str, int]) -> None: ...
+    def taken(self) -> dict[str, int] | None: ...
+    def note_taken(self, samples: Mapping[str, int] | None) -> None: ...
+    def conducts(self) -> Conducts: ...
+    def note_conducts(self, conducts: Conducts) -> None: ...
+    def rollbacks(self) -> list[Return]: ...
+    def note_rollback(self, done: Return) -> None: ...
+    def held_out(self) -> HeldOut | None: ...
+    def note_held_out(self, held_out: HeldOut | None) -> None: ...
+
+
+class StepLog(Protocol):
+    """Whose updates made each step. `StepRecord` documents it."""
+
+    def holds(self, digest: str) -> bool: ...
+    def add(self, entries: Sequence[StepEntry]) -> None: ...
+
+
+class Timeline(Protocol):
+    """The run's history, as the dashboard shows it. `Recorder` documents it."""
+
+    def note(self, kind: EventKind, text: str) -> None: ...
+    def note_kept(self, step: int) -> None: ...
+    def note_evaluation(self, held_out: HeldOut, closed_at: float) -> None: ...
+
+
+class TaskWork(Protocol):
+    """All that needs the task's model or data, of which a keeper knows nothing. `TaskServices` documents it."""
+
+    def model_files(self) -> dict[str, bytes]: ...
+    def remake_shards(self, store: BlobStore) -> None: ...
+    def evaluation(self) -> ModelProcess: ...
+    def recomputation(self) -> ModelProcess: ...
+
+
+@dataclass(frozen=True)
+class KeeperContext:
+    """What a coordinator gives its keeper."""
+
+    folder: StateFolder
+    database: RunRecords
+    step_log: StepLog
+    timeline: Timeline
+    task_work: TaskWork
+    identity: Identity
+    node: "Node"
+    run: Offer
+    invitation: Invitation | None
+    resumed: bool
+    deliver_only: bool
+    """A command stands in for the coordinator. It serves the model and can end the run, but takes no new work."""
+    check_share: float
+    refresh_now: Callable[[], None]
+
+    @property
+    def owns(self) -> bool:
+        return self.identity.id == self.run.owner
+
+    @property
+    def spec(self) -> RunSpec:
+        return self.database.spec()

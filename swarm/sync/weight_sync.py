@@ -1,8 +1,8 @@
-"""What a peer needs of a method that keeps its weights shared. Nothing outside `sync/` knows which one it holds."""
+"""A peer's side of a sync method: the `WeightSync`, and what its peer gives it."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from swarmpulse.schemas.report import Averaging
 from swarmpulse.swarm.control.orders import Halt
@@ -12,8 +12,12 @@ from swarmpulse.swarm.runtime.activities import Activities
 if TYPE_CHECKING:
     import torch
 
-    from swarmpulse.swarm.rounds.dealing.shards import Sequences
     from swarmpulse.swarm.sync.step_driver import ParamGroup, StepDriver
+
+Sample: TypeAlias = Any
+"""One unit of training data. Only the task's objective knows what it holds."""
+Unpack = Callable[[bytes], Sequence[Sample]]
+"""From a shard to its samples."""
 
 
 class SyncStatus(NamedTuple):
@@ -50,6 +54,8 @@ class SyncContext:
     on_jump: Callable[[], None]
     """Call it when the step has changed by a download, and not by training."""
     report_now: Callable[[], None]
+    claim_stock_records: Callable[[], None]
+    """Call it before writing hivemind's own records, or the coordinator would count this peer twice."""
 
 
 class SharedOptimizer(Protocol):
@@ -62,14 +68,14 @@ class SharedOptimizer(Protocol):
     def param_groups(self) -> "Sequence[ParamGroup]": ...
 
 
-class SequenceSource(Protocol):
+class SampleSource(Protocol):
     """Training data, for the training thread."""
 
-    def take(self, size: int) -> "Sequences | None":
-        """Up to so many sequences, or None if there are none just now."""
+    def take(self, size: int) -> Sequence[Sample] | None:
+        """Up to so many samples, or None if there are none just now."""
 
 
-class DealtSequences(SequenceSource, Protocol):
+class DealtSamples(SampleSource, Protocol):
     """The coordinator's, which may check the work on them."""
 
     def witness(self, signs_of: Callable[[list[int]], list[bytes]]) -> None:
@@ -82,8 +88,7 @@ class WeightSync(Protocol):
     @property
     def optimizer(self) -> SharedOptimizer: ...
 
-    @property
-    def dealt(self) -> DealtSequences | None:
+    def dealt_samples(self, unpack: Unpack) -> DealtSamples | None:
         """This peer's share of the spec's corpus, if the method can deal one."""
 
     def status(self) -> SyncStatus:

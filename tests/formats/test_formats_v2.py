@@ -4,15 +4,15 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
 
 from support.formats import unpack
 from support.sparse import Net, kept, same_bits
+from support.vectors import decoded
 from swarmpulse import ConfigError
 from swarmpulse.schemas import calls, chain, rounds
 from swarmpulse.schemas.task import Task
 from swarmpulse.swarm.rounds.chain.chain import Chain
-from swarmpulse.swarm.rounds.codecs.top_k import UPDATE_KEEPS_ONE_IN, decode
+from swarmpulse.swarm.rounds.codecs import update_codec
 from swarmpulse.swarm.rounds.updates import unpack_update
 
 V2 = Path(__file__).parent / "v2"
@@ -36,9 +36,7 @@ def test_a_sparse_run_resumes_with_its_weights_and_credit(folder, coordinate, jo
 def test_an_update_decodes_to_the_same_values(folder):
     info = Chain.load(folder / "steps").info
     signer, _, update = unpack_update((V2 / "update").read_bytes(), info)
-    vector = torch.zeros(info.size)
-    for entries in decode(update.gradients, info.size, UPDATE_KEEPS_ONE_IN):
-        entries.add_to(vector)
+    vector = decoded(update_codec(info.parameters), update.gradients, info.size)
     assert (signer, update.samples, vector.tolist()) == tuple(FACTS["update"])
 
 

@@ -9,11 +9,11 @@ from support.formats import unpack
 from support.tasks import chat_task
 from swarmpulse import ConfigError
 from swarmpulse.peers.coordinator.store.step_record import StepRecord
+from swarmpulse.peers.training.objectives.token_rows import unpack_rows
 from swarmpulse.schemas.stored import CHAIN_STATE_FILE, ChainState
 from swarmpulse.swarm.rounds.chain.chain import Chain
 from swarmpulse.swarm.rounds.chain.files import shards_of
 from swarmpulse.swarm.rounds.dealing.dealer import locate
-from swarmpulse.swarm.rounds.dealing.shards import unpack_shard
 from swarmpulse.swarm.rounds.updates import unpack_update
 from swarmpulse.swarm.runtime.files import load_stored
 
@@ -51,7 +51,7 @@ def test_positions_name_the_same_sequences(folder):
     places = [locate(chain.info.start.corpus, 0, position) for position in (0, 1, 2, 40)]
     assert places == [(0, row) for row in FACTS["rows"]]
     (shard,) = shards_of(chain.store, chain.info)
-    assert unpack_shard(chain.store.get(shard), 48)[FACTS["rows"][0]].tolist() == FACTS["first_sequence"]
+    assert unpack_rows(chain.store.get(shard), 48)[FACTS["rows"][0]].tolist() == FACTS["first_sequence"]
 
 
 def test_an_update_keeps_its_positions_and_witnesses(folder):

@@ -28,7 +28,7 @@ def test_it_resumes_with_its_key_its_optimizer_and_its_open_step(folder, coordin
     coordinator = coordinate()
     assert coordinator.addresses[0].endswith(f"/key/{FACTS['key']}")
     rule = coordinator._refresh._keeper._maker.rule
-    assert digest_of_values([rule.second_moment, rule.unpublished]) == FACTS["optimizer"]
+    assert digest_of_values(rule.state.values()) == FACTS["optimizer"]
     assert join(coordinator).optimizer(model := Net(seed=1, width=8)).local_epoch == FACTS["step"]
     assert same_bits(model, kept(V3, "latest")) and coordinator.status().samples_pending == FACTS["pending"]
     coordinator.tune(target_batch_size=FACTS["pending"])

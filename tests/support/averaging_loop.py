@@ -33,7 +33,7 @@ with swarmpulse.join(host_maddrs="/ip4/127.0.0.1/tcp/0", **options) as peer:
         optimizer.zero_grad()
         peer.report(step=optimizer.local_epoch, loss=loss, samples=4)
         if optimizer.local_epoch == before + 1:
-            group = None if peer.spec.task.is_sparse else optimizer.group_size
+            group = None if peer.spec.task.coordinator_steps else optimizer.group_size
             print(f"group of {group}", *["shared step"] * (group != 1), flush=True)
         if fault == "slip" and optimizer.group_size == 2:
             # As after a download during the others' round. hivemind's check has passed.

@@ -9,11 +9,12 @@ import numpy as np
 
 from swarmpulse.peers.training.data.corpus import prepare_corpus
 from swarmpulse.peers.training.data.files import find_splits
-from swarmpulse.peers.training.data.reading import Reading
 from swarmpulse.peers.training.models.tokenizer import load_tokenizer
+from swarmpulse.peers.training.objectives import read_task_data
+from swarmpulse.peers.training.objectives.token_rows import PADDING, unpack_rows
 from swarmpulse.schemas.task import Task
 from swarmpulse.swarm.protocol.blobs import BlobStore
-from swarmpulse.swarm.rounds.dealing.shards import PADDING, shard_digests, unpack_shard
+from swarmpulse.swarm.rounds.dealing.shards import shard_digests
 
 TOKENIZER = load_tokenizer(Task().model)
 END = TOKENIZER.eos_token
@@ -42,17 +43,17 @@ def reading_of(folder, rows, template=None, validation=None, **fields):
     tokenizer = load_tokenizer(task.model)
     tokenizer.chat_template = template
     tokenizer.add_special_tokens({"extra_special_tokens": sorted(set(SPECIAL.findall(template or "")))})
-    return Reading(task, find_splits(files, held), tokenizer, len(tokenizer)), task
+    return read_task_data(task, find_splits(files, held), tokenizer, len(tokenizer)), task
 
 
 def prepared(folder, rows, **options):
     """The rows that are dealt, and those that are held out."""
     reading, task = reading_of(folder, rows, **options)
     corpus = prepare_corpus(reading, task, store := BlobStore(folder / "blobs"))
-    shards = [unpack_shard(store.get(each), task.sequence_length) for each in shard_digests(store, corpus)]
+    shards = [unpack_rows(store.get(each), task.sequence_length) for each in shard_digests(store, corpus)]
     assert {len(each) for each in shards[:-1]} <= {corpus.per_shard} and sum(map(len, shards)) == corpus.sequences
-    held_out = unpack_shard(store.get_payload(corpus.held_out), task.sequence_length) if corpus.held_out else []
-    return np.concatenate(shards), held_out
+    held_out = unpack_rows(store.get_payload(corpus.held_out), task.sequence_length) if corpus.held_out else []
+    return np.concatenate(shards), np.array(held_out)
 
 
 def text_of(row):

@@ -115,7 +115,7 @@ class Commands:
         self._own_key("tune it")
         with self._database.writing():
             spec = self._database.spec()
-            if not spec.task.is_sparse:
+            if not spec.task.coordinator_steps:
                 raise ConfigError("Only a sparse run can be tuned: all-reduce peers each step their own optimizer.")
             old = spec.task.tunables | {"learning_rate": spec.optimizer.learning_rate}
             if change := ", ".join(
@@ -132,7 +132,7 @@ class Commands:
     def rollback(self, to_step: int, reason: str | None = None) -> Rollback:
         to_step = ReturnOption.parse({"to_step": to_step}, "--{}".format).to_step
         self._own_key("roll it back")
-        if not self._database.spec().task.is_sparse:
+        if not self._database.spec().task.coordinator_steps:
             raise ConfigError("Only a sparse run can be rolled back. Start a new one with --init_from a checkpoint.")
         from swarmpulse.swarm.rounds.chain.rollback import require_kept  # imports PyTorch
 

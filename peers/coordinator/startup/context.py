@@ -103,7 +103,7 @@ def _own(options: CoordinatorOptions, stack: ExitStack) -> RunContext:
         has_key = draft.key_mark is not None if resumed else not (options.public or draft.invite_only)
         settled = {
             "contact": None if node.id == identity.id else node.id,
-            "start": (start or draft.start) if draft.task.is_sparse else None,
+            "start": (start or draft.start) if draft.task.coordinator_steps else None,
             "key_mark": key.mark if has_key else None,
         }
         _store_spec(database, options, draft.model_copy(update=settled))
@@ -123,7 +123,7 @@ def _time_to_redial(options: CoordinatorOptions, memory: Memory) -> float:
 def _prepare_model(
     folder: StateFolder, database: Database, identity: Identity, spec: RunSpec, options: CoordinatorOptions
 ) -> Start | None:
-    if not spec.task.is_sparse:
+    if not spec.task.coordinator_steps:
         return None
     from swarmpulse.peers.coordinator.startup.initial_model import prepare_chain  # imports PyTorch
 
@@ -147,7 +147,7 @@ def _open_run(options: CoordinatorOptions, stack: ExitStack) -> tuple[StateFolde
         _keep_identity(folder, options)
     spec = _draft(options, database)
     trained = database.model_step() or any(each.samples for each in database.ledger())
-    task = spec.task.tuned(old.task.tunables) if old and old.task.is_sparse else spec.task
+    task = spec.task.tuned(old.task.tunables) if old and old.task.coordinator_steps else spec.task
     is_another = old is None or (task, spec.own_model) != (old.task, old.own_model)
     if old is not None and is_another and trained:
         changes = differences("task", old.task.model_dump(mode="json"), task.model_dump(mode="json"))
@@ -158,9 +158,9 @@ def _open_run(options: CoordinatorOptions, stack: ExitStack) -> tuple[StateFolde
         )
     if is_another and not is_new and not spec.own_model:
         parameters = check_task(spec.task, options)
-    if parameters is not None and not spec.task.is_sparse:
+    if parameters is not None and not spec.task.coordinator_steps:
         tell_upload(spec.task, parameters)
-    if spec.task.is_sparse and options.task is not None and "sync" not in options.task.model_fields_set:
+    if spec.task.coordinator_steps and options.task is not None and "sync" not in options.task.model_fields_set:
         for name in sorted(options.task.model_fields_set & {"compression", "timing"}):
             logger.warning('This run uses sparse rounds, and task.{} needs sync = {{ method = "allreduce" }}.', name)
     return folder, database, spec

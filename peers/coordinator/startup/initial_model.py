@@ -20,7 +20,7 @@ from swarmpulse.swarm.rounds.chain.chain import begin_chain, describe_model
 from swarmpulse.swarm.rounds.chain.files import blobs_in, stored_head
 from swarmpulse.swarm.rounds.chain.group_settings import own_settings, wishes_in
 from swarmpulse.swarm.rounds.chain.tensors import ModelParts, split_model
-from swarmpulse.swarm.rounds.codecs.top_k import STEP_KEEPS_ONE_IN, max_encoded_size
+from swarmpulse.swarm.rounds.codecs import step_codec
 from swarmpulse.swarm.rounds.updates import usual_update_size
 from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.runtime.files import flush_to_disk
@@ -121,5 +121,5 @@ def _tell_traffic(info: ModelInfo) -> None:
         "Sparse rounds on {:,} parameters: for each step, a peer uploads {} and downloads {}.",
         info.size,
         format_size(usual_update_size(info)),
-        format_size(max_encoded_size(info.size, STEP_KEEPS_ONE_IN)),
+        format_size(step_codec(info.parameters).max_size),
     )

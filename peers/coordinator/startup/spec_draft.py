@@ -88,12 +88,12 @@ def _with_method(task: Task, old: Task | None) -> Task:
     if "sync" in task.model_fields_set:
         return task
     if old is not None and (old.model, old.data) == (task.model, task.data):
-        return task.as_sparse() if old.is_sparse else task
+        return task.as_sparse() if old.coordinator_steps else task
     return task.as_sparse() if task.model_fields_set & {"model", "data"} else task
 
 
 def _with_own_model(spec: RunSpec, given: Task | None) -> RunSpec:
-    if given is not None and "sync" in given.model_fields_set and not given.is_sparse:
+    if given is not None and "sync" in given.model_fields_set and not given.coordinator_steps:
         raise ConfigError(
             "model= is for sparse rounds. In an all-reduce run only the peers have the model: leave it out."
         )
@@ -143,7 +143,7 @@ def _check_features(spec: RunSpec, options: CoordinatorOptions) -> None:
     for name in (name for name, value in wanted.items() if value):
         if spec.own_model:
             raise ConfigError(f"{name} is for the task's model, and this run trains your own. Leave one of them out.")
-        if not task.is_sparse:
+        if not task.coordinator_steps:
             raise ConfigError(
                 f'{name} needs sparse rounds. Put sync = {{ method = "sparse" }} in the config\'s [task].'
             )
@@ -153,5 +153,5 @@ def _check_features(spec: RunSpec, options: CoordinatorOptions) -> None:
         raise ConfigError('--epochs needs data that the coordinator deals. Use --max_steps, or source = "organiser".')
     if task.evaluation is None and (spec.target_eval_loss is not None or spec.patience):
         raise ConfigError("--target_eval_loss and --patience need task.evaluation, such as { every = 10 }.")
-    if options.repo and not task.is_sparse and not spec.checkpoint_every:
+    if options.repo and not task.coordinator_steps and not spec.checkpoint_every:
         raise ConfigError("--repo publishes kept checkpoints, so an all-reduce run needs --checkpoint_every too.")

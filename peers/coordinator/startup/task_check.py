@@ -22,15 +22,15 @@ def check_task(task: Task, options: CoordinatorOptions) -> int | None:
 
     try:
         blueprint = Blueprint(task)
-        if not task.is_sparse and task.data.source == "dataset":
+        if not task.coordinator_steps and task.data.source == "dataset":
             HubDataset(task.data)
-        if not task.is_sparse and 8 * blueprint.parameters > main_memory():
+        if not task.coordinator_steps and 8 * blueprint.parameters > main_memory():
             logger.warning("The model is too large for this machine, so its weights are not checked.")
-        elif not task.is_sparse:
+        elif not task.coordinator_steps:
             with torch.random.fork_rng(devices=[]):  # the caller's seed stays
                 blueprint.base()
     except HubUnreachable as error:
-        if task.is_sparse:
+        if task.coordinator_steps:
             raise
         logger.warning("The task is not checked. Peers may reach the hub although we cannot. {}", error)
         return None

@@ -19,6 +19,7 @@ from swarmpulse.peers.training.models.blueprint import Blueprint
 from swarmpulse.peers.training.models.end_of_turn import unreachable_end
 from swarmpulse.peers.training.models.saved_model import SavedModel
 from swarmpulse.peers.training.needs import coordinator_needs
+from swarmpulse.peers.training.objectives import read_task_data
 from swarmpulse.schemas.chain import Corpus, Start
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.stored import ADAPTER_FOLDER
@@ -80,11 +81,11 @@ def _model_from(task: Task, saved: SavedModel | None, commit: str | None) -> tup
 
 
 def task_reading(blueprint: Blueprint, files: Splits) -> Reading:
-    return Reading(blueprint.task, files, blueprint.tokenizer, blueprint.vocabulary)
+    return read_task_data(blueprint.task, files, blueprint.tokenizer, blueprint.vocabulary)
 
 
 def is_dealt(task: Task, reading: Reading, epochs: float | None) -> bool:
-    if not task.is_sparse or task.data.source == "files":
+    if not task.coordinator_steps or task.data.source == "files":
         return False
     if reading.dataset is None or reading.dataset.is_small():
         return True

@@ -191,6 +191,9 @@ class Database:
         noted = self.noted("held_out")
         return HeldOut.model_validate_json(noted) if noted else None
 
+    def note_held_out(self, held_out: HeldOut | None) -> None:
+        self.note("held_out", held_out.model_dump_json() if held_out else "")
+
     def alerts(self) -> dict[str, float]:
         return dict(json.loads(self.noted("alerts") or "{}"))
 
@@ -216,7 +219,7 @@ class Database:
     def add_spec(self, spec: RunSpec) -> None:
         with self.writing():
             self.write("INSERT OR IGNORE INTO specs VALUES (?, ?)", [(spec.revision, spec.model_dump_json())])
-            if spec.key_mark or spec.task.is_sparse:
+            if spec.key_mark or spec.task.coordinator_steps:
                 self.query(f"PRAGMA user_version = {KEYED_FORMAT if spec.key_mark else SPARSE_FORMAT}")
 
     def revise(self, spec: RunSpec, change: str) -> None:

@@ -11,11 +11,10 @@ from swarmpulse.peers.coordinator.store.database import FILE_NAME, Database
 from swarmpulse.schemas.base import RunId
 from swarmpulse.schemas.status import RunStatus
 from swarmpulse.swarm.control.orders import Orders
+from swarmpulse.swarm.methods import method_of
 from swarmpulse.swarm.metrics.bottleneck import with_bottleneck
-from swarmpulse.swarm.metrics.credit import with_credit
 from swarmpulse.swarm.metrics.ledger import Ledger
 from swarmpulse.swarm.metrics.progress import fold, with_orders
-from swarmpulse.swarm.metrics.work import with_work
 from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.runtime.options import Options, UserPath
 from swarmpulse.swarm.runtime.state_folder import StateFolder, default_root
@@ -80,10 +79,7 @@ def refold(ledger: Ledger, database: Database) -> RunStatus:
     spec = database.spec()
     stored = database.last_status() or RunStatus(run_id=spec.run_id, updated_at=spec.started_at)
     status = fold(ledger, stored, database.orders(), stored.updated_at)
-    if not spec.task.is_sparse:
-        return with_work(status)
-    left_out = {peer for peer, conduct in database.conducts().peers.items() if conduct.left_out}
-    return with_work(with_credit(status, spec, database.accepted() or {}, left_out), database.taken())
+    return method_of(spec.task).with_stored_work(status, database)
 
 
 def other_run_in(path: Path, run_id: str) -> ConfigError:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from swarmpulse.peers.coordinator.store.database import Database
 from swarmpulse.schemas.chain import PART_SIZE, Step
+from swarmpulse.schemas.history import StepEntry
 from swarmpulse.swarm.protocol.blobs import digest_of
 from swarmpulse.swarm.protocol.documents import verify_document
 from swarmpulse.swarm.protocol.records import Rejected
@@ -20,15 +21,6 @@ _TABLES = [
     )""",
     "CREATE INDEX IF NOT EXISTS steps_in_order ON steps (step)",
 ]
-
-
-class StepEntry(NamedTuple):
-    """A step as the chain holds it. Its signed document names the hash of its credit."""
-
-    step: int
-    digest: str
-    document: bytes
-    credit: bytes
 
 
 class RecordedStep(NamedTuple):

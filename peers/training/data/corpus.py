@@ -1,5 +1,6 @@
 """Reading a run's data once, into the shards that its coordinator deals out."""
 
+import copy
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -10,8 +11,9 @@ from swarmpulse.peers.training.data.reading import Reading
 from swarmpulse.schemas.chain import Corpus
 from swarmpulse.schemas.task import Task
 from swarmpulse.swarm.protocol.blobs import BlobStore
-from swarmpulse.swarm.rounds.dealing.shards import SHARD_TOKENS, Sequences, pack_shard
+from swarmpulse.swarm.sync.weight_sync import Sample
 
+SHARD_TOKENS = 2**15  # about 60 kB, so a slow peer fetches little that it does not use
 _POOL_TOKENS = 2**23  # a shard is a random sample of so many, so that a batch mixes documents
 
 
@@ -20,8 +22,8 @@ def prepare_corpus(reading: Reading, task: Task, store: BlobStore) -> Corpus:
     per_shard = max(1, SHARD_TOKENS // task.sequence_length)
     digests = bytearray()
     sequences = 0
-    for shard in _shuffled_shards(encoder.sequences(reading.pieces()), per_shard, task.seed):
-        digests += bytes.fromhex(store.put(pack_shard(shard)))
+    for shard in _shuffled_shards(encoder.samples(reading.pieces()), per_shard, task):
+        digests += bytes.fromhex(store.put(encoder.pack(shard)))
         sequences += len(shard)
     if not sequences:
         raise reading.nothing_fits()
@@ -42,24 +44,23 @@ def prepare_corpus(reading: Reading, task: Task, store: BlobStore) -> Corpus:
         sequences=sequences,
         per_shard=per_shard,
         shards=store.put_payload(bytes(digests)),
-        held_out=store.put_payload(pack_shard(np.stack(samples))) if samples else None,
+        held_out=store.put_payload(encoder.pack(samples)) if samples else None,
         longest=encoder.longest,
         has_chats=encoder.has_chats,
         end_of_turn=encoder.template.end_of_turn if encoder.has_chats else None,
     )
 
 
-def _shuffled_shards(groups: Iterable[Sequences], per_shard: int, seed: int) -> Iterator[Sequences]:
+def _shuffled_shards(groups: Iterable[list[Sample]], per_shard: int, task: Task) -> Iterator[list[Sample]]:
     """Only the last may be short."""
-    rng = np.random.default_rng(seed)
-    pool: list[Sequences] = []
+    rng = np.random.default_rng(task.seed)
+    pool: list[Sample] = []
     for group in groups:
-        pool.append(group)
-        if sum(each.size for each in pool) >= _POOL_TOKENS:
-            rows = rng.permutation(np.concatenate(pool))
-            whole = len(rows) - len(rows) % per_shard
-            yield from (rows[start : start + per_shard] for start in range(0, whole, per_shard))
-            pool = [rows[whole:].copy()]
-    if pool:
-        rows = rng.permutation(np.concatenate(pool))
-        yield from (rows[start : start + per_shard] for start in range(0, len(rows), per_shard))
+        pool += group
+        if len(pool) * task.sequence_length >= _POOL_TOKENS:
+            pool = [pool[each] for each in rng.permutation(len(pool))]
+            whole = len(pool) - len(pool) % per_shard
+            yield from (pool[start : start + per_shard] for start in range(0, whole, per_shard))
+            pool = copy.deepcopy(pool[whole:])  # or each would keep its whole group in memory
+    pool = [pool[each] for each in rng.permutation(len(pool))]
+    yield from (pool[start : start + per_shard] for start in range(0, len(pool), per_shard))

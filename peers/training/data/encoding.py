@@ -1,13 +1,11 @@
-"""From documents to sequences of one length. Text is packed. A chat has a sequence to itself."""
+"""From documents to pieces of text, which an objective's encoder turns into samples."""
 
-import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 from tokenizers import Encoding
 from transformers import PreTrainedTokenizerFast
 
@@ -17,13 +15,12 @@ from swarmpulse.peers.training.data.formats import Text
 from swarmpulse.peers.training.data.rendering import render
 from swarmpulse.peers.training.data.rows import Document
 from swarmpulse.peers.training.models.chat_template import ChatTemplate
-from swarmpulse.peers.training.models.tokenizer import opening_tokens, with_a_template
-from swarmpulse.swarm.rounds.dealing.shards import PADDING, Sequences
+from swarmpulse.peers.training.models.tokenizer import with_a_template
+from swarmpulse.swarm.sync.weight_sync import Sample
 
-_TEXT_AT_ONCE = 2**20
+TEXT_AT_ONCE = 2**20
 _LEAST_PIECE = 4096
 _CHARACTERS_A_TOKEN = 32  # at most, over a whole sequence
-_CLOSING_TOKENS = 3
 
 
 class Piece(NamedTuple):
@@ -38,11 +35,21 @@ class Piece(NamedTuple):
     """Chats of one group are held out together or not at all."""
 
 
+class Stretch(NamedTuple):
+    """A part of an example."""
+
+    text: str
+    is_learnt: bool
+
+
 Tokenized = list[tuple[Piece, Encoding]]
 
 
-class Encoder:
-    """It gives a tokenizer that has no chat template a plain one, at the first chat."""
+class Encoder(ABC):
+    """Renders and cuts documents, and counts what it makes. Each objective has a subclass, which makes the samples.
+
+    A tokenizer that has no chat template gets a plain one, at the first chat.
+    """
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast, length: int, vocabulary: int, findings: Findings) -> None:
         """`vocabulary` is the model's, which may lack the tokenizer's last tokens."""
@@ -54,11 +61,7 @@ class Encoder:
         self._findings = findings
         self._piece_size = max(_LEAST_PIECE, _CHARACTERS_A_TOKEN * length)
         added = tokenizer.added_tokens_decoder
-        self._special = {number for number, each in added.items() if each.special}
         self._unembedded = [each.content for number, each in added.items() if number >= vocabulary]
-        self._opening = opening_tokens(tokenizer)
-        self._closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        self._end_of_text = tokenizer.eos_token or ""
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -88,19 +91,17 @@ class Encoder:
         """In tokens."""
         return [len(encoding) for _, encoding in self._tokenized(pieces)]
 
-    def sequences(self, pieces: Iterable[Piece], skip: int = 0, at_once: int = _TEXT_AT_ONCE) -> Iterator[Sequences]:
+    @abstractmethod
+    def samples(self, pieces: Iterable[Piece], skip: int = 0, at_once: int = TEXT_AT_ONCE) -> Iterator[list[Sample]]:
         """From about `at_once` characters at a time, which all cores share. `skip` shifts the cuts in text."""
-        rest = np.zeros(0, np.int32)
-        for group in _one_ahead(self._tokenized, in_groups(pieces, at_once)):
-            chats = self._chats([each for each in group if each[0].answers])
-            rest = np.concatenate([rest, *self._texts([each for each in group if not each[0].answers])])
-            rest, skip = rest[skip:], max(0, skip - len(rest))
-            whole = len(rest) - len(rest) % self.length
-            self.longest = self.length if whole else self.longest
-            yield np.concatenate([rest[:whole].reshape(-1, self.length), chats])
-            rest = rest[whole:]
-        if len(rest) > 1:
-            yield self._padded([rest])
+
+    @abstractmethod
+    def pack(self, samples: Sequence[Sample]) -> bytes:
+        """A shard, which the objective's `unpack` reads."""
+
+    @abstractmethod
+    def stretches(self, sample: Sample) -> list[Stretch]:
+        """A sample as the model will read it, for people to look at."""
 
     def _cut(self, document: Text, is_first: bool) -> Iterator[Piece]:
         """Before a line's or a word's end where there is one, so that the tokens are those of the whole."""
@@ -133,59 +134,6 @@ class Encoder:
         backend = self.tokenizer.backend_tokenizer
         encode = backend.encode_batch if any(each.answers for each in pieces) else backend.encode_batch_fast
         return list(zip(pieces, encode([each.text for each in pieces], add_special_tokens=False), strict=True))
-
-    def _texts(self, texts: Tokenized) -> list[Sequences]:
-        """Text that a template has written has its first and last tokens already."""
-        rows = []
-        for piece, encoding in texts:
-            ids = encoding.ids
-            opens = piece.is_first and ids[:1] != self._opening
-            closes = piece.is_last and not piece.text.rstrip().endswith(self._end_of_text)
-            rows.append(np.array(self._opening * opens + ids + self._closing * closes, np.int32))
-        self.tokens += sum(map(len, rows))
-        return rows
-
-    def _chats(self, chats: Tokenized) -> Sequences:
-        rows = [(piece, self._masked(piece, encoding)) for piece, encoding in chats]
-        self.tokens += sum(len(row) for _, row in rows)
-        kept = [(piece, row) for piece, row in rows if (row[1 : self.length] >= 0).any()]
-        self.chats += len(rows)
-        self.chats_without_room += len(rows) - len(kept)
-        for piece, row in kept:
-            self.cut_chats += piece.answers[-1][1] > len(piece.text) or bool((row[self.length :] >= 0).any())
-        return self._padded([row[: self.length] for _, row in kept])
-
-    def _masked(self, piece: Piece, encoding: Encoding) -> Sequences:
-        """An answer is learnt with the token that ends its turn, or the model would never stop."""
-        ids = np.array(encoding.ids, np.int32)
-        starts, stops = np.fromiter(itertools.chain.from_iterable(encoding.offsets), np.int64).reshape(-1, 2).T
-        learnt = np.zeros(len(ids), bool)
-        for start, stop in piece.answers:
-            first, after = int((stops <= start).sum()), int((starts < stop).sum())
-            space = len(piece.text[stop:]) - len(piece.text[stop:].lstrip())
-            reach = min(len(ids), int((starts < stop + space).sum()) + _CLOSING_TOKENS)
-            ends = (at + 1 for at in range(after, reach) if ids[at] in self._special)
-            learnt[first : next(ends, after + 1)] = True
-        return np.where(learnt, ids, ~ids)
-
-    def _padded(self, rows: list[Sequences]) -> Sequences:
-        padded = np.full((len(rows), self.length), PADDING, np.int32)
-        for place, row in zip(padded, rows, strict=True):
-            place[: len(row)] = row
-            self.longest = max(self.longest, len(row))
-        return padded
-
-
-def _one_ahead(tokenize: Callable[[list[Piece]], Tokenized], groups: Iterator[list[Piece]]) -> Iterator[Tokenized]:
-    """The tokenizer needs no interpreter, so it works on one group while the next is read."""
-    with ThreadPoolExecutor(1, "tokenizer") as pool:
-        busy = None
-        for group in groups:
-            done, busy = busy, pool.submit(tokenize, group)
-            if done is not None:
-                yield done.result()
-        if busy is not None:
-            yield busy.result()
 
 
 def in_groups(pieces: Iterable[Piece], characters: int) -> Iterator[list[Piece]]:

@@ -1,5 +1,6 @@
 """The sequences of a peer to which nobody deals any: endless, and in an order of its own."""
 
+import copy
 import pickle
 import random
 import tempfile
@@ -7,14 +8,13 @@ from array import array
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 from loguru import logger
 
 from swarmpulse.peers.training.data.encoding import Piece, in_groups
 from swarmpulse.peers.training.data.file_report import describe_files
 from swarmpulse.peers.training.data.reading import Reading
-from swarmpulse.swarm.rounds.dealing.shards import Sequences
 from swarmpulse.swarm.runtime.errors import ConfigError
+from swarmpulse.swarm.sync.weight_sync import Sample
 
 _POOL_TOKENS = 2**17  # sequences are drawn from a pool, so that a batch mixes documents
 _BLOCK = 2**14  # characters
@@ -32,27 +32,27 @@ class OwnData:
             pieces = reading.pieces_of_a_stream(reading.dataset.sample_for_ever(rng))
         else:
             pieces = _shuffled_for_ever(reading.pieces(), folder, rng)
-        self._rows = self._rows_of(reading.encoder.sequences(pieces, rng.randrange(length), _BLOCK))
+        self._rows = self._rows_of(reading.encoder.samples(pieces, rng.randrange(length), _BLOCK))
         self._pool = [next(self._rows) for _ in range(max(1, _POOL_TOKENS // length))]
         for line in describe_files(reading.findings, reading.files):
             logger.info("{}", line)
         reading.tell_of_losses(is_sample=True)
 
-    def take(self, size: int) -> Sequences:
+    def take(self, size: int) -> list[Sample]:
         batch = []
         for _ in range(size):
             place = self._rng.randrange(len(self._pool))
             batch.append(self._pool[place])
             self._pool[place] = next(self._rows)
-        return np.stack(batch)
+        return batch
 
-    def _rows_of(self, groups: Iterator[Sequences]) -> Iterator[Sequences]:
+    def _rows_of(self, groups: Iterator[list[Sample]]) -> Iterator[Sample]:
         empty = 0
         for group in groups:
             empty = 0 if len(group) else empty + 1
             if empty > _MOST_EMPTY_GROUPS:
                 raise self._reading.nothing_fits()
-            yield from (row.copy() for row in group)
+            yield from map(copy.copy, group)  # or each would keep its whole group in memory
 
 
 def _shuffled_for_ever(pieces: Iterator[Piece], folder: Path, rng: random.Random) -> Iterator[Piece]:

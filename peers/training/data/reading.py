@@ -1,11 +1,10 @@
 """One pass over a task's data, from its files to the pieces that are trained on and those that are held out."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
 from loguru import logger
-from transformers import PreTrainedTokenizerFast
 
 from swarmpulse.peers.training.data.chats import Chat
 from swarmpulse.peers.training.data.documents import documents_in, read_documents
@@ -19,9 +18,9 @@ from swarmpulse.peers.training.data.rows import Document
 from swarmpulse.peers.training.data.shared_turns import SharedTurns
 from swarmpulse.schemas.task import Task
 from swarmpulse.schemas.text import printable
-from swarmpulse.swarm.rounds.dealing.shards import Sequences
 from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.runtime.progress_bar import LOG_PERIOD
+from swarmpulse.swarm.sync.weight_sync import Sample
 
 _IN_VALIDATION = "that are in the validation data too"
 
@@ -36,11 +35,11 @@ def built_in_documents() -> Iterator[Document]:
 class Reading:
     """It raises `ConfigError`. Its counts are whole once `pieces` has ended."""
 
-    def __init__(self, task: Task, files: Splits, tokenizer: PreTrainedTokenizerFast, vocabulary: int) -> None:
+    def __init__(self, task: Task, files: Splits, make_encoder: Callable[[Findings], Encoder]) -> None:
         self.files = files
         self.documents = self.characters = 0
         self.findings = Findings()
-        self.encoder = Encoder(tokenizer, task.sequence_length, vocabulary, self.findings)
+        self.encoder = make_encoder(self.findings)
         self.dataset = HubDataset(task.data) if task.data.source == "dataset" else None
         self._samples = task.evaluation.samples if task.evaluation else 0
         self.held_out = HeldOutPieces(self._samples, task.sequence_length)
@@ -66,9 +65,9 @@ class Reading:
         """Nothing is held out, and no chat is compared with another."""
         return self._counted((each, None) for each in documents or self._training(self.findings))
 
-    def held_out_sequences(self) -> list[Sequences]:
+    def held_out_sequences(self) -> list[Sample]:
         """Each piece by itself."""
-        rows = [row for piece in self.held_out.pieces for rows in self.encoder.sequences([piece]) for row in rows]
+        rows = [row for piece in self.held_out.pieces for rows in self.encoder.samples([piece]) for row in rows]
         return rows[: self._samples]
 
     def tell_of_losses(self, *, is_sample: bool = False) -> None:

@@ -6,23 +6,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
-from swarmpulse.peers.training.data.encoding import Encoder, Piece, in_groups
+from swarmpulse.peers.training.data.encoding import Piece, Stretch, in_groups
 from swarmpulse.peers.training.data.file_report import describe_files
 from swarmpulse.peers.training.data.reading import Reading
-from swarmpulse.swarm.rounds.dealing.shards import PADDING, Sequences, pack_shard
 
 _SAMPLE = 2**23  # characters. After each further such amount, half as many pieces are taken
 _PIECES_OF_A_STREAM = 100
 _AT_ONCE = 2**20  # characters
-
-
-class Stretch(NamedTuple):
-    """A part of an example."""
-
-    text: str
-    is_learnt: bool
 
 
 class Survey(NamedTuple):
@@ -57,10 +47,10 @@ def survey(reading: Reading, *, is_endless: bool) -> Survey:
     is_exact = not is_endless
     for weight, sample in itertools.groupby(_thinned(pieces, _SAMPLE), key=lambda each: each[0]):
         tokens_before, without_room_before = encoder.tokens, encoder.chats_without_room
-        for rows in encoder.sequences(piece for _, piece in sample):
+        for rows in encoder.samples(piece for _, piece in sample):
             sequences += weight * len(rows)
-            stored += weight * len(pack_shard(rows))
-            example = example or (_stretches(rows[0], encoder) if len(rows) else [])
+            stored += weight * len(encoder.pack(rows))
+            example = example or (encoder.stretches(rows[0]) if len(rows) else [])
         tokens += weight * (encoder.tokens - tokens_before)
         without_room += weight * (encoder.chats_without_room - without_room_before)
         is_exact &= weight == 1
@@ -101,20 +91,6 @@ def measure(reading: Reading) -> Lengths:
                     text += weight * length
     reading.tell_of_losses()
     return Lengths(chats, text)
-
-
-def _stretches(row: Sequences, encoder: Encoder) -> list[Stretch]:
-    """Each is decoded with all before it, since a token's text depends on its neighbours."""
-    row = row[row != PADDING]
-    ids = np.where(row >= 0, row, ~row).tolist()
-    stretches = []
-    count = done = 0
-    for is_learnt, tokens in itertools.groupby(row >= 0):
-        count += len(list(tokens))
-        text = encoder.tokenizer.backend_tokenizer.decode(ids[:count], skip_special_tokens=False)
-        stretches.append(Stretch(text[done:], bool(is_learnt)))
-        done = len(text)
-    return stretches
 
 
 def _thinned(pieces: Iterator[Piece], sample: int) -> Iterator[tuple[int, Piece]]:

@@ -1,42 +1,68 @@
-"""The loss of next-token prediction. It is computed here because some models do not shift their labels."""
+"""Next-token prediction, on plain text and on the answers in chats."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from transformers import PreTrainedTokenizerFast
 
-from swarmpulse.swarm.rounds.dealing.shards import PADDING, Sequences
+from swarmpulse.peers.training.data.findings import Findings
+from swarmpulse.peers.training.objectives.token_rows import PADDING, Row, RowEncoder, unpack_rows
+from swarmpulse.schemas.task import Task
 
-
-def summed_losses(
-    model: torch.nn.Module, sequences: Sequences, device: torch.device
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each sequence, the sum over the tokens that are learnt, and their number."""
-    coded = _on_device(sequences, device)
-    return _cross_entropies(_forward(model, coded).logits, coded)
+_EVALUATED_AT_ONCE = 512  # tokens
 
 
-def training_loss(model: Any, sequences: Sequences, device: torch.device) -> torch.Tensor:
-    """Each sequence weighs the same, so a step does not depend on how peers cut it into batches.
+class NextToken:
+    """An `Objective`. It computes the loss itself, because some models do not shift their labels."""
 
-    A mixture of experts also gets the gradient of its load-balancing loss. The value leaves that out, so that it can be
-    compared with the held-out loss.
-    """
-    coded = _on_device(sequences, device)
-    config = model.config.get_text_config(decoder=True)
-    weight = getattr(config, "router_aux_loss_coef", 0) if hasattr(config, "num_experts_per_tok") else 0
-    output = _forward(model, coded, **{"output_router_logits": True} if weight else {})
-    sums, counts = _cross_entropies(output.logits, coded)
-    loss = (sums / counts.clamp(min=1)).mean()
-    if not weight or not getattr(output, "router_logits", None):
-        return loss
-    imbalance = _imbalance(output.router_logits, config.num_experts_per_tok, coded != PADDING).mean()
-    total: torch.Tensor = loss + weight * (imbalance - imbalance.detach())
-    return total
+    def __init__(self, task: Task) -> None:
+        self._length = task.sequence_length
+
+    def encoder(self, tokenizer: PreTrainedTokenizerFast, vocabulary: int, findings: Findings) -> RowEncoder:
+        return RowEncoder(tokenizer, self._length, vocabulary, findings)
+
+    def unpack(self, shard: bytes) -> list[Row]:
+        return unpack_rows(shard, self._length)
+
+    def count_tokens(self, batch: Sequence[Row]) -> int:
+        return int((np.asarray(batch) != PADDING).sum())
+
+    def loss(self, model: Any, batch: Sequence[Row], device: torch.device) -> torch.Tensor:
+        """A mixture of experts also gets the gradient of its load-balancing loss.
+
+        The value leaves that out, so that it can be compared with the held-out loss.
+        """
+        coded = _on_device(batch, device)
+        config = model.config.get_text_config(decoder=True)
+        weight = getattr(config, "router_aux_loss_coef", 0) if hasattr(config, "num_experts_per_tok") else 0
+        output = _forward(model, coded, **{"output_router_logits": True} if weight else {})
+        sums, counts = _cross_entropies(output.logits, coded)
+        loss = (sums / counts.clamp(min=1)).mean()
+        if not weight or not getattr(output, "router_logits", None):
+            return loss
+        imbalance = _imbalance(output.router_logits, config.num_experts_per_tok, coded != PADDING).mean()
+        total: torch.Tensor = loss + weight * (imbalance - imbalance.detach())
+        return total
+
+    def held_out_loss(self, model: torch.nn.Module, samples: Sequence[Row], device: torch.device) -> float:
+        """The mean over all tokens that are learnt."""
+        rows = sorted(samples, key=lambda row: int((row != PADDING).sum()))  # so that batches need little padding
+        size = max(1, _EVALUATED_AT_ONCE // self._length)
+        total = tokens = 0.0
+        for start in range(0, len(rows), size):
+            coded = _on_device(rows[start : start + size], device)
+            sums, counts = _cross_entropies(_forward(model, coded).logits, coded)
+            total += float(sums.sum())
+            tokens += float(counts.sum())
+        return total / tokens
 
 
-def _on_device(sequences: Sequences, device: torch.device) -> torch.Tensor:
-    longest = int((sequences != PADDING).sum(axis=1).max())
-    return torch.tensor(sequences[:, :longest], device=device).long()
+def _on_device(batch: Sequence[Row], device: torch.device) -> torch.Tensor:
+    rows = np.asarray(batch)
+    longest = int((rows != PADDING).sum(axis=1).max())
+    return torch.tensor(rows[:, :longest], device=device).long()
 
 
 def _forward(model: torch.nn.Module, coded: torch.Tensor, **wishes: bool) -> Any:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import psutil
 
-from swarmpulse.peers.coordinator.startup.context import RunContext
 from swarmpulse.schemas.chain import ModelCopy
 from swarmpulse.schemas.report import CopyOffer
 from swarmpulse.schemas.stored import WEIGHTS_FILE
@@ -21,6 +20,7 @@ from swarmpulse.swarm.protocol.blobs import BlobStore
 from swarmpulse.swarm.runtime.errors import SwarmpulseError, gist
 from swarmpulse.swarm.runtime.progress_bar import progress_bar
 from swarmpulse.swarm.runtime.waiting import wait_until
+from swarmpulse.swarm.sync.model_keeper import KeeperContext
 
 if TYPE_CHECKING:
     from swarmpulse.swarm.dht.node import Node
@@ -42,7 +42,7 @@ class Downloaded(NamedTuple):
 class ModelDownload:
     """Raises `SwarmpulseError` or `OSError` when it fails. `cancel` may come from any thread."""
 
-    def __init__(self, context: RunContext, cancelled: Callable[[], bool]) -> None:
+    def __init__(self, context: KeeperContext, cancelled: Callable[[], bool]) -> None:
         self._context = context
         self._cancelled = cancelled
         self._visitor: Node | None = None

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 from loguru import logger
 
-from swarmpulse.peers.coordinator.recorder import Recorder
-from swarmpulse.peers.coordinator.startup.context import RunContext
 from swarmpulse.schemas.chain import PART_SIZE, ModelCopy, Payload
 from swarmpulse.schemas.report import CopyOffer
 from swarmpulse.schemas.spec import RunSpec
@@ -33,6 +31,7 @@ from swarmpulse.swarm.runtime.errors import SwarmpulseError, gist
 from swarmpulse.swarm.runtime.files import load_stored
 from swarmpulse.swarm.runtime.worker import Worker
 from swarmpulse.swarm.sync.kept_models import KeptModels, step_of
+from swarmpulse.swarm.sync.model_keeper import KeeperContext
 
 _SOURCES_TO_TRY = 3
 _FINAL_ROUNDS = 3
@@ -49,10 +48,9 @@ class _Job(NamedTuple):
 class ModelArchiver:
     """The `ModelKeeper` of an all-reduce run. Stock trainers' state it takes only with `checkpoint_every`."""
 
-    def __init__(self, context: RunContext, recorder: Recorder) -> None:
+    def __init__(self, context: KeeperContext) -> None:
         self._context = context
-        self._recorder = recorder
-        self._notices = AllReduceNotices(recorder)
+        self._notices = AllReduceNotices(context.timeline)
         self._models = KeptModels(context.folder.path)
         self._served = BlobStore(context.folder.path / "served")
         self._kept_copy: CopyOffer | None = None
@@ -188,10 +186,8 @@ class ModelArchiver:
             if source.final not in (None, found.fingerprint):
                 raise SwarmpulseError("It sent other weights than most peers ended with.")
             if found.of_task:
-                from swarmpulse.peers.training.models.blueprint import Blueprint  # imports transformers
-
                 try:
-                    for name, content in Blueprint(job.spec.task).files().items():
+                    for name, content in self._context.task_work.model_files().items():
                         (draft / name).write_bytes(content)
                 except SwarmpulseError as error:
                     logger.warning("The weights are kept without their config. {}", error)
@@ -208,7 +204,7 @@ class ModelArchiver:
             logger.warning("The swarm is at step {:,}, so the links stay with the further {}", found.step, furthest)
         else:
             logger.info("Kept the model in {}", furthest)
-        self._recorder.note_kept(found.step)
+        self._context.timeline.note_kept(found.step)
 
     def _serve_latest(self) -> None:
         latest = self._models.latest

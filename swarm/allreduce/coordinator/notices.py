@@ -5,13 +5,13 @@ import time
 
 from loguru import logger
 
-from swarmpulse.peers.coordinator.recorder import Recorder
 from swarmpulse.schemas.report import Averaging, Rewind
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import PeerStatus
 from swarmpulse.schemas.task import Task
 from swarmpulse.swarm.allreduce.bandwidth import HOME_UPLOAD, allreduce_upload
 from swarmpulse.swarm.runtime.progress_bar import format_size
+from swarmpulse.swarm.sync.model_keeper import Timeline
 
 _SPARSE_ADVICE = 'Sparse rounds work for such volunteers: put sync = { method = "sparse" } under [task].'
 _PERIODS_OF_CLIENTS = 3
@@ -34,9 +34,9 @@ def tell_upload(task: Task, parameters: int) -> None:
 class AllReduceNotices:
     """Says each thing once."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, timeline: Timeline) -> None:
         self.warnings: list[str] = []
-        self._recorder = recorder
+        self._timeline = timeline
         self._rewinds: set[tuple[str, Rewind]] = set()
         self._reachable_at = time.monotonic()
         self._told_of_clients = self._told_of_no_weights = False
@@ -64,7 +64,7 @@ class AllReduceNotices:
                 text = f"{peer.label} found nobody with the weights of step {rewind.run_step:,}, and {outcome}"
                 advice = "A peer that has them must be online, and not a client."
                 logger.warning("{}. {}", text, advice)
-                self._recorder.note("model", text)
+                self._timeline.note("model", text)
 
     def _compare_rates(self, peers: list[tuple[PeerStatus, Averaging]]) -> None:
         """Each steps an optimizer of its own, so nothing else would show that they disagree."""

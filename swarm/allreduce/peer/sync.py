@@ -30,7 +30,7 @@ from swarmpulse.swarm.runtime.errors import NodeDown
 from swarmpulse.swarm.runtime.worker import Worker
 from swarmpulse.swarm.sync.shapes import OtherModel
 from swarmpulse.swarm.sync.step_driver import parameters_in
-from swarmpulse.swarm.sync.weight_sync import SyncContext, SyncStatus
+from swarmpulse.swarm.sync.weight_sync import SyncContext, SyncStatus, Unpack
 
 _WATCH_PERIOD = 0.1
 
@@ -63,7 +63,6 @@ class AllReduceSync:
         sizes = [each.numel() for each in self._parameters]
         require_resources(sizes)
         require_bandwidth(sum(sizes), self._settings["averaging_timeout"], node.traffic)
-        self.dealt = None
         self._start = StartCheck(context)
         self._outsiders = Outsiders(context.member)
         self._completed_step = 0  # `local_epoch` itself rises in the middle of a step
@@ -78,12 +77,15 @@ class AllReduceSync:
         self._watcher = Worker("all-reduce watcher", self._watch)
         self._watcher.start()
 
+    def dealt_samples(self, unpack: Unpack) -> None:
+        """In all-reduce, each peer brings its own data."""
+
     def status(self) -> SyncStatus:
         failure = self._start.refusal
         if self._other_model is not None:
             failure = Halt("failed", str(self._other_model), lacks_weights=True)
         spec = self._context.member.orders.spec
-        if spec is not None and spec.task.is_sparse:
+        if spec is not None and spec.task.coordinator_steps:
             failure = Halt("disconnected", "the run has turned out to be sparse. Start again", lacks_weights=True)
         has_weights = self._start.passed and failure is None
         return SyncStatus(self._completed_step, self._downloading, has_weights, failure=failure, ends_with_others=True)

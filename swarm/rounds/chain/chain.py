@@ -40,6 +40,7 @@ from swarmpulse.swarm.rounds.chain.tensors import (
     from_bytes,
     join_values,
 )
+from swarmpulse.swarm.rounds.codecs import step_codec
 from swarmpulse.swarm.runtime.errors import ConfigError, SwarmpulseError
 from swarmpulse.swarm.runtime.files import load_stored
 
@@ -125,6 +126,7 @@ class Chain:
         """The dealt sequences that have gone into its steps."""
         self.is_ahead_of_disk = False
         self.journal = Journal(folder, self.store.aside)
+        self._codec = step_codec(self.info.parameters)
         self._folder = folder
         self._snapshots: dict[str, int] = {}  # their steps, oldest first
 
@@ -219,7 +221,7 @@ class Chain:
         returned: Spans = (),
     ) -> None:
         self.is_ahead_of_disk = True
-        Weights([self.vector]).apply(change)
+        self._apply(change)
         self.credit.update(credit)
         last = self.link.step
         step = Step(
@@ -295,9 +297,12 @@ class Chain:
 
     def _advance(self, link: Link) -> None:
         assert link.step.change is not None and link.step.credit is not None
-        Weights([self.vector]).apply(self.store.get_payload(link.step.change))
+        self._apply(self.store.get_payload(link.step.change))
         self.credit += _read_credit(self.store, link.step.credit)
         self.link = link
+
+    def _apply(self, change: bytes) -> None:
+        Weights([self.vector]).apply(self._codec.decode(change))
 
     def _check_weights(self) -> None:
         if digest_of_values([self.vector]) != self.link.step.weights:

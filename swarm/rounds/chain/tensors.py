@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +9,11 @@ import torch
 
 from swarmpulse.schemas.chain import ModelInfo, TensorInfo
 from swarmpulse.swarm.protocol.blobs import digest_of
-from swarmpulse.swarm.rounds.codecs.top_k import BLOCK, STEP_KEEPS_ONE_IN, Entries, decode
+from swarmpulse.swarm.rounds.codecs.codec import Part
 from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.sync.shapes import check_shapes
 
+VALUES_AT_ONCE = 2**21  # work on a large tensor goes in such pieces, so that temporary copies stay small
 LARGEST_BUFFER = 2**14  # buffers travel uncompressed, and larger ones are masks and tables that never change
 
 
@@ -89,7 +89,7 @@ def from_bytes(content: bytes) -> torch.Tensor:
 
 
 def digest_of_values(tensors: Iterable[torch.Tensor]) -> str:
-    blocks = (block for each in tensors for block in each.detach().reshape(-1).split(BLOCK))
+    blocks = (block for each in tensors for block in each.detach().reshape(-1).split(VALUES_AT_ONCE))
     return digest_of(as_bytes(block.float()) for block in blocks)
 
 
@@ -101,7 +101,6 @@ class Weights:
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:
         self._tensors = tensors
-        self._bounds = list(accumulate((each.numel() for each in tensors), initial=0))
         self._shadows: dict[int, torch.Tensor] = {}
         self._versions = self._present_versions()
 
@@ -116,20 +115,12 @@ class Weights:
             self._versions = self._present_versions()
         return digest_of_values(self._shadows.get(number, each) for number, each in enumerate(self._tensors))
 
-    def apply(self, change: bytes, sign: int = 1) -> None:
-        """Add a published step. Subtracting one gives the weights before it only up to rounding."""
-        for entries in decode(change, self._bounds[-1], STEP_KEEPS_ONE_IN):
-            for number, places, part in self._split(entries.positions):
-                Entries(places, entries.values[part]).add_to(self._flat(number), sign)
+    def apply(self, change: Iterable[Part], sign: int = 1) -> None:
+        """Add a decoded step. Subtracting one gives the weights before it only up to rounding."""
+        flat = [self._flat(number) for number in range(len(self._tensors))]
+        for part in change:
+            part.add_to(flat, sign)
         self._write_shadows_back()
-
-    def gradient_at(self, positions: torch.Tensor) -> torch.Tensor:
-        """The positions must rise."""
-        values = torch.zeros(len(positions))
-        for number, places, part in self._split(positions):
-            if (gradient := self._tensors[number].grad) is not None:
-                values[part] = gradient.take(places.to(gradient.device)).cpu()
-        return values
 
     def load(self, pieces: Iterator[bytes]) -> None:
         """Overwrite all with a snapshot, piece by piece."""
@@ -145,13 +136,6 @@ class Weights:
                     piece = piece[count:]
         finally:
             self._write_shadows_back()
-
-    def _split(self, positions: torch.Tensor) -> Iterator[tuple[int, torch.Tensor, slice]]:
-        """For each tensor that they fall in: its number, the places in it, and which of them those are."""
-        cuts = torch.searchsorted(positions, torch.tensor(self._bounds, device="cpu")).tolist()
-        for number, (first, last) in enumerate(pairwise(cuts)):
-            if first < last:
-                yield number, positions[first:last] - self._bounds[number], slice(first, last)
 
     def _flat(self, number: int) -> torch.Tensor:
         tensor = self._tensors[number].detach()

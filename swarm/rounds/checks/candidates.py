@@ -16,7 +16,7 @@ _MOST_BYTES = 2**25
 _MOST_PEERS = 256
 
 
-class Sample(NamedTuple):
+class SpotCheck(NamedTuple):
     """One sequence of an update, with all that it takes to check it."""
 
     peer: str
@@ -28,7 +28,7 @@ class Sample(NamedTuple):
 
 
 class _Candidate(NamedTuple):
-    samples: list[Sample]
+    samples: list[SpotCheck]
     share_of_step: float
     size: int
     base_step: int
@@ -65,14 +65,14 @@ class Candidates:
         for index in self._rng.sample(range(count), min(count, _CHECKS_OF_ONE)):
             position = next(islice(spans.positions(fresh), index, None))
             witness = update.witnesses[spans.count(spans.common(update.spans, ((0, position),)))]
-            samples.append(Sample(peer, position, base_step + witness.age, witness.signs, update.gradients))
+            samples.append(SpotCheck(peer, position, base_step + witness.age, witness.signs, update.gradients))
         waiting[peer] = _Candidate(samples, count / target_batch_size, len(update.gradients), base_step, stands_for)
         while len(waiting) > 1 and (
             len(waiting) > _MOST_PEERS or sum(each.size for each in waiting.values()) > _MOST_BYTES
         ):
             del waiting[self._least_needed()]
 
-    def take(self, head_step: int) -> Sample | None:
+    def take(self, head_step: int) -> SpotCheck | None:
         self._waiting = {
             peer: each
             for peer, each in self._waiting.items()

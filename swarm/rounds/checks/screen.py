@@ -8,7 +8,7 @@ from statistics import median_high
 from swarmpulse.schemas.checks import Fault
 from swarmpulse.swarm.rounds.checks.clipping import OUTSIZED_RATIO, RecentNorms
 from swarmpulse.swarm.rounds.checks.trust import Trust
-from swarmpulse.swarm.rounds.codecs.top_k import Entries, norm_of
+from swarmpulse.swarm.rounds.codecs.codec import Part, norm_of
 
 _REMEMBERED_PATTERNS = 4096
 _TELLING_ENTRIES = 1024  # honest updates of a smaller model may well coincide
@@ -28,9 +28,9 @@ class Screen:
         self._patterns: deque[bytes] = deque(maxlen=_REMEMBERED_PATTERNS)
 
     def fault_of(
-        self, peer: str, blocks: list[Entries], samples: int, now: float, banned: Container[str] = (), step: int = 0
+        self, peer: str, parts: list[Part], samples: int, now: float, banned: Container[str] = (), step: int = 0
     ) -> Fault | None:
-        norm = norm_of(blocks)
+        norm = norm_of(parts)
         left_out = self._trust.left_out
         self._heard.note(peer, norm, samples, now, step)
         heard = {each: peak for each, peak in self._heard.peaks(samples, now, step).items() if each not in banned}
@@ -46,7 +46,7 @@ class Screen:
             return self.misfits[peer]
         self._passed.note(peer, norm, samples, now, step)
         may_repeat = peer in left_out and self._trust.recomputes  # its sequences stay open, and the weights may stand
-        return "copied" if self._has_been_seen(blocks) and not may_repeat else None
+        return "copied" if self._has_been_seen(parts) and not may_repeat else None
 
     def _find_misfits(self, peaks: Mapping[str, float]) -> dict[str, Fault]:
         """A few sequences may mislead, so it also takes peers whose sizes do fit them, and are far from these."""
@@ -71,14 +71,13 @@ class Screen:
         """Of two peers. The other's updates may as well be too small, which only recomputing can tell."""
         return not self._trust.recomputes and norm > OUTSIZED_RATIO * self._passed.peak(peer, samples)
 
-    def _has_been_seen(self, blocks: list[Entries]) -> bool:
+    def _has_been_seen(self, parts: list[Part]) -> bool:
         """By positions and signs, so at any scale."""
-        if sum(len(each.values) for each in blocks) < _TELLING_ENTRIES:
+        if sum(each.size for each in parts) < _TELLING_ENTRIES:
             return False
         pattern = hashlib.sha256()
-        for block in blocks:
-            stride = max(1, len(block.values) // _TELLING_ENTRIES)
-            pattern.update((block.positions[::stride] * block.values[::stride].sign().long()).numpy().tobytes())
+        for part in parts:
+            pattern.update(part.pattern(_TELLING_ENTRIES))
         is_known = pattern.digest() in self._patterns
         self._patterns.append(pattern.digest())
         return is_known

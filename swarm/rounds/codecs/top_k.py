@@ -6,19 +6,19 @@ Elias-Fano coded, which takes `log2(keep_one_in) + 2` bits each, and needs no lo
 
 import math
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from swarmpulse.schemas.chain import TensorInfo
 from swarmpulse.swarm.protocol.records import Rejected
 
 CHUNK = 4096
 BLOCK = 512 * CHUNK
-UPDATE_KEEPS_ONE_IN = 32
-STEP_KEEPS_ONE_IN = 8
 
 _COUNT = struct.Struct("<I")
 _CODE_BITS = 2  # the sign, and which of the chunk's two magnitudes
@@ -27,45 +27,74 @@ _LARGEST = 2.0**50  # its square still fits a float32
 _MAGNITUDE_BITS = 0x7FFFF000
 
 
+class TopK:
+    """A `Codec` that sends one value in `keep_one_in`, which is a power of two up to 64. It encodes on the device."""
+
+    def __init__(self, tensors: Sequence[TensorInfo], keep_one_in: int) -> None:
+        self._size = sum(each.size for each in tensors)
+        self._keep_one_in = keep_one_in
+        whole_blocks, rest = divmod(self._size, BLOCK)
+        last_block = _max_block_size(rest, keep_one_in) if rest else 0
+        self.max_size = whole_blocks * _max_block_size(BLOCK, keep_one_in) + last_block
+
+    def split(self, vector: torch.Tensor) -> Sequence[torch.Tensor]:
+        return torch.split(vector, BLOCK)
+
+    def take(self, piece: torch.Tensor) -> bytes:
+        return _take_from_block(piece, self._keep_one_in)
+
+    def decode(self, message: bytes) -> Iterator["Entries"]:
+        if len(message) > self.max_size:
+            raise Rejected("oversized")
+        reader = _Reader(message)
+        for start in range(0, self._size, BLOCK):
+            positions, values = _read_block(reader, min(BLOCK, self._size - start), self._keep_one_in)
+            positions += start
+            yield Entries(torch.from_numpy(positions), torch.from_numpy(values))
+        if reader.bytes_left:
+            raise Rejected("malformed")
+
+
 class Entries(NamedTuple):
-    """The values that one block of an encoded vector holds, and where they go. The positions rise."""
+    """The `Part` for one block: its values, and their rising positions in the whole vector."""
 
     positions: torch.Tensor
     values: torch.Tensor
 
-    def add_to(self, vector: torch.Tensor, scale: float = 1.0) -> None:
+    @property
+    def size(self) -> int:
+        return len(self.values)
+
+    def add_to(self, tensors: Sequence[torch.Tensor], scale: float = 1.0) -> None:
         """One IEEE addition for each value, so every device gets the same bits. CUDA's `index_add_` would not."""
-        positions = self.positions.to(vector.device)
-        values = self.values.to(vector.device)
-        sums = vector.index_select(0, positions).add_(values if scale == 1 else values * scale)
-        vector.index_copy_(0, positions, sums)
+        for tensor, places, values in self._within(tensors):
+            places, values = places.to(tensor.device), values.to(tensor.device)
+            sums = tensor.index_select(0, places).add_(values if scale == 1 else values * scale)
+            tensor.index_copy_(0, places, sums)
 
+    def norm(self) -> float:
+        return float(self.values.double().norm())
 
-def take_largest(vector: torch.Tensor, keep_one_in: int) -> bytes:
-    """Encode the largest values, and subtract what the receiver will decode. The work is done on `vector`'s device."""
-    return b"".join(_take_from_block(block, keep_one_in) for block in vector.split(BLOCK))
+    def pattern(self, most: int) -> bytes:
+        stride = max(1, self.size // most)
+        return (self.positions[::stride] * self.values[::stride].sign().long()).numpy().tobytes()
 
+    def alignment(self, parameters: Sequence[torch.Tensor]) -> tuple[float, float]:
+        product = squares = 0.0
+        for parameter, places, values in self._within(parameters):
+            if parameter.grad is not None:
+                gradient = parameter.grad.take(places.to(parameter.device)).cpu().double()
+                product += float(gradient @ values.sign().double())
+                squares += float(gradient @ gradient)
+        return product, squares
 
-def decode(encoded: bytes, size: int, keep_one_in: int) -> Iterator[Entries]:
-    """The entries of a vector of `size` values, block by block. Raises `Rejected` on reaching anything wrong."""
-    if len(encoded) > max_encoded_size(size, keep_one_in):
-        raise Rejected("oversized")
-    reader = _Reader(encoded)
-    for start in range(0, size, BLOCK):
-        positions, values = _read_block(reader, min(BLOCK, size - start), keep_one_in)
-        positions += start
-        yield Entries(torch.from_numpy(positions), torch.from_numpy(values))
-    if reader.bytes_left:
-        raise Rejected("malformed")
-
-
-def norm_of(blocks: Iterable[Entries]) -> float:
-    return math.hypot(*(float(block.values.double().norm()) for block in blocks))
-
-
-def max_encoded_size(size: int, keep_one_in: int) -> int:
-    whole_blocks, rest = divmod(size, BLOCK)
-    return whole_blocks * _max_block_size(BLOCK, keep_one_in) + (_max_block_size(rest, keep_one_in) if rest else 0)
+    def _within(self, tensors: Sequence[torch.Tensor]) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+        """Each tensor that has entries, with their places in it and their values."""
+        starts = list(accumulate((each.numel() for each in tensors), initial=0))
+        cuts = torch.searchsorted(self.positions, torch.tensor(starts, device="cpu")).tolist()
+        for tensor, start, (first, last) in zip(tensors, starts, pairwise(cuts), strict=False):
+            if first < last:
+                yield tensor, self.positions[first:last] - start, self.values[first:last]
 
 
 def _max_block_size(size: int, keep_one_in: int) -> int:
@@ -179,7 +208,7 @@ def _read_block(reader: _Reader, size: int, keep_one_in: int) -> tuple[NDArray[n
 
 
 def _low_bits(keep_one_in: int) -> int:
-    """`keep_one_in` is a power of two up to 64, so that these bits and the code fit one byte."""
+    """At most six, so that they and the code fit one byte."""
     return keep_one_in.bit_length() - 1
 
 

@@ -6,8 +6,6 @@ from pathlib import Path
 
 import safetensors.torch
 
-from swarmpulse.peers.coordinator.options import CoordinatorOptions
-from swarmpulse.peers.coordinator.startup.context import RunContext
 from swarmpulse.schemas.chain import ModelInfo
 from swarmpulse.schemas.stored import WEIGHTS_FILE
 from swarmpulse.swarm.network.subscriber import coordinators
@@ -19,6 +17,7 @@ from swarmpulse.swarm.rounds.dealing.dealer import LostShards
 from swarmpulse.swarm.runtime.errors import SwarmpulseError
 from swarmpulse.swarm.runtime.worker import Worker
 from swarmpulse.swarm.sync.kept_models import CHAIN_FOLDER, KeptModels
+from swarmpulse.swarm.sync.model_keeper import KeeperContext
 
 _PERIOD = 60.0
 _TIMEOUT = 20.0
@@ -40,11 +39,10 @@ class _Sieve(BlobStore):
 class Mender:
     """It looks once a minute, and when it is told to. Any thread may read `lost` and `warnings`."""
 
-    def __init__(self, context: RunContext, options: CoordinatorOptions) -> None:
+    def __init__(self, context: KeeperContext) -> None:
         self.lost: LostShards | None = None
         self.warnings: list[str] = []
         self._context = context
-        self._options = options
         self._store = blobs_in(context.folder.path / CHAIN_FOLDER)
         self._model: tuple[str, ModelInfo] | None = None
         self._remade: set[str] = set()  # that takes as long as the first start, so it is tried once for each
@@ -113,11 +111,8 @@ class Mender:
         if info.start is None or info.start.corpus is None or missing <= self._remade:
             return
         self._remade |= missing
-        from swarmpulse.peers.coordinator.startup.task_start import deal_out  # imports transformers
-        from swarmpulse.peers.training.models.blueprint import Blueprint
-
         with suppress(SwarmpulseError):  # the files may have gone, as they are free to
-            deal_out(Blueprint(self._context.spec.pinned_task), self._options, _Sieve(self._store.folder, missing))
+            self._context.task_work.remake_shards(_Sieve(self._store.folder, missing))
 
     def _give_up_on(self, info: ModelInfo, missing: set[str]) -> None:
         corpus = info.start.corpus if info.start else None

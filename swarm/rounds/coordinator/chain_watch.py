@@ -4,13 +4,12 @@ import math
 import time
 from contextlib import suppress
 
-from swarmpulse.peers.coordinator.options import CoordinatorOptions
-from swarmpulse.peers.coordinator.startup.context import RunContext
 from swarmpulse.swarm.rounds.chain.chain import Chain
 from swarmpulse.swarm.rounds.chain.files import DAMAGED_FOLDER
 from swarmpulse.swarm.rounds.chain.salvage import last_damage
 from swarmpulse.swarm.rounds.coordinator.blob_repair import Mender
 from swarmpulse.swarm.sync.kept_models import CHAIN_FOLDER
+from swarmpulse.swarm.sync.model_keeper import KeeperContext
 
 _LOOK_PERIOD = 1.0
 _THOROUGH_PERIOD = 60.0
@@ -19,8 +18,8 @@ _THOROUGH_PERIOD = 60.0
 class ChainWatch:
     """For the thread that owns the chain. Whichever process reads a damaged blob sets it aside, and that shows here."""
 
-    def __init__(self, context: RunContext, options: CoordinatorOptions) -> None:
-        self.mender = Mender(context, options)
+    def __init__(self, context: KeeperContext) -> None:
+        self.mender = Mender(context)
         self._state_dir = context.folder.path
         self._looked_at = self._searched_at = -math.inf
         self._set_aside_at: int | None = None

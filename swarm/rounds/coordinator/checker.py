@@ -6,17 +6,14 @@ from collections.abc import Mapping
 
 from loguru import logger
 
-from swarmpulse.peers.coordinator.startup.context import RunContext
 from swarmpulse.schemas.checks import EXPLANATIONS, Check, Fault
 from swarmpulse.schemas.rounds import Head
-from swarmpulse.swarm.rounds.checks.candidates import Candidates, Sample
+from swarmpulse.swarm.rounds.checks.candidates import Candidates, SpotCheck
 from swarmpulse.swarm.rounds.checks.trust import Trust
 from swarmpulse.swarm.runtime.errors import SwarmpulseError, gist
-from swarmpulse.swarm.runtime.model_process import ModelProcess
 from swarmpulse.swarm.runtime.worker import Worker
-from swarmpulse.swarm.sync.kept_models import CHAIN_FOLDER
+from swarmpulse.swarm.sync.model_keeper import KeeperContext
 
-_PROCESS = "swarmpulse.peers.training.recomputation"
 _BROKEN = "Updates cannot be recomputed, so for now they are only screened, and newcomers stay newcomers."
 _IDLE = 5.0
 _SAVED_UP = 10.0  # seconds of checking that a quiet spell can leave for later
@@ -27,18 +24,17 @@ _LONGEST_PAUSE = 300.0
 class Checker:
     """The rounds' thread calls it, and owns `trust`. A thread of its own waits for the process that recomputes."""
 
-    def __init__(self, context: RunContext, share: float, device: str) -> None:
+    def __init__(self, context: KeeperContext) -> None:
         self.trust = Trust(context.database.conducts().peers)
         self._context = context
-        self._share = share
+        self._share = context.check_share
         self._candidates = Candidates(self.trust)
         self._told_of: Mapping[str, Fault] = self.trust.left_out
-        self._asked: tuple[Sample, Head] | None = None
+        self._asked: tuple[SpotCheck, Head] | None = None
         self._answers: queue.SimpleQueue[tuple[str, Check]] = queue.SimpleQueue()
         self._due_at = time.monotonic()
         self._broken_until = self._pause = 0.0
-        steps = context.folder.path / CHAIN_FOLDER
-        self._process = ModelProcess(_PROCESS, lambda: (context.spec, steps, device))
+        self._process = context.task_work.recomputation()
         self._worker = Worker("checker", self._turn)
         self._worker.start()
 

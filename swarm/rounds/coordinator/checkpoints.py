@@ -9,7 +9,6 @@ import safetensors.torch
 import torch
 from loguru import logger
 
-from swarmpulse.peers.coordinator.recorder import Recorder
 from swarmpulse.schemas.chain import TensorInfo
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.stored import (
@@ -33,6 +32,7 @@ from swarmpulse.swarm.rounds.optimizers.step_rule import StepRule
 from swarmpulse.swarm.runtime.errors import ConfigError, gist
 from swarmpulse.swarm.runtime.files import NewerFormat, load_stored, set_aside
 from swarmpulse.swarm.sync.kept_models import CHAIN_FOLDER, KeptModels, step_of
+from swarmpulse.swarm.sync.model_keeper import Timeline
 
 _TIME_SHARE = 0.005
 _LEAST_PERIOD = 1.0
@@ -42,11 +42,11 @@ _RETRY_PERIOD = 10.0
 class ChainCheckpoints:
     """No step depends on them, so while steps come, `latest` is written only as often as is cheap."""
 
-    def __init__(self, state_dir: Path, recorder: Recorder, orders: Orders) -> None:
+    def __init__(self, state_dir: Path, timeline: Timeline, orders: Orders) -> None:
         self.final: str | None = None
         """The digest of the step that `final` is known to hold."""
         self._models = KeptModels(state_dir)
-        self._recorder = recorder
+        self._timeline = timeline
         self._written: str | None = None
         self._state_dir = state_dir
         self.rollback = self._rollback_of_latest(orders.spec)
@@ -56,7 +56,7 @@ class ChainCheckpoints:
 
     def restore_rule(self, chain: Chain, choice: OptimizerChoice) -> StepRule:
         """With the optimizer's state from the furthest checkpoint that has one and is not beyond the head."""
-        rule = StepRule(chain.vector, choice, chain.info.parameters)
+        rule = StepRule(chain.info.parameters, choice)
         head = chain.link.step
         for path in self._models.files_up_to(head.step, RULE_STATE_FILE):
             try:
@@ -122,7 +122,7 @@ class ChainCheckpoints:
             logger.info(
                 "Kept the model of step {:,} in {}", step, self._models.folder / ("final" if final else "latest")
             )
-            self._recorder.note_kept(step)
+            self._timeline.note_kept(step)
 
 
 def write_checkpoint(weights: StepWeights, folder: Path) -> str:

@@ -9,31 +9,27 @@ from pathlib import Path
 import safetensors
 from loguru import logger
 
-from swarmpulse.peers.coordinator.recorder import Recorder
-from swarmpulse.peers.coordinator.startup.context import RunContext
 from swarmpulse.schemas.chain import Step
 from swarmpulse.schemas.status import HeldOut
 from swarmpulse.schemas.stored import CheckpointInfo
 from swarmpulse.swarm.rounds.chain.chain import Chain, StepWeights
 from swarmpulse.swarm.rounds.coordinator.checkpoints import write_checkpoint
 from swarmpulse.swarm.runtime.errors import SwarmpulseError, gist
-from swarmpulse.swarm.runtime.model_process import ModelProcess
 from swarmpulse.swarm.runtime.worker import Worker
-from swarmpulse.swarm.sync.kept_models import CHAIN_FOLDER, KeptModels
+from swarmpulse.swarm.sync.kept_models import KeptModels
+from swarmpulse.swarm.sync.model_keeper import KeeperContext
 
 _IDLE = 5.0
 _LONGEST_WAIT = 60.0
 _WAITING_BYTES = 2**28
-_PROCESS = "swarmpulse.peers.training.evaluation"
 
 
 class Evaluator:
     """The model runs in a process of its own. If that falls behind, it skips steps, but never the first or the last."""
 
-    def __init__(self, context: RunContext, recorder: Recorder, device: str) -> None:
+    def __init__(self, context: KeeperContext) -> None:
         self.held_out = context.database.held_out()
         self._context = context
-        self._recorder = recorder
         self._models = KeptModels(context.folder.path)
         self._offered = self.held_out.step if self.held_out and self.held_out.step else None
         self._waiting: deque[tuple[StepWeights, float]] = deque()  # the first is being evaluated
@@ -41,8 +37,7 @@ class Evaluator:
         self._noting = threading.Lock()
         self._rollback = max((each.revision for each in context.database.rollbacks()), default=0)
         self._is_due = False
-        steps = context.folder.path / CHAIN_FOLDER
-        self._process = ModelProcess(_PROCESS, lambda: (context.spec, steps, device))
+        self._process = context.task_work.evaluation()
         self._worker = Worker("evaluation", self._turn)
         self._worker.start()
 
@@ -63,7 +58,7 @@ class Evaluator:
             if (known := self.held_out) and known.step > last:
                 best = {"step": known.best_step, "loss": known.best_loss, "since_best": 0}
                 self.held_out = known.model_copy(update=best) if known.best_step <= last else None
-                self._context.database.note("held_out", self.held_out.model_dump_json() if self.held_out else "")
+                self._context.database.note_held_out(self.held_out)
 
     def review(self, chain: Chain, *, final: bool) -> None:
         """From the thread that owns the chain, at every step."""
@@ -128,7 +123,7 @@ class Evaluator:
         if not held_out.since_best:
             info = CheckpointInfo(run_id=self._context.run.run_id, step=step, fingerprint=fingerprint)
             self._models.install_best(draft, info)
-        self._recorder.note_evaluation(held_out, evaluated.closed_at)
+        self._context.timeline.note_evaluation(held_out, evaluated.closed_at)
         self.held_out = held_out
         verdict = (
             f"the best was {held_out.best_loss:.4f}, at step {held_out.best_step:,}"

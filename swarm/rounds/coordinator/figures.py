@@ -8,22 +8,21 @@ from typing import NamedTuple
 
 from loguru import logger
 
-from swarmpulse.peers.coordinator.startup.context import RunContext
-from swarmpulse.peers.coordinator.store.step_record import StepEntry, StepRecord
 from swarmpulse.schemas.base import MAX_SENTENCE
 from swarmpulse.schemas.checks import Conducts
-from swarmpulse.schemas.history import Return
+from swarmpulse.schemas.history import Return, StepEntry
 from swarmpulse.schemas.report import perplexity_of
 from swarmpulse.schemas.status import HeldOut, RunStatus
 from swarmpulse.swarm.metrics.credit import with_credit
 from swarmpulse.swarm.metrics.work import with_work
 from swarmpulse.swarm.protocol.blobs import MissingBlob
-from swarmpulse.swarm.rounds.calls import open_round
 from swarmpulse.swarm.rounds.chain.chain import Chain
 from swarmpulse.swarm.rounds.chain.files import links_back_to
 from swarmpulse.swarm.rounds.checks.trust import Trust
+from swarmpulse.swarm.rounds.coordinator.service_calls import open_round
 from swarmpulse.swarm.rounds.dealing import spans
 from swarmpulse.swarm.runtime.errors import ConfigError
+from swarmpulse.swarm.sync.model_keeper import KeeperContext
 
 
 class Progress(NamedTuple):
@@ -48,13 +47,13 @@ class Progress(NamedTuple):
 class RoundFigures:
     """The rounds' thread shows it the chain, and the refresh thread folds that in."""
 
-    def __init__(self, context: RunContext, trust: Trust) -> None:
+    def __init__(self, context: KeeperContext, trust: Trust) -> None:
         self.progress = self.folded = self._folding = Progress({}, Counter(), trust.left_out)
         self.folded_held_out: HeldOut | None = None
         self._context = context
         self._trust = trust
         self._taken: Mapping[str, int] | None = context.database.taken()
-        self._record = StepRecord(context.database)
+        self._record = context.step_log
 
     def show(self, chain: Chain, in_open_step: Mapping[str, int] | None) -> None:
         in_open_step = None if in_open_step is None else dict(in_open_step)

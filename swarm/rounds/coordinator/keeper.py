@@ -4,15 +4,11 @@ import secrets
 import shutil
 import time
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from loguru import logger
 
-from swarmpulse.peers.coordinator.options import CoordinatorOptions
-from swarmpulse.peers.coordinator.recorder import Recorder
-from swarmpulse.peers.coordinator.startup.context import RunContext
 from swarmpulse.schemas.chain import Spans
 from swarmpulse.schemas.rounds import TAKES_UPDATES, Duty, RoundPoll
 from swarmpulse.schemas.spec import Rollback
@@ -25,7 +21,6 @@ from swarmpulse.swarm.network.subscriber import coordinators
 from swarmpulse.swarm.protocol.addresses import peer_id_in
 from swarmpulse.swarm.protocol.blobs import MissingBlob
 from swarmpulse.swarm.protocol.standings import ModelFacts
-from swarmpulse.swarm.rounds.calls import give_verdict, next_update, post_facts
 from swarmpulse.swarm.rounds.chain.chain import Chain
 from swarmpulse.swarm.rounds.chain.files import StepsDamaged, blobs_in, stored_head
 from swarmpulse.swarm.rounds.chain.follower import follow
@@ -38,12 +33,14 @@ from swarmpulse.swarm.rounds.coordinator.evaluator import Evaluator
 from swarmpulse.swarm.rounds.coordinator.figures import RoundFigures
 from swarmpulse.swarm.rounds.coordinator.open_step import OpenStep
 from swarmpulse.swarm.rounds.coordinator.service import Inbox, RoundFacts, Taken
+from swarmpulse.swarm.rounds.coordinator.service_calls import give_verdict, next_update, post_facts
 from swarmpulse.swarm.rounds.coordinator.step_maker import StepMaker
 from swarmpulse.swarm.rounds.updates import max_update_size
 from swarmpulse.swarm.rounds.watcher import RoundWatcher
 from swarmpulse.swarm.runtime.errors import NodeDown, SwarmpulseError, gist
 from swarmpulse.swarm.runtime.worker import Worker
 from swarmpulse.swarm.sync.kept_models import CHAIN_FOLDER
+from swarmpulse.swarm.sync.model_keeper import KeeperContext
 
 _TICK = 0.1
 _MOST_MIRRORS = 4
@@ -52,29 +49,17 @@ _TIME_FOR_LAST_UPDATES = 120.0
 
 
 class SparseRounds:
-    """The `ModelKeeper` of a sparse run. Its thread owns the chain, so closing a step holds up nothing else.
+    """The `ModelKeeper` of a sparse run. Its thread owns the chain, so closing a step holds up nothing else."""
 
-    One that is `deliver_only` serves the chain and can end the run, with the updates that were taken before.
-    """
-
-    def __init__(
-        self,
-        context: RunContext,
-        recorder: Recorder,
-        on_last_step: Callable[[], None],
-        options: CoordinatorOptions,
-        *,
-        deliver_only: bool,
-    ) -> None:
+    def __init__(self, context: KeeperContext) -> None:
         self._context = context
-        self._on_last_step = on_last_step
-        self._deliver_only = deliver_only
+        self._deliver_only = context.deliver_only
         self._in_charge = context.owns
         self._session = secrets.token_hex(8)
         self._folder = context.folder.path / CHAIN_FOLDER
-        self._checkpoints = ChainCheckpoints(context.folder.path, recorder, context.database.orders())
-        self._evaluator = Evaluator(context, recorder, options.eval_device)
-        self._checker = Checker(context, options.check_share, options.eval_device)
+        self._checkpoints = ChainCheckpoints(context.folder.path, context.timeline, context.database.orders())
+        self._evaluator = Evaluator(context)
+        self._checker = Checker(context)
         self._figures = RoundFigures(context, self._checker.trust)
         self._maker = StepMaker(context, self._session, self._checker, self._checkpoints)
         self._inherits = context.resumed or not context.owns
@@ -87,7 +72,7 @@ class SparseRounds:
         self._had_done_epochs = False
         self._load()
         self._has_closed = context.database.orders().stop is not None and not self._maker.credit
-        self._watch = ChainWatch(context, options)
+        self._watch = ChainWatch(context)
         self._worker = Worker("sparse rounds", self._turn)
         self._watcher = RoundWatcher(context.node, self._others, self._poll, self._worker.nudge)
         self._fetcher = BlobFetcher(context.node, blobs_in(self._folder), lambda: self._worker.closing)
@@ -286,7 +271,7 @@ class SparseRounds:
         duty = duty_of(orders, chain.head.step, time.time(), can_step=can_step, has_done_epochs=is_done)
         if is_done and not self._had_done_epochs:
             self._show(chain)
-            self._on_last_step()
+            self._context.refresh_now()
         self._had_done_epochs = is_done
         if duty != "final":
             self._closing_since = None
@@ -331,7 +316,7 @@ class SparseRounds:
         progress = self._figures.progress
         if (final_in_term, self._checkpoints.rollback) != (progress.final_in_term, progress.rollback):
             self._figures.progress = progress._replace(final_in_term=final_in_term, rollback=self._checkpoints.rollback)
-            self._on_last_step()
+            self._context.refresh_now()
         if chain.head.snapshot != self._pruned_at:
             self._pruned_at = chain.head.snapshot
             with suppress(MissingBlob):  # until that is mended, nothing says what is still needed

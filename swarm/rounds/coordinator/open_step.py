@@ -18,7 +18,7 @@ from swarmpulse.swarm.rounds.checks.candidates import Candidates
 from swarmpulse.swarm.rounds.checks.clipping import MAX_BATCHES, OUTSIZED_RATIO
 from swarmpulse.swarm.rounds.checks.screen import Screen
 from swarmpulse.swarm.rounds.checks.trust import Trust, newcomer_share
-from swarmpulse.swarm.rounds.codecs.top_k import Entries
+from swarmpulse.swarm.rounds.codecs.codec import Part
 from swarmpulse.swarm.rounds.dealing import spans
 from swarmpulse.swarm.rounds.dealing.dealer import LostShards
 from swarmpulse.swarm.rounds.optimizers.step_rule import StepRule
@@ -72,7 +72,7 @@ class OpenStep:
         self._trust = trust
         self._candidates = candidates
         self._screen = Screen(trust)
-        self._rule = rule or StepRule(chain.vector, task.optimizer, chain.info.parameters)
+        self._rule = rule or StepRule(chain.info.parameters, task.optimizer)
         self._bases = chain.recent_steps(MAX_AGE)
         self._seen: dict[str, set[tuple[str, str]]] = {}  # signers and nonces, by base
         self._votes: list[tuple[int, torch.Tensor]] = []  # samples and buffers
@@ -127,7 +127,7 @@ class OpenStep:
         age = head.step - base_step
         claimed = spans.first(update.spans, len(update.witnesses) if self._candidates else update.samples)
         fresh = spans.without(claimed, spans.union(self.returned, arrival.others_hands))
-        blocks = self._screened(signer, update, fresh, arrival)
+        parts = self._screened(signer, update, fresh, arrival)
         limits = {"accepted": update.samples, "too_many": MAX_BATCHES * self._target}
         if self._candidates:
             limits["dealt_again"] = spans.count(fresh)
@@ -147,7 +147,7 @@ class OpenStep:
             step=head.step,
             weights=head.weights,
             counted=counted,
-            scale=self._rule.add(signer, blocks, update.samples, counted),
+            scale=self._rule.add(signer, parts, update.samples, counted),
             returned=spans.first(fresh, counted),
             is_old=age > ORDINARY_AGE,
         )
@@ -196,10 +196,10 @@ class OpenStep:
         self._seen.setdefault(info.base, set()).add((signer, info.nonce))
         return signer, update
 
-    def _screened(self, signer: str, update: Update, fresh: Spans, arrival: Arrival) -> list[Entries]:
+    def _screened(self, signer: str, update: Update, fresh: Spans, arrival: Arrival) -> list[Part]:
         now = arrival.now
         try:
-            blocks = self._rule.decode(update.gradients)
+            parts = self._rule.decode(update.gradients)
         except Rejected as error:
             if error.reason == "non_finite":
                 self._trust.screened(signer, "non_finite", now)
@@ -211,12 +211,12 @@ class OpenStep:
             fault = "undealt"
         else:
             fault = self._screen.fault_of(
-                signer, blocks, update.samples, now, arrival.banned, self._chain.link.step.step
+                signer, parts, update.samples, now, arrival.banned, self._chain.link.step.step
             )
         self._trust.screened(signer, fault, now, overclaims=update.samples > MAX_BATCHES * self._target)
         if fault:
             raise Rejected(fault)
-        return blocks
+        return parts
 
     def _refusal(self, signer: str, update: Update, age: int, counted: int) -> str | None:
         if signer in self._trust.left_out:

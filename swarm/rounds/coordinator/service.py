@@ -8,8 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from hivemind.p2p import PeerID
-
+from swarmpulse.schemas.calls import DEAL, ROUND, UPLOAD
 from swarmpulse.schemas.chain import Spans
 from swarmpulse.schemas.rounds import (
     TAKES_UPDATES,
@@ -23,13 +22,13 @@ from swarmpulse.schemas.rounds import (
     UploadState,
 )
 from swarmpulse.schemas.status import OpenRound
-from swarmpulse.swarm.dht.auth import Auth
+from swarmpulse.swarm.dht.auth import Auth, Caller, Handler
 from swarmpulse.swarm.protocol.records import encode
+from swarmpulse.swarm.rounds.calls import LONG_POLL
 from swarmpulse.swarm.rounds.coordinator.planner import PRESENCE, RoundPlanner
 from swarmpulse.swarm.rounds.coordinator.upload_spool import Upload, UploadSpool
 from swarmpulse.swarm.rounds.dealing.dealer import Dealer, LostShards
 
-HOLD = 4.0
 REPLICATION_TIMEOUT = 20.0
 _LEASE = 120.0  # a main process that has posted nothing for this long is frozen, and peers should rest
 _TIME_TO_CLAIM = 8.0  # for peers to redial, and name the sequences that they hold
@@ -81,7 +80,7 @@ class Inbox(NamedTuple):
 class RoundService:
     """Answers polls, deals sequences and takes uploads, once facts have been posted."""
 
-    def __init__(self, auth: Auth, is_coordinator: Callable[[PeerID], bool]) -> None:
+    def __init__(self, auth: Auth, is_coordinator: Callable[[Caller], bool]) -> None:
         self._auth = auth
         self._is_coordinator = is_coordinator
         self._facts: RoundFacts | None = None
@@ -89,12 +88,15 @@ class RoundService:
         self._posted_at = self._started_at = self._review_at = self._deals_from = 0.0
         self._version = time.time_ns() // 1000  # a revived process must carry on above the last one
         self._changed = asyncio.Event()
-        self._replicas: dict[PeerID, tuple[str, float]] = {}
+        self._replicas: dict[Caller, tuple[str, float]] = {}
         self._complete: asyncio.Queue[tuple[str, Upload]] = asyncio.Queue()
         self._in_hand: tuple[str, Upload] | None = None
         self._refused: Counter[str] = Counter()
         self._next_review: asyncio.TimerHandle | None = None
         self._dealer = Dealer()
+
+    def handlers(self) -> dict[str, Handler]:
+        return {ROUND: self._answer_poll, DEAL: self._answer_deal, UPLOAD: self._answer_upload}
 
     async def post(self, facts: RoundFacts, taken: Taken) -> None:
         """Peers see a step that we have closed only once the standbys hold it, so that a takeover loses none."""
@@ -139,20 +141,20 @@ class RoundService:
         caller, upload = self._in_hand
         return Inbox(upload.path, *peers, refused, planner.others_work(caller), self._dealer.others_hands(caller))
 
-    def open_round(self) -> OpenRound | None:
+    async def open_round(self) -> OpenRound | None:
         facts = self._facts
         if facts is None or facts.duty != "leading":
             return None
         return self._planner.open_round().model_copy(update={"lacks_data": bool(facts.lost and facts.lost.are_all)})
 
-    def judged(self, verdict: str, samples: int, returned: Spans) -> None:
+    async def judged(self, verdict: str, samples: int, returned: Spans) -> None:
         self._dealer.returned = returned  # before its peer hears of it, and lets go of them
         if self._in_hand is not None:
             caller, upload = self._in_hand
             self._in_hand = None
             self._finish(caller, upload, verdict, samples)
 
-    async def answer_poll(self, raw: bytes, caller: PeerID) -> bytes:
+    async def _answer_poll(self, raw: bytes, caller: Caller) -> bytes:
         poll = RoundPoll.model_validate_json(raw)
         self._auth.admit_member(poll, caller)
         facts = self._facts
@@ -172,10 +174,10 @@ class RoundService:
             self._review_soon()
         if poll.seen == (facts.session, self._version):
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), HOLD)
+                await asyncio.wait_for(self._changed.wait(), LONG_POLL)
         return encode(self._state(self._unreplicated if is_coordinator else None, name, signer))
 
-    async def answer_deal(self, raw: bytes, caller: PeerID) -> bytes:
+    async def _answer_deal(self, raw: bytes, caller: Caller) -> bytes:
         request = DealRequest.model_validate_json(raw)
         self._auth.admit_member(request, caller)
         facts = self._facts
@@ -186,7 +188,7 @@ class RoundService:
         wanted = request.wanted if now >= self._deals_from else 0
         return encode(Deal(hand=self._dealer.deal(name, request.holding, wanted, facts.target, now)))
 
-    async def answer_upload(self, raw: bytes, caller: PeerID) -> bytes:
+    async def _answer_upload(self, raw: bytes, caller: Caller) -> bytes:
         header, _, content = raw.partition(b"\n")
         part = UploadPart.model_validate_json(header)
         self._auth.admit_member(part, caller)
@@ -205,7 +207,7 @@ class RoundService:
             self._complete.put_nowait((name, upload))
         if upload.awaits_verdict:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(upload.judged.wait(), HOLD)
+                await asyncio.wait_for(upload.judged.wait(), LONG_POLL)
         return encode(UploadState(received=upload.received, verdict=upload.verdict, counted=upload.counted))
 
     def _finish(self, caller: str, upload: Upload, verdict: str, samples: int) -> None:
@@ -218,7 +220,7 @@ class RoundService:
 
         def awaited() -> bool:
             now = time.monotonic()
-            return any(holds == old.digest and now - at < 1.5 * HOLD for holds, at in self._replicas.values())
+            return any(holds == old.digest and now - at < 1.5 * LONG_POLL for holds, at in self._replicas.values())
 
         self._unreplicated = new
         self._announce()

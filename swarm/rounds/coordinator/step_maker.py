@@ -6,7 +6,6 @@ from pathlib import Path
 
 from loguru import logger
 
-from swarmpulse.peers.coordinator.startup.context import RunContext
 from swarmpulse.schemas.task import SETTINGS, Setting
 from swarmpulse.swarm.control.schedule import optimizer_after
 from swarmpulse.swarm.protocol.records import Rejected
@@ -18,12 +17,13 @@ from swarmpulse.swarm.rounds.coordinator.service import Inbox
 from swarmpulse.swarm.rounds.dealing import spans
 from swarmpulse.swarm.rounds.dealing.dealer import LostShards
 from swarmpulse.swarm.rounds.optimizers.step_rule import StepRule
+from swarmpulse.swarm.sync.model_keeper import KeeperContext
 
 
 class StepMaker:
     """The open step is made anew from its journal whenever it is in doubt. The optimizer's state outlasts that."""
 
-    def __init__(self, context: RunContext, session: str, checker: Checker, checkpoints: ChainCheckpoints) -> None:
+    def __init__(self, context: KeeperContext, session: str, checker: Checker, checkpoints: ChainCheckpoints) -> None:
         self.step: OpenStep | None = None
         self.rule: StepRule | None = None
         self.attempt = 0

@@ -16,7 +16,7 @@ FORMAT = 1
 def save_rule_state(rule: StepRule, model: str, path: Path) -> None:
     """`model` is the digest of the chain's `ModelInfo`."""
     if rule.steps_taken and rule.published is not None and rule.change is None:
-        tensors = {"second_moment": rule.second_moment, "unpublished": rule.unpublished}
+        tensors = rule.state
         facts = {"version": FORMAT, "model": model, "steps_taken": rule.steps_taken, "published": rule.published}
         facts["digest"] = digest_of_values(tensors.values())
         save_file(tensors, path, metadata={name: str(value) for name, value in facts.items()})
@@ -30,15 +30,16 @@ def load_rule_state(rule: StepRule, model: str, path: Path) -> bool:
             refuse_newer(path, int(facts["version"]), FORMAT)
             if facts["model"] != model:
                 return False
-            moment, unpublished = file.get_tensor("second_moment"), file.get_tensor("unpublished")
+            saved = [file.get_tensor(name) for name in rule.state]
             steps_taken, published = int(facts["steps_taken"]), facts["published"]
-            if digest_of_values([moment, unpublished]) != facts["digest"] or moment.shape != rule.second_moment.shape:
+            fits = [each.shape for each in saved] == [each.shape for each in rule.state.values()]
+            if digest_of_values(saved) != facts["digest"] or not fits:
                 raise ValueError("its values are not those that were saved")
     except ConfigError:
         raise
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise ConfigError(f"{path} is damaged: {gist(error)}.") from None
-    rule.second_moment.copy_(moment)
-    rule.unpublished.copy_(unpublished)
+    for tensor, values in zip(rule.state.values(), saved, strict=True):
+        tensor.copy_(values)
     rule.steps_taken, rule.published = steps_taken, published
     return True

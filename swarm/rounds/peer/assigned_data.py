@@ -6,8 +6,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-import numpy as np
-
 from swarmpulse.schemas.chain import MAX_SPANS, MAX_WITNESSES, Corpus, Spans
 from swarmpulse.schemas.rounds import MAX_HELD_SPANS, DealRequest, RoundState
 from swarmpulse.swarm.network.blob_fetcher import BlobFetcher, FetchFailed
@@ -16,10 +14,11 @@ from swarmpulse.swarm.protocol.blobs import BlobStore, MissingBlob
 from swarmpulse.swarm.rounds.calls import ask_for_deal
 from swarmpulse.swarm.rounds.dealing import spans
 from swarmpulse.swarm.rounds.dealing.dealer import LEASE, locate
-from swarmpulse.swarm.rounds.dealing.shards import Sequences, shard_digests, unpack_shard
+from swarmpulse.swarm.rounds.dealing.shards import shard_digests
 from swarmpulse.swarm.runtime.activities import Activities
 from swarmpulse.swarm.runtime.errors import NodeDown
 from swarmpulse.swarm.runtime.worker import Worker
+from swarmpulse.swarm.sync.weight_sync import Sample, Unpack
 
 _SUPPLY = 10.0  # seconds of work that a peer asks for
 _RENEWAL = LEASE / 4
@@ -51,6 +50,8 @@ class Hand:
         self.signs: dict[int, bytes] = {}
         """The last batch's witnesses, by sequence position."""
         self.resting = False
+        self.unpack: Unpack = tuple
+        """Set it before the first take."""
         self._member = member
         self._leading = leading
         self._unjudged = unjudged
@@ -59,7 +60,7 @@ class Hand:
         self._activities = activities
         self._store = BlobStore(member.folder.path / "dealt")
         self._changed = threading.Condition()
-        self._ready: dict[int, Sequences] = {}  # by position
+        self._ready: dict[int, Sample] = {}  # by position
         self._corpus: Corpus | None = None
         self._digests: list[str] = []
         self._kept: dict[str, None] = {}  # the shards on disk, the least lately used first
@@ -69,7 +70,7 @@ class Hand:
         self._worker = Worker("dealt data", self._turn)
         self._fetcher = BlobFetcher(member.node, self._store, lambda: self._worker.closing, mirrors)
 
-    def take(self, size: int) -> Sequences | None:
+    def take(self, size: int) -> list[Sample] | None:
         """Up to so many. None if none have come after a moment, so that the loop can look at its orders."""
         is_first = not self._batch_size
         self._batch_size = size
@@ -105,12 +106,12 @@ class Hand:
                 ask_for_deal(self._member.node, leading[0], DealRequest(holding=(), wanted=0), timeout=1)
         shutil.rmtree(self._store.folder, ignore_errors=True)
 
-    def _take_ready(self, size: int) -> Sequences:
+    def _take_ready(self, size: int) -> list[Sample]:
         lowest = sorted(self._ready)[: min(size, MAX_WITNESSES // 2)]
         self.in_use = spans.union((each, each + 1) for each in lowest)[: MAX_SPANS // 2]
         positions = list(spans.positions(self.in_use))
         self._taken += len(positions)
-        batch = np.stack([self._ready.pop(each) for each in positions])
+        batch = [self._ready.pop(each) for each in positions]
         if self._runs_low():
             self._worker.nudge()
         return batch
@@ -177,9 +178,7 @@ class Hand:
         places = {position: locate(spec.corpus, spec.task.seed, position) for position in spans.positions(new)}
         digests = {shard: self._digests[shard] for shard, _ in places.values()}
         self._fetcher.fetch(digests.values(), origin)
-        shards = {
-            shard: unpack_shard(self._store.get(each), spec.task.sequence_length) for shard, each in digests.items()
-        }
+        shards = {shard: self.unpack(self._store.get(each)) for shard, each in digests.items()}
         with self._changed:
             self._ready |= {position: shards[shard][row] for position, (shard, row) in places.items()}
             self._changed.notify_all()

@@ -8,7 +8,7 @@ import torch
 
 from swarmpulse.schemas.chain import MAX_SPANS, MAX_WITNESSES, Spans
 from swarmpulse.swarm.rounds.chain.catch_up import Link
-from swarmpulse.swarm.rounds.codecs.top_k import BLOCK, UPDATE_KEEPS_ONE_IN, take_largest
+from swarmpulse.swarm.rounds.codecs.codec import Codec
 from swarmpulse.swarm.rounds.dealing.spans import union
 from swarmpulse.swarm.rounds.updates import Update, Witness
 
@@ -27,13 +27,14 @@ class Pending(NamedTuple):
 class ErrorBuffer:
     """The training thread adds to it, and the uploader takes from it, so that an update need not wait for a batch."""
 
-    def __init__(self, parameters: list[torch.Tensor]) -> None:
+    def __init__(self, parameters: list[torch.Tensor], codec: Codec) -> None:
         self.pending: Pending | None = None
         self.last_taken = 0
         """The samples of the last update, until the weights next change."""
         self.in_flight: Spans = ()
         """Those of the last update. Whoever took it empties them at its verdict."""
         self._parameters = parameters
+        self._codec = codec
         self._witnesses: dict[int, tuple[int, bytes]] = {}  # steps and signs, by position
         self._pending_spans: Spans = ()
         self._sizes = [each.numel() for each in parameters]
@@ -98,9 +99,9 @@ class ErrorBuffer:
     def _encode(self, vector: torch.Tensor) -> bytes:
         """Once a device has run out of memory for it, that is done in main memory."""
         try:
-            for block in vector.split(BLOCK)[len(self._encoded) :]:
+            for block in self._codec.split(vector)[len(self._encoded) :]:
                 copy = block.cpu() if self._ran_out else block
-                encoded = take_largest(copy, UPDATE_KEEPS_ONE_IN)
+                encoded = self._codec.take(copy)
                 if copy is not block:
                     block.copy_(copy)
                 self._encoded.append(encoded)

@@ -16,6 +16,7 @@ from swarmpulse.swarm.rounds.chain.tensors import (
     join_values,
     split_model,
 )
+from swarmpulse.swarm.rounds.codecs import step_codec
 from swarmpulse.swarm.rounds.peer.downloader import FetchedRoute, Holding
 
 _CHECK_EVERY = 16  # steps. Hashing the weights costs about as much as adding a step
@@ -31,6 +32,7 @@ class Replica:
             buffer: (module, name) for module in model.modules() for name, buffer in module.named_buffers(recurse=False)
         }
         self._weights = Weights([each.tensor for each in self.parts.trained])
+        self._codec = step_codec([each.describe() for each in self.parts.trained])
         self._published_buffers = torch.zeros(0)
         self.holding = self._digests()
 
@@ -70,7 +72,7 @@ class Replica:
                 self._weights.load(store.parts_of(route.snapshot.weights))
             for link in route.steps:
                 assert link.step.change is not None
-                self._weights.apply(store.get_payload(link.step.change))
+                self._weights.apply(self._codec.decode(store.get_payload(link.step.change)))
             self._published_buffers = from_bytes(store.get_payload(route.end.step.buffers))
         except MissingBlob:  # it was damaged on our disk, and is fetched again
             self._look_at_model()

@@ -15,6 +15,7 @@ from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.swarm.control.failover import best_chain, leader
 from swarmpulse.swarm.control.orders import Halt
 from swarmpulse.swarm.rounds.chain.catch_up import Link, Route
+from swarmpulse.swarm.rounds.codecs import update_codec
 from swarmpulse.swarm.rounds.peer.assigned_data import Hand
 from swarmpulse.swarm.rounds.peer.downloader import Downloader
 from swarmpulse.swarm.rounds.peer.error_buffer import ErrorBuffer
@@ -27,7 +28,7 @@ from swarmpulse.swarm.rounds.watcher import RoundWatcher
 from swarmpulse.swarm.runtime.errors import NodeDown
 from swarmpulse.swarm.runtime.waiting import wait_until
 from swarmpulse.swarm.sync.step_driver import parameters_in
-from swarmpulse.swarm.sync.weight_sync import SyncContext, SyncStatus
+from swarmpulse.swarm.sync.weight_sync import SyncContext, SyncStatus, Unpack
 
 NO_COORDINATOR = "no coordinator answers, and steps need one"
 NO_MORE_STEPS = "the coordinator takes no more steps"
@@ -51,7 +52,10 @@ class SparseSync:
         self._account = context.driver.account
         self._script = ScriptSettings(context.groups, options)
         self._replica = Replica(context.model, parameters_in(context.groups))
-        self._buffer = ErrorBuffer([each.tensor for each in self._replica.parts.trained])
+        trained = self._replica.parts.trained
+        self._buffer = ErrorBuffer(
+            [each.tensor for each in trained], update_codec([each.describe() for each in trained])
+        )
         self._news = threading.Event()
         self._led_at = time.monotonic()
         self._was_led = True
@@ -64,7 +68,7 @@ class SparseSync:
         self._watcher = RoundWatcher(member.node, self._contacts, lambda: self._uploader.poll(), self._hear_news)
         self._downloader = Downloader(member, self._watcher, self._check_model, self._news.set, context.activities)
         self._uploader = Uploader(member, self._watcher, self._buffer, self._account, context.activities)
-        self.dealt = Hand(
+        self._dealt = Hand(
             member,
             self._uploader.leading,
             self._buffer.unjudged_spans,
@@ -75,6 +79,10 @@ class SparseSync:
         )
         self._downloader.start()
         self._uploader.start()
+
+    def dealt_samples(self, unpack: Unpack) -> Hand:
+        self._dealt.unpack = unpack
+        return self._dealt
 
     def status(self) -> SyncStatus:
         other_model = self._downloader.other_model
@@ -105,14 +113,14 @@ class SparseSync:
         self._script.wishes.add(settings, defaults)
 
     def pause(self, *, alone: bool) -> None:
-        self._resting = self.dealt.resting = True
+        self._resting = self._dealt.resting = True
         self._uploader.working = False
         self._downloader.resting = self._has_loaded and not self._ending
         self._news.set()
 
     def resume(self) -> None:
         if self._resting:
-            self._resting = self._downloader.resting = self.dealt.resting = False
+            self._resting = self._downloader.resting = self._dealt.resting = False
             self._uploader.working = not self._ending and not self._uploader.finished
             self._downloader.nudge()
 
@@ -159,7 +167,7 @@ class SparseSync:
         self.interrupt(at_once=True)
         self._uploader.close()
         self._downloader.close()
-        self.dealt.close()
+        self._dealt.close()
         self._watcher.close()
         if leading := self._uploader.leading():
             with suppress(NodeDown):
@@ -209,7 +217,7 @@ class SparseSync:
         self._was_led = is_led
         self._downloader.nudge()
         self._uploader.nudge()
-        self.dealt.nudge()
+        self._dealt.nudge()
         self._news.set()
 
     def _take_batch(self, samples: int) -> None:
@@ -222,7 +230,7 @@ class SparseSync:
             uploader.wish = self._script.review(self._spec, self.optimizer.local_epoch)
         link = self._replica.link
         if link is not None and self._steps_behind() <= MAX_AGE and not self._buffer.is_full:
-            self._buffer.add(samples, link, self._replica.buffers(), self.dealt.signs)
+            self._buffer.add(samples, link, self._replica.buffers(), self._dealt.signs)
             uploader.nudge()
         else:
             self._account.drop(samples, "stale", TOO_LATE if link else "the model did not hold the run's weights")

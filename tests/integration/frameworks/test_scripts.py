@@ -131,7 +131,7 @@ def test_norms_biases_and_layers_that_are_still_frozen_do_not_decay(run_of, join
             optimizer.step(batch_size=8)
             optimizer.zero_grad()
             peer.report(step=optimizer.local_epoch, samples=8)
-    if peer.spec.task.is_sparse:  # a step is rounded, and the coordinator keeps the rest
+    if peer.spec.task.coordinator_steps:  # a step is rounded, and the coordinator keeps the rest
         exact = parameters_to_vector(model.parameters()) + coordinator._refresh._keeper._maker.rule.unpublished
         vector_to_parameters(exact.detach(), model.parameters())
     pairs = zip(model.named_parameters(), layers().parameters(), strict=True)

@@ -7,6 +7,7 @@ import torch
 
 from support import LOOPBACK, wait_until
 from support.sparse import Net, same_bits
+from support.vectors import as_update
 from swarmpulse.schemas.rounds import RoundPoll, UploadPart
 from swarmpulse.swarm.network.blob_fetcher import BlobFetcher, FetchFailed
 from swarmpulse.swarm.protocol.admission import Invitation
@@ -14,7 +15,6 @@ from swarmpulse.swarm.protocol.blobs import BlobStore
 from swarmpulse.swarm.protocol.identity import Identity
 from swarmpulse.swarm.rounds.calls import poll_round, upload_part
 from swarmpulse.swarm.rounds.chain.catch_up import fetch_info, find_route
-from swarmpulse.swarm.rounds.codecs.top_k import UPDATE_KEEPS_ONE_IN, take_largest
 from swarmpulse.swarm.rounds.updates import Update, pack_update
 
 
@@ -29,7 +29,7 @@ def test_bad_updates_are_refused_and_counted_and_the_run_goes_on(sparse_run, sta
     node = start_node(coordinator.addresses, client_mode=True)
     state, _, info = look(node, coordinator, tmp_path / "blobs")
     buffers = torch.ones(sum(each.size for each in info.buffers))
-    good = Update(state.head.digest, 1, take_largest(torch.randn(info.size), UPDATE_KEEPS_ONE_IN), buffers)
+    good = Update(state.head.digest, 1, as_update(torch.randn(info.size)), buffers)
 
     def send(raw):
         name, answer = secrets.token_hex(8), None

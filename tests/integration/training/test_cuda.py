@@ -11,7 +11,7 @@ from support import LOOPBACK, METHODS, wait_until
 from swarmpulse.peers.loop import sensors
 from swarmpulse.peers.training.memory import footprint
 from swarmpulse.peers.training.models.blueprint import Blueprint
-from swarmpulse.peers.training.objectives.sft import training_loss
+from swarmpulse.peers.training.objectives.sft import NextToken
 from swarmpulse.schemas.task import Task
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
@@ -95,7 +95,7 @@ def test_adapters_train_on_a_frozen_base_in_half_precision_within_the_estimate(t
     for checkpointing in False, True:
         torch.cuda.reset_peak_memory_stats()
         with torch.autocast("cuda", torch.bfloat16):
-            loss = training_loss(model, np.ones((1, 512), np.int32), torch.device("cuda"))
+            loss = NextToken(Task()).loss(model, np.ones((1, 512), np.int32), torch.device("cuda"))
         loss.backward()
         peak = torch.cuda.max_memory_allocated()
         print(checkpointing, peak, footprint(blueprint, torch.bfloat16).total(1, checkpointing=checkpointing))

@@ -19,13 +19,13 @@ from swarmpulse.peers.training.micro_batch import MicroBatch
 from swarmpulse.peers.training.models.blueprint import Blueprint
 from swarmpulse.peers.training.models.end_of_turn import unreachable_end
 from swarmpulse.peers.training.needs import require_room, volunteer_needs
-from swarmpulse.peers.training.objectives.sft import training_loss
+from swarmpulse.peers.training.objectives.sft import NextToken
+from swarmpulse.peers.training.objectives.token_rows import PADDING
 from swarmpulse.peers.training.options import TrainerOptions
 from swarmpulse.peers.volunteer.volunteering import volunteer
 from swarmpulse.schemas.task import TINY_GPT, OptimizerChoice, Task
 from swarmpulse.swarm.control.schedule import learning_rate_factor
 from swarmpulse.swarm.protocol.fingerprint import fingerprint
-from swarmpulse.swarm.rounds.dealing.shards import PADDING
 
 TASK = Task(sequence_length=16)
 BLUEPRINT = Blueprint(TASK)
@@ -62,9 +62,9 @@ def test_the_byte_tokenizer_gives_one_token_a_byte_in_any_script():
 def test_the_loss_is_on_the_learnt_tokens_whatever_the_batch_and_its_padding():
     model, tokens = new_model().eval(), torch.tensor([[5, 6, 7, 8]])
     text, chat = [1, 2, 3, 4, 5, 6], [~5, ~6, 7, 8, PADDING, PADDING]
-    alone = [training_loss(model, np.array([row], np.int32), CPU).item() for row in (text, chat)]
+    alone = [NextToken(Task()).loss(model, np.array([row], np.int32), CPU).item() for row in (text, chat)]
     assert alone[1] == pytest.approx(model(tokens, labels=torch.tensor([[-100, -100, 7, 8]])).loss.item())
-    assert training_loss(model, np.array([text, chat], np.int32), CPU).item() == pytest.approx(sum(alone) / 2)
+    assert NextToken(Task()).loss(model, np.array([text, chat], np.int32), CPU).item() == pytest.approx(sum(alone) / 2)
 
 
 def test_a_mixture_of_experts_gets_transformers_balancing_gradient_whatever_the_batch_and_its_padding():
@@ -74,7 +74,7 @@ def test_a_mixture_of_experts_gets_transformers_balancing_gradient_whatever_the_
     router = model.model.layers[0].mlp.gate.weight
     rows = [[1, 2, 3, 4, 5, 6], [7, 8, 9]]
     theirs = [model(torch.tensor([row]), labels=torch.tensor([row]), output_router_logits=True) for row in rows]
-    ours = training_loss(model, np.array([rows[0], rows[1] + [PADDING] * 3], np.int32), CPU)
+    ours = NextToken(Task()).loss(model, np.array([rows[0], rows[1] + [PADDING] * 3], np.int32), CPU)
     assert ours.item() == pytest.approx(sum(each.loss.item() - 0.5 * each.aux_loss.item() for each in theirs) / 2)
     (expected,) = torch.autograd.grad(sum(each.loss for each in theirs) / 2, router)
     assert torch.allclose(torch.autograd.grad(ours, router)[0], expected, atol=1e-6) and expected.abs().max() > 1e-3
@@ -115,7 +115,7 @@ def test_a_model_that_does_not_shift_its_labels_still_has_to_predict():
     optimizer, rng = torch.optim.Adam(model.parameters(), 0.03), np.random.default_rng(0)
     for _ in range(60):
         optimizer.zero_grad()
-        (loss := training_loss(model, rng.integers(8, size=(16, 16), dtype=np.int32), CPU)).backward()
+        (loss := NextToken(Task()).loss(model, rng.integers(8, size=(16, 16), dtype=np.int32), CPU)).backward()
         optimizer.step()
     assert loss.item() == pytest.approx(np.log(8), rel=0.1)
 

@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from support import INSTANCE, make_spec
+from support.vectors import as_update
 from swarmpulse.peers.training.data.corpus import prepare_corpus
 from swarmpulse.peers.training.data.files import find_splits
-from swarmpulse.peers.training.data.reading import Reading
 from swarmpulse.peers.training.models.adapters import shared_part
 from swarmpulse.peers.training.models.blueprint import Blueprint
-from swarmpulse.peers.training.objectives.sft import training_loss
+from swarmpulse.peers.training.objectives import read_task_data
+from swarmpulse.peers.training.objectives.sft import NextToken
+from swarmpulse.peers.training.objectives.token_rows import unpack_rows
 from swarmpulse.peers.training.objectives.witness import InputGradients
 from swarmpulse.peers.training.recomputation import Recomputation
 from swarmpulse.schemas.base import MAX_COUNT
@@ -25,10 +27,9 @@ from swarmpulse.swarm.rounds.chain.files import blobs_in, shards_of
 from swarmpulse.swarm.rounds.chain.tensors import split_model
 from swarmpulse.swarm.rounds.checks.candidates import Candidates
 from swarmpulse.swarm.rounds.checks.trust import Trust
-from swarmpulse.swarm.rounds.codecs.top_k import UPDATE_KEEPS_ONE_IN, take_largest
+from swarmpulse.swarm.rounds.codecs import update_codec
 from swarmpulse.swarm.rounds.coordinator.open_step import Arrival, OpenStep
 from swarmpulse.swarm.rounds.dealing.dealer import locate
-from swarmpulse.swarm.rounds.dealing.shards import unpack_shard
 from swarmpulse.swarm.rounds.peer.error_buffer import ErrorBuffer
 from swarmpulse.swarm.rounds.updates import pack_update
 
@@ -51,7 +52,9 @@ class Run:
         fields = {"sequence_length": 32, "target_batch_size": 4, "optimizer": {"learning_rate": 0.01}}
         task = Task.model_validate({"model": model, "sync": {"method": "sparse"}, **fields})
         blueprint, store = Blueprint(task), blobs_in(folder)
-        start = Start(corpus=prepare_corpus(Reading(task, find_splits([]), blueprint.tokenizer, 257), task, store))
+        start = Start(
+            corpus=prepare_corpus(read_task_data(task, find_splits([]), blueprint.tokenizer, 257), task, store)
+        )
         self.spec = make_spec(task=task, start=start)
         self.model = blueprint.with_adapters(blueprint.base())
         self.checker = Recomputation(self.spec, folder, copy.deepcopy(self.model))
@@ -71,16 +74,18 @@ class Run:
         self.position += 4
         shards = shards_of(self.chain.store, self.chain.info)
         places = [locate(self.spec.corpus, self.spec.task.seed, each + shift) for each in positions]
-        rows = [torch.tensor(unpack_shard(self.chain.store.get(shards[shard]), 32)[row]) for shard, row in places]
+        rows = [torch.tensor(unpack_rows(self.chain.store.get(shards[shard]), 32)[row]) for shard, row in places]
         torch.nn.utils.vector_to_parameters(self.chain.vector.clone(), self.trained)
         self.model.zero_grad()
         with torch.autocast("cpu", torch.bfloat16, enabled=half):
-            loss = training_loss(self.model, torch.stack(rows).numpy(), torch.device("cpu"))
+            loss = NextToken(Task()).loss(self.model, torch.stack(rows).numpy(), torch.device("cpu"))
         loss.backward()
         signs = dict(zip(positions, self.inputs.take_signs(positions), strict=True))
         for each in self.trained:
             each.grad *= factor
-        (buffer := ErrorBuffer(self.trained)).add(4, self.chain.link, torch.zeros(0), signs)
+        (buffer := ErrorBuffer(self.trained, update_codec(self.chain.info.parameters))).add(
+            4, self.chain.link, torch.zeros(0), signs
+        )
         return buffer.take()
 
     def send(self, update, **circumstances):
@@ -120,7 +125,7 @@ def test_an_update_of_few_entries_does_not_escape_the_alignment(tmp_path):
     run = Run(tmp_path, PLAIN)
     run.send(run.update())
     (values := torch.zeros(run.chain.info.size))[-9:] = 1
-    sample = run.candidates.take(0)._replace(gradients=take_largest(values, UPDATE_KEEPS_ONE_IN))
+    sample = run.candidates.take(0)._replace(gradients=as_update(values))
     assert abs(run.checker.check(sample, run.chain.head).alignment) <= 3
 
 
@@ -154,7 +159,7 @@ def test_recomputing_tells_which_of_two_peers_has_the_wrong_size(tmp_path, facto
 def test_an_update_of_many_spans_counts_whole(tmp_path):
     run = Run(tmp_path, PLAIN)
     run.step.follow(10**4, run.spec.optimizer)
-    buffer = ErrorBuffer(run.trained)
+    buffer = ErrorBuffer(run.trained, update_codec(run.chain.info.parameters))
     for each in run.trained:
         each.grad = torch.randn_like(each)
     far = MAX_COUNT - 10**4  # the longest numbers

@@ -8,6 +8,7 @@ import torch
 
 from support import INSTANCE, flip_a_bit
 from support.sparse import Net
+from support.vectors import as_step, as_update, decoded, one_matrix
 from swarmpulse import ConfigError
 from swarmpulse.schemas.chain import Snapshot
 from swarmpulse.schemas.task import Task
@@ -18,7 +19,7 @@ from swarmpulse.swarm.rounds.chain.chain import SNAPSHOT_EVERY, Chain, begin_cha
 from swarmpulse.swarm.rounds.chain.files import StepsDamaged, blobs_in
 from swarmpulse.swarm.rounds.chain.tensors import from_bytes, split_model
 from swarmpulse.swarm.rounds.checks.trust import Trust
-from swarmpulse.swarm.rounds.codecs.top_k import UPDATE_KEEPS_ONE_IN, Entries, decode, take_largest
+from swarmpulse.swarm.rounds.codecs.top_k import Entries
 from swarmpulse.swarm.rounds.coordinator.open_step import Arrival, OpenStep, Verdict
 from swarmpulse.swarm.rounds.optimizers.rule_state import load_rule_state, save_rule_state
 from swarmpulse.swarm.rounds.optimizers.step_rule import StepRule
@@ -39,7 +40,7 @@ def chain(tmp_path):
 
 
 def update(chain, samples=16, base=None, buffers=1.0, signer=PEER, scale=1.0):
-    gradients = take_largest(scale * torch.randn(chain.info.size), UPDATE_KEEPS_ONE_IN)
+    gradients = as_update(scale * torch.randn(chain.info.size))
     values = torch.full([sum(each.size for each in chain.info.buffers)], buffers)
     return Arrival(pack_update(Update(base or chain.link.digest, samples, gradients, values), signer, SESSION), 0.0)
 
@@ -82,7 +83,7 @@ def test_a_step_that_could_not_be_written_was_never_taken(chain, tmp_path):
     (tmp_path / "blobs").rename(tmp_path / "away")
     (tmp_path / "blobs").touch()
     with pytest.raises(OSError):
-        chain.close_step(OWNER, take_largest(torch.ones(chain.info.size), 8), torch.zeros(0), {}, 1.0)
+        chain.close_step(OWNER, as_step(torch.ones(chain.info.size)), torch.zeros(0), {}, 1.0)
     (tmp_path / "blobs").unlink()
     (tmp_path / "away").rename(tmp_path / "blobs")
     assert Chain.load(tmp_path).head == before
@@ -140,12 +141,10 @@ def test_buffers_follow_the_majority_of_samples(chain):
 
 def test_a_huge_update_is_clipped_and_even_alone_moves_no_weight_far():
     def step_after(*gradients):
-        rule, change = StepRule(torch.zeros(100), TASK.optimizer), torch.zeros(100)
+        rule = StepRule(one_matrix(100), TASK.optimizer)
         for peer, gradient in enumerate(gradients):
-            rule.add(str(peer), rule.decode(take_largest(torch.full([100], gradient), UPDATE_KEEPS_ONE_IN)), 4, 4)
-        for entries in decode(rule.close_step(torch.zeros(100), 0), 100, 8):
-            entries.add_to(change)
-        return change
+            rule.add(str(peer), rule.decode(as_update(torch.full([100], gradient))), 4, 4)
+        return decoded(rule.step_codec, rule.close_step(torch.zeros(100), 0), 100)
 
     assert (step_after(1.0, 1.0, -1e12) < 0).all()
     assert step_after(-1e30).abs().max() < 1.01 * TASK.optimizer.learning_rate
@@ -158,7 +157,7 @@ def test_a_restart_or_a_full_disk_at_any_write_changes_no_bit_of_the_steps(chain
 
     def train(folder, mishap):
         chain = Chain.load(folder)
-        rule = StepRule(chain.vector, TASK.optimizer, chain.info.parameters)
+        rule = StepRule(chain.info.parameters, TASK.optimizer)
         step, writes, failures = open_step(chain, rule), iter(range(10**6)), 0
         torch.manual_seed(0)
         for number in range(8):
@@ -178,7 +177,7 @@ def test_a_restart_or_a_full_disk_at_any_write_changes_no_bit_of_the_steps(chain
                         step = open_step(chain := Chain.load(folder), rule)
             if mishap == "restart" and number == 4:
                 save_rule_state(rule, chain.link.step.model, tmp_path / "state")
-                rule = StepRule(chain.vector, TASK.optimizer, chain.info.parameters)
+                rule = StepRule(chain.info.parameters, TASK.optimizer)
                 assert load_rule_state(rule, chain.link.step.model, tmp_path / "state")
                 step = open_step(chain := Chain.load(folder), rule)
         assert failures == (mishap in range(6))
@@ -196,7 +195,7 @@ def test_a_restart_or_a_full_disk_at_any_write_changes_no_bit_of_the_steps(chain
 
 
 def test_an_update_that_is_sent_again_after_a_restart_counts_once(chain):
-    gradients = take_largest(torch.randn(chain.info.size), UPDATE_KEEPS_ONE_IN)
+    gradients = as_update(torch.randn(chain.info.size))
     sent = Update(chain.link.digest, 8, gradients, chain.buffers)
     OpenStep(chain, TASK, SESSION, Trust()).add(Arrival(pack_update(sent, PEER, SESSION, "a" * 16), 0.0))
     again = OpenStep(chain, TASK, "2" * 16, Trust())
@@ -206,23 +205,23 @@ def test_an_update_that_is_sent_again_after_a_restart_counts_once(chain):
 
 
 def test_a_damaged_optimizer_state_is_not_loaded(chain, tmp_path):
-    rule = StepRule(chain.vector, TASK.optimizer)
+    rule = StepRule(chain.info.parameters, TASK.optimizer)
     take_steps(chain, 1, OpenStep(chain, TASK, SESSION, Trust(), rule=rule))
     save_rule_state(rule, "model", path := tmp_path / "state")
-    fresh = StepRule(chain.vector, TASK.optimizer)
+    fresh = StepRule(chain.info.parameters, TASK.optimizer)
     assert not load_rule_state(fresh, "another", path)
     flip_a_bit(path, -5)
     with pytest.raises(ConfigError, match="damaged"):
         load_rule_state(fresh, "model", path)
-    assert fresh.steps_taken == 0 and not fresh.second_moment.any()
+    assert fresh.steps_taken == 0 and not any(each.any() for each in fresh.state.values())
 
 
 def test_a_short_step_weighs_as_its_samples_do():
     def second_step(fullness):
-        rule = StepRule(torch.zeros(8), TASK.optimizer.model_copy(update={"weight_decay": 0.0}), step_keeps_one_in=1)
+        rule = StepRule(one_matrix(8), TASK.optimizer.model_copy(update={"weight_decay": 0.0}))
         for share in 1, fullness:
             rule.add_scaled([Entries(torch.arange(8), torch.full([8], 0.01))], 1, 1)
-            (change,) = decode(rule.close_step(torch.zeros(8), 0, share), 8, 1)
-        return change.values.abs().mean()
+            change = decoded(rule.step_codec, rule.close_step(torch.zeros(8), 0, share), 8)
+        return change.abs().mean()
 
     assert second_step(0.01) < 0.03 * second_step(1)

@@ -1,15 +1,17 @@
 import pytest
 import torch
 
+from support.vectors import one_matrix
 from swarmpulse.swarm.rounds.chain.catch_up import Link
 from swarmpulse.swarm.rounds.codecs import top_k as codec
+from swarmpulse.swarm.rounds.codecs import update_codec
 from swarmpulse.swarm.rounds.peer.error_buffer import ErrorBuffer
 
 
 @pytest.mark.parametrize("failing_block", range(3))
 def test_running_out_of_memory_while_encoding_loses_nothing(monkeypatch, failing_block):
     def filled():
-        buffer = ErrorBuffer([parameter])
+        buffer = ErrorBuffer([parameter], update_codec(one_matrix(len(parameter))))
         buffer.add(4, Link("digest", None), torch.zeros(0), {})
         return buffer
 

@@ -3,11 +3,12 @@
 import pytest
 import torch
 
+from support.vectors import decoded
 from swarmpulse import ConfigError
 from swarmpulse.schemas.task import OptimizerChoice
 from swarmpulse.swarm.rounds.chain.group_settings import describe_trained, own_settings, wishes_in
 from swarmpulse.swarm.rounds.chain.tensors import join_values, split_model
-from swarmpulse.swarm.rounds.codecs.top_k import Entries, decode
+from swarmpulse.swarm.rounds.codecs.top_k import Entries
 from swarmpulse.swarm.rounds.optimizers.step_rule import StepRule
 
 CHOICE = OptimizerChoice(learning_rate=0.01, weight_decay=0.5, max_grad_norm=1e9)
@@ -35,15 +36,14 @@ def test_the_coordinator_steps_as_adamw_does_with_those_groups(of_run):
     ]
     reference = torch.optim.AdamW(same, lr=0.01, weight_decay=0.5, betas=(0.0, 0.99))
     weights = join_values(list(copies))
-    rule = StepRule(weights, CHOICE, described(of_run))
+    rule = StepRule(described(of_run), CHOICE)
     for step in range(3):
         for each in copies.values():
             each.grad = torch.randn_like(each)
         rule.add_scaled(
             [Entries(torch.arange(len(weights)), join_values([each.grad for each in copies.values()]))], 1, 1
         )
-        for entries in decode(rule.close_step(weights, step), len(weights), 8):
-            entries.add_to(weights)
+        weights += decoded(rule.step_codec, rule.close_step(weights, step), len(weights))
         reference.step()
     assert torch.allclose(weights + rule.unpublished, join_values(list(copies.values())), atol=1e-6)
 

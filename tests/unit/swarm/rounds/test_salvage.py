@@ -8,6 +8,7 @@ import torch
 
 from support import INSTANCE, flip_a_bit
 from support.sparse import Net
+from support.vectors import as_step
 from swarmpulse import ConfigError
 from swarmpulse.schemas.stored import CheckpointInfo
 from swarmpulse.swarm.protocol.identity import Identity
@@ -15,7 +16,6 @@ from swarmpulse.swarm.rounds.chain.chain import Chain, begin_chain, describe_mod
 from swarmpulse.swarm.rounds.chain.files import StepsDamaged, blobs_in
 from swarmpulse.swarm.rounds.chain.salvage import last_damage, mend_head, salvage
 from swarmpulse.swarm.rounds.chain.tensors import split_model
-from swarmpulse.swarm.rounds.codecs.top_k import take_largest
 from swarmpulse.swarm.rounds.coordinator.checkpoints import write_checkpoint
 from swarmpulse.swarm.sync.kept_models import KeptModels
 
@@ -31,7 +31,7 @@ def make_run(state_dir, checkpoint_at):
     chain, models = Chain.load(steps), KeptModels(state_dir)
     weights = [chain.vector.clone()]
     for step in range(1, STEPS + 1):
-        change = take_largest(torch.randn(chain.info.size), 8)
+        change = as_step(torch.randn(chain.info.size))
         chain.close_step(OWNER, change, chain.buffers + 1, {OWNER.id: step}, step, ((0, step),))
         weights.append(chain.vector.clone())
         if step == checkpoint_at:

@@ -1,5 +1,6 @@
 """From documents to the sequences that are dealt, held out, or drawn by a peer itself."""
 
+import itertools
 import random
 import re
 import tracemalloc
@@ -13,21 +14,22 @@ from support.data import END, TOKENIZER, chat, learnt, prepared, reading_of, tem
 from swarmpulse import ConfigError
 from swarmpulse.peers.training.data import corpus as preparing
 from swarmpulse.peers.training.data import survey as surveying
-from swarmpulse.peers.training.data.encoding import Encoder
 from swarmpulse.peers.training.data.files import Splits
 from swarmpulse.peers.training.data.findings import Findings
 from swarmpulse.peers.training.data.formats import Text
 from swarmpulse.peers.training.data.own_data import OwnData
-from swarmpulse.peers.training.data.reading import Reading
 from swarmpulse.peers.training.data.rows import read_row
 from swarmpulse.peers.training.models.tokenizer import load_tokenizer
+from swarmpulse.peers.training.objectives import read_task_data
+from swarmpulse.peers.training.objectives.token_rows import PADDING, RowEncoder
 from swarmpulse.schemas.task import Task
-from swarmpulse.swarm.rounds.dealing.shards import PADDING
 
 
 def own_data(folder, files, seed=0, **fields):
     task = Task.model_validate({"data": {"source": "files" if files else "builtin"}} | fields)
-    return OwnData(Reading(task, Splits(files, [], []), load_tokenizer(task.model), 257), folder, random.Random(seed))
+    return OwnData(
+        read_task_data(task, Splits(files, [], []), load_tokenizer(task.model), 257), folder, random.Random(seed)
+    )
 
 
 def test_a_chat_is_learnt_on_its_answers_and_their_ends(tmp_path):
@@ -155,7 +157,7 @@ def test_a_huge_chat_is_cut_before_it_is_tokenized_and_learns_no_false_end(tmp_p
     texts[where] = "word " * 10**6
     reading, _ = reading_of(tmp_path, [chat(*texts)])
     (piece,) = pieces = list(reading.pieces())
-    rows = np.concatenate(list(reading.encoder.sequences(pieces)))
+    rows = [row for group in reading.encoder.samples(pieces) for row in group]
     assert len(piece.text) == 4096 and [learnt(row).count(END) for row in rows] == {0: [], 1: [0], 3: [1]}[where]
     assert (reading.encoder.chats_without_room, reading.encoder.cut_chats) == ((0, 1) if where else (1, 0))
 
@@ -165,8 +167,8 @@ def test_text_that_a_template_has_written_gets_no_second_first_or_last_token(tmp
     tokenizer = load_tokenizer(Task().model)
     tokenizer.bos_token = END
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing(f"{END} $A", special_tokens=[(END, 256)])
-    encoder = Encoder(tokenizer, 16, 257, Findings())
-    (row,) = np.concatenate(list(encoder.sequences(encoder.pieces([(Text(text, is_last=True), None)]))))
+    encoder = RowEncoder(tokenizer, 16, 257, Findings())
+    (row,) = itertools.chain(*encoder.samples(encoder.pieces([(Text(text, is_last=True), None)])))
     assert text_of(row).rstrip() == f"{END}a{END}"
     assert encoder.template.render(chat("a", "b")["messages"]).startswith(f"{END}User:")
 
@@ -174,7 +176,7 @@ def test_text_that_a_template_has_written_gets_no_second_first_or_last_token(tmp
 def test_a_row_with_a_token_that_the_model_lacks_is_skipped():
     tokenizer = load_tokenizer(Task().model)
     tokenizer.add_tokens(["<picture>"])
-    encoder = Encoder(tokenizer, 16, 257, findings := Findings())
+    encoder = RowEncoder(tokenizer, 16, 257, findings := Findings())
     documents = [read_row(row, None).document for row in ("a <picture>", chat("<picture>", "a"), "fine")]
     assert [each.text for each in encoder.pieces((each, None) for each in documents)] == ["fine"]
     assert findings.skipped.counts == {"with the token <picture>, for which the model has no embedding": 2}
