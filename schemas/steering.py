@@ -1,6 +1,6 @@
 """An order that an operator sends to a run's owner, and what came of it."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
@@ -8,14 +8,12 @@ from swarmpulse.schemas.base import Label, Message, RunId
 from swarmpulse.schemas.calls import Request
 from swarmpulse.schemas.text import printable
 
-Command = Literal["stop", "pause", "resume", "checkpoint", "extend", "tune", "rollback", "ban", "revoke"]
 
-
-class Order(Request):
+class SentOrder(Request):
     """`flags` are those of the command, as they were typed."""
 
     run_id: RunId
-    command: Command
+    command: Label
     flags: Annotated[dict[Label, Annotated[str, Field(max_length=1024)] | bool], Field(max_length=16)] = {}
 
 

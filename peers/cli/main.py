@@ -10,10 +10,12 @@ from typing import Any
 
 import swarmpulse
 from swarmpulse.peers.cli.flags import Parser, with_underscores
+from swarmpulse.peers.coordinator.orders import ORDERS
 from swarmpulse.swarm.runtime.errors import SwarmpulseError
 
-# Each command's function in this package, its options under `swarmpulse.peers`, and its summary.
-_COMMANDS = {
+# Each command's function in this package, its options under `swarmpulse.peers`, and its summary. An order
+# brings its own options.
+_COMMANDS: dict[str, tuple[str, str | None, str]] = {
     "demo": ("roles:demo", "demo:DemoOptions", "run a coordinator and three training peers on this machine"),
     "init": ("preparing:init", "cli.preparing:InitOptions", "write a config for a model and your data"),
     "plan": ("preparing:plan", "cli.preparing:PlanOptions", "check a config, and say what its run will take"),
@@ -36,27 +38,11 @@ _COMMANDS = {
         "cli.reading:ExportOptions",
         "print a run's history, metrics, peers, events or steps",
     ),
-    "stop": ("orders:stop", "cli.orders:StopOptions", "end a run, also while its coordinator is down"),
-    "pause": ("orders:pause", "cli.orders:PauseOptions", "make all peers wait, or only your own"),
-    "resume": ("orders:resume", "cli.orders:ResumeOptions", "let paused peers go on"),
-    "checkpoint": ("orders:checkpoint", "cli.orders:CheckpointOptions", "make all peers save now"),
-    "extend": ("orders:extend", "cli.orders:ExtensionOptions", "give a run more time or a higher target, or reopen it"),
-    "tune": ("orders:tune", "cli.orders:TuningOptions", "change a sparse run's learning rate or batch size"),
-    "rollback": ("orders:rollback", "cli.orders:RollbackOptions", "return a sparse run to an earlier step"),
-    "ban": ("orders:ban", "cli.orders:BanOptions", "take a peer out of all figures"),
+    **{name: ("orders:give_order", None, summary) for name, (_, summary) in ORDERS.items()},
     "invite": ("orders:invite", "cli.orders:InvitationOptions", "print a join line with a new invitation"),
     "invitations": ("orders:invitations", "coordinator.store.run_store:RunStoreOptions", "list the invitations"),
-    "revoke": ("orders:revoke", "cli.orders:RevokeOptions", "shut out the holders of an invitation"),
-    "standby": ("orders:standby", "cli.orders:StandbyOptions", "authorise a standby coordinator"),
-    "operator": ("orders:operator", "cli.orders:AuthoriseOptions", "authorise a key to steer from another machine"),
     "publish": ("results:publish", "cli.results:PublishOptions", "write or upload a run's model, with a model card"),
     "runs": ("results:runs", "cli.results:RunsOptions", "list this machine's runs and peers, or remove one"),
-}
-_SUBJECTS = {
-    "ban": ("ID_OR_NAME", "the peer, as `status` shows it"),
-    "revoke": ("NAME_OR_ID", "the invitation, as `invitations` lists it"),
-    "standby": ("ID", "the ID that `coordinator --standby` logs"),
-    "operator": ("ID", "the ID that a command with --initial_peers shows on that machine"),
 }
 
 
@@ -70,9 +56,13 @@ def build_parser(chosen: str | None) -> Parser:
             continue
         if name in ("status", "plan", "runs"):
             command.add_argument("--json", dest="as_json", action="store_true", help="print it as JSON")
-        if name in _SUBJECTS:
-            command.add_argument("subject", metavar=_SUBJECTS[name][0], help=_SUBJECTS[name][1])
-        command.add_options(resolve_name(f"swarmpulse.peers.{options}"))
+        if options is None:
+            from swarmpulse.peers.cli.orders import add_order_flags
+
+            add_order_flags(command, name)
+            command.set_defaults(command=name)
+        else:
+            command.add_options(resolve_name(f"swarmpulse.peers.{options}"))
         command.set_defaults(run=f"{__package__}.{function}", parser=command)
     return parser
 

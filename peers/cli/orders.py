@@ -13,75 +13,54 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from swarmpulse.peers.cli.flags import as_flag
-from swarmpulse.peers.coordinator.options import InviteOptions
-from swarmpulse.peers.coordinator.orders import flags as order_flags
+from swarmpulse.peers.cli.flags import Parser, as_flag
+from swarmpulse.peers.coordinator.orders.controls import RunControls
 from swarmpulse.peers.coordinator.orders.delivery import decide_and_track, delivering, see_rollback_through
+from swarmpulse.peers.coordinator.orders.extend import Extend
+from swarmpulse.peers.coordinator.orders.invite import Invite
+from swarmpulse.peers.coordinator.orders.order import DecisionOrder, Order, order_type
 from swarmpulse.peers.coordinator.orders.remote import decision_in_words, revision_in_words
+from swarmpulse.peers.coordinator.orders.rollback import RollBack
 from swarmpulse.peers.coordinator.store.run_store import RunStore, RunStoreOptions, default_runs
 from swarmpulse.peers.observer.options import OperatorOptions
 from swarmpulse.peers.peer.pause_switch import flip, running_peers
 from swarmpulse.schemas.base import MAX_SENTENCE
 from swarmpulse.schemas.durations import format_duration
-from swarmpulse.schemas.steering import Command
 from swarmpulse.swarm.protocol.addresses import join_line
 from swarmpulse.swarm.runtime.errors import ConfigError
+from swarmpulse.swarm.runtime.options import Options
 
 _SPARE_ADDRESSES = 3
+_FOR_OWN_PEERS_TOO = ("pause", "resume")
 
 
-class StopOptions(order_flags.Stop, OperatorOptions):
-    pass
-
-
-class PauseOptions(order_flags.Pause, OperatorOptions):
+class OwnPeersOption(Options):
     mine: bool = Field(False, description="only this machine's own peers, or the one in --state_dir")
 
 
-class ResumeOptions(order_flags.Resume, OperatorOptions):
-    mine: bool = Field(False, description="only this machine's own peers, or the one in --state_dir")
-
-
-class CheckpointOptions(order_flags.Checkpoint, OperatorOptions):
+class InvitationOptions(Invite, RunStoreOptions):
     pass
 
 
-class ExtensionOptions(order_flags.Extend, OperatorOptions):
-    pass
+def add_order_flags(parser: Parser, command: str) -> None:
+    kind = order_type(command)
+    if kind.argument is not None:
+        parser.add_argument("subject", metavar=kind.argument[0], help=kind.argument[1])
+    if command in _FOR_OWN_PEERS_TOO:
+        parser.add_options(OwnPeersOption)
+    parser.add_options(kind)
+    parser.add_options(OperatorOptions if kind.for_operators else RunStoreOptions)
 
 
-class TuningOptions(order_flags.Tune, OperatorOptions):
-    pass
+def give_order(flags: dict[str, Any]) -> int:
+    command = flags.pop("command")
+    return (_pause_or_resume if command in _FOR_OWN_PEERS_TOO else _steer)(command, flags)
 
 
-class RollbackOptions(order_flags.RollBack, OperatorOptions):
-    pass
-
-
-class BanOptions(order_flags.Ban, OperatorOptions):
-    pass
-
-
-class RevokeOptions(order_flags.Revoke, OperatorOptions):
-    pass
-
-
-class StandbyOptions(order_flags.Standby, RunStoreOptions):
-    pass
-
-
-class AuthoriseOptions(order_flags.Operator, RunStoreOptions):
-    pass
-
-
-class InvitationOptions(InviteOptions, RunStoreOptions):
-    observer: bool = Field(False, description="it lets its holder watch the run, but not take part")
-
-
-def _steer(command: Command, flags: dict[str, Any]) -> int:
+def _steer(command: str, flags: dict[str, Any]) -> int:
     """Here or, with --initial_peers, through the owner's coordinator."""
     own_flags = {name: value for name, value in flags.items() if name not in OperatorOptions.model_fields}
-    order = order_flags.FOR_OPERATORS[command].parse(own_flags, as_flag)
+    order = order_type(command).parse(own_flags, as_flag)
     place = OperatorOptions.parse({name: flags[name] for name in flags.keys() - own_flags.keys()}, as_flag)
     if place.initial_peers:
         from swarmpulse.peers.observer.operator import steer
@@ -98,16 +77,16 @@ def _steer(command: Command, flags: dict[str, Any]) -> int:
     if stray := sorted(flags.keys() & {"coordinator", "identity_path", "invitation", "join_timeout", "use_ipfs"}):
         raise ConfigError(f"--{stray[0]} is for a run on another machine, so it needs --initial_peers.")
     with closing(RunStore(place.state_dir, place.run_id)) as store:
-        if isinstance(order, order_flags.DecisionFlags):
+        if isinstance(order, DecisionOrder):
             _decide(store, order)
-        elif isinstance(order, order_flags.RollBack):
+        elif isinstance(order, RollBack):
             _roll_back(store, order)
         else:
             _revise(store, order)
     return 0
 
 
-def _pause_or_resume(command: Command, flags: dict[str, Any]) -> int:
+def _pause_or_resume(command: str, flags: dict[str, Any]) -> int:
     """A volunteer need not say --mine where the command cannot mean a run."""
     mine = flags.pop("mine", False)
     state_dir = RunStoreOptions.parse({"state_dir": flags.get("state_dir")}, as_flag).state_dir
@@ -125,37 +104,34 @@ def _pause_or_resume(command: Command, flags: dict[str, Any]) -> int:
     return 0
 
 
-def _decide(store: RunStore, order: order_flags.DecisionFlags) -> None:
-    with decide_and_track(store, partial(order.give, store.commands), order.ack_timeout) as acks:
+def _controls(store: RunStore) -> RunControls:
+    return RunControls(store.folder, store.database, store.status)
+
+
+def _decide(store: RunStore, order: DecisionOrder) -> None:
+    with decide_and_track(store, partial(order.give, _controls(store)), order.ack_timeout) as acks:
         print(decision_in_words(acks), flush=True)
-    if isinstance(order, order_flags.Extend) and not store.folder.in_use():
+    if isinstance(order, Extend) and not store.folder.in_use():
         logger.info(
             "No coordinator is up. Start it again with: swarmpulse coordinator --state_dir {}", store.folder.path
         )
 
 
-def _roll_back(store: RunStore, flags: order_flags.RollBack) -> None:
-    order = flags.give(store.commands)
+def _roll_back(store: RunStore, flags: RollBack) -> None:
+    order = flags.give(_controls(store))
     see_rollback_through(store, order)
     has_ended = store.database.orders().stop is not None
     advice = "The run has ended, and `swarmpulse extend` reopens it." if has_ended else "Peers follow."
     print(f"Revision {order.revision}: rolled back to step {order.to_step:,}. {advice}", flush=True)
 
 
-def _revise(store: RunStore, order: order_flags.RevisionFlags) -> None:
+def _revise(store: RunStore, order: Order) -> None:
     with store.database.writing():  # before any stand-in starts: it needs no news, and may be a typo
         before = store.database.spec()
-        order.give(store.commands)
+        order.give(_controls(store))
         after = store.database.spec()
     with delivering(store, lambda: None, ack_timeout=0):
         print(revision_in_words(before, after), flush=True)
-
-
-def _name_key(kind: type[StandbyOptions | AuthoriseOptions], flags: dict[str, Any]) -> int:
-    options = kind.parse(flags, as_flag)
-    with options.open() as store:
-        _revise(store, options)
-    return 0
 
 
 def invite(flags: dict[str, Any]) -> int:
@@ -168,7 +144,7 @@ def invite(flags: dict[str, Any]) -> int:
         extras = memory.join_line.split()[4:]
         if not store.folder.in_use():  # the line should work now too
             addresses += list(dict.fromkeys([*memory.initial_peers, *memory.neighbours]))[:_SPARE_ADDRESSES]
-        secret = store.commands.invite(options.name, expires=options.expires, observer=options.observer)
+        secret = options.issue(_controls(store))
     line = join_line(list(dict.fromkeys(addresses)), *extras, "--invitation", secret)
     print(line.replace("swarmpulse peer", "swarmpulse status", 1) if options.observer else line)
     return 0
@@ -194,16 +170,3 @@ def invitations(flags: dict[str, Any]) -> int:
         )
     Console().print(table if grants else "No invitation has been made.")
     return 0
-
-
-stop = partial(_steer, "stop")
-pause = partial(_pause_or_resume, "pause")
-resume = partial(_pause_or_resume, "resume")
-checkpoint = partial(_steer, "checkpoint")
-extend = partial(_steer, "extend")
-tune = partial(_steer, "tune")
-rollback = partial(_steer, "rollback")
-ban = partial(_steer, "ban")
-revoke = partial(_steer, "revoke")
-standby = partial(_name_key, StandbyOptions)
-operator = partial(_name_key, AuthoriseOptions)

@@ -2,14 +2,23 @@
 
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 from loguru import logger
 
 from swarmpulse.peers.coordinator.dashboard_host import DashboardHost
 from swarmpulse.peers.coordinator.options import CoordinatorOptions
-from swarmpulse.peers.coordinator.orders.commands import Commands
+from swarmpulse.peers.coordinator.orders.checkpoint import Checkpoint
+from swarmpulse.peers.coordinator.orders.controls import RunControls
+from swarmpulse.peers.coordinator.orders.extend import Extend
+from swarmpulse.peers.coordinator.orders.invite import Invite
+from swarmpulse.peers.coordinator.orders.lists import Ban, Operator, Revoke, Standby
+from swarmpulse.peers.coordinator.orders.order import Order
+from swarmpulse.peers.coordinator.orders.pause import Pause, Resume
 from swarmpulse.peers.coordinator.orders.remote import RemoteOrders
+from swarmpulse.peers.coordinator.orders.rollback import RollBack
+from swarmpulse.peers.coordinator.orders.stop import Stop
+from swarmpulse.peers.coordinator.orders.tune import Tune
 from swarmpulse.peers.coordinator.refresh import RefreshLoop
 from swarmpulse.peers.coordinator.startup.context import open_context
 from swarmpulse.schemas.status import RunStatus
@@ -46,7 +55,7 @@ class Coordinator:
             self.join_line = ""
             self.dashboard_url = None
             self._refresh = RefreshLoop(context, options, stack, deliver_only=deliver_only)
-            self._commands = Commands(context.folder, context.database, self.status, self._refresh.note_order)
+            self._controls = RunControls(context.folder, context.database, self.status)
             if not deliver_only:
                 self.join_line = announce(context.node, use_ipfs=options.use_ipfs)
                 Credentials(context.folder).keep_join_line(self.join_line)
@@ -56,7 +65,8 @@ class Coordinator:
                 logger.info("The dashboard is at {}", self.dashboard_url)
             self._refresh.start(stack)
             if context.owns:
-                stack.callback(RemoteOrders(context, self._commands, self.status, self._refresh.recorder).close)
+                remote = RemoteOrders(context, self._controls, self._refresh.recorder, self._refresh.note_order)
+                stack.callback(remote.close)
             self._stack = stack.pop_all()
         before_exit(self.close)
 
@@ -78,17 +88,17 @@ class Coordinator:
 
         With `at_step`, the run goes on until that step.
         """
-        self._commands.stop(reason, now=now, at_step=at_step)
+        self._give(Stop, reason=reason, now=now, at_step=at_step)
 
     def pause(self, reason: str = "paused by the organiser") -> None:
-        self._commands.pause(reason)
+        self._give(Pause, reason=reason)
 
     def resume(self, reason: str = "resumed by the organiser") -> None:
-        self._commands.resume(reason)
+        self._give(Resume, reason=reason)
 
     def checkpoint(self, reason: str = "the organiser asks for a checkpoint") -> None:
         """Have every peer save now."""
-        self._commands.checkpoint(reason)
+        self._give(Checkpoint, reason=reason)
 
     def extend(
         self,
@@ -104,47 +114,39 @@ class Coordinator:
         target_eval_loss: float | None = None,
     ) -> None:
         """Give the run more time or a higher target. That also reopens it, and withdraws a planned stop."""
-        self._commands.extend(
-            reason,
-            more_time=more_time,
-            time_limit=time_limit,
-            max_steps=max_steps,
-            epochs=epochs,
-            max_samples=max_samples,
-            max_tokens=max_tokens,
-            target_loss=target_loss,
-            target_eval_loss=target_eval_loss,
-        )
+        self._give(Extend, **{name: value for name, value in locals().items() if name != "self"})
 
     def tune(
         self, reason: str | None = None, *, learning_rate: float | None = None, target_batch_size: int | None = None
     ) -> None:
         """Change a sparse run's learning rate or the size of its steps, from the open step on."""
-        self._commands.tune(reason, learning_rate=learning_rate, target_batch_size=target_batch_size)
+        self._give(Tune, reason=reason, learning_rate=learning_rate, target_batch_size=target_batch_size)
 
     def rollback(self, to_step: int, reason: str | None = None) -> None:
         """Return a sparse run to a recent step, or to that of a kept checkpoint. It happens in the background."""
-        self._commands.rollback(to_step, reason)
+        self._give(RollBack, to_step=to_step, reason=reason)
 
     def ban(self, peer: str, reason: str | None = None, *, undo: bool = False) -> str:
         """Take the peer with this ID or name out of all figures, or put it back. Returns its ID."""
-        return self._commands.ban(peer, reason, undo=undo)
+        return cast(str, self._give(Ban, subject=peer, reason=reason, undo=undo))
 
     def invite(self, name: str, *, expires: Duration | None = None, observer: bool = False) -> str:
         """A new invitation. It is a secret and is stored nowhere. An `observer` may only watch."""
-        return self._commands.invite(name, expires=expires, observer=observer)
+        return Invite.parse({"name": name, "expires": expires, "observer": observer}, "--{}".format).issue(
+            self._controls
+        )
 
     def revoke(self, invitation: str, reason: str | None = None, *, undo: bool = False) -> list[str]:
         """Shut out whoever holds an invitation with this name or ID, or let them back. Returns the invitations' IDs."""
-        return self._commands.revoke(invitation, reason, undo=undo)
+        return cast(list[str], self._give(Revoke, subject=invitation, reason=reason, undo=undo))
 
     def add_standby(self, coordinator: str, reason: str | None = None, *, undo: bool = False) -> None:
         """Have peers obey the coordinator with this ID too, or no longer."""
-        self._commands.add_standby(coordinator, reason, undo=undo)
+        self._give(Standby, subject=coordinator, reason=reason, undo=undo)
 
     def add_operator(self, operator: str, reason: str | None = None, *, undo: bool = False) -> None:
         """Let the key with this ID steer the run from another machine, or no longer."""
-        self._commands.add_operator(operator, reason, undo=undo)
+        self._give(Operator, subject=operator, reason=reason, undo=undo)
 
     def close(self) -> None:
         """Go away without ending the run. A later start resumes it."""
@@ -155,3 +157,8 @@ class Coordinator:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _give(self, kind: type[Order], **flags: object) -> object:
+        result = kind.parse(flags, "--{}".format).give(self._controls)
+        self._refresh.note_order()
+        return result

@@ -7,21 +7,21 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, PlainValidator, StringConstraints, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, field_validator, model_validator
 
 from swarmpulse.peers.sinks.options import SinkOptions
 from swarmpulse.peers.training.data.files import Splits, find_splits
 from swarmpulse.peers.training.models.local_model import refuse_a_folder
 from swarmpulse.schemas.base import MAX_COUNT, Number
 from swarmpulse.schemas.spec import RunSpec
-from swarmpulse.schemas.task import HubName, LearningRate, Task, is_hub_name
+from swarmpulse.schemas.task import HubName, Task, is_hub_name
 from swarmpulse.schemas.text import printable
 from swarmpulse.swarm.metrics.alerts import Rule
 from swarmpulse.swarm.network.options import NodeOptions
 from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.runtime.files import read_text
 from swarmpulse.swarm.runtime.listening import Endpoint
-from swarmpulse.swarm.runtime.options import Minutes, Options, Seconds, UserPath
+from swarmpulse.swarm.runtime.options import Minutes, Seconds, UserPath
 
 
 def _scientific(value: object) -> object:
@@ -47,6 +47,7 @@ def _paths(given: object, key: str, base: Path) -> list[Path]:
 
 
 Target = Annotated[int, Field(ge=1, le=MAX_COUNT), BeforeValidator(_scientific)]
+StepNumber = Annotated[int, Field(ge=0, le=MAX_COUNT), BeforeValidator(_scientific)]
 Epochs = Annotated[float, Field(gt=0, le=1e6), BeforeValidator(_scientific)]
 Period = Annotated[Seconds, Field(ge=0.05, le=300)]
 
@@ -172,55 +173,6 @@ class CoordinatorOptions(SinkOptions, NodeOptions):
         """What is remembered of a start, so that the next can tell what is new."""
         settings = {name: value for name, value in self.spec_settings().items() if name != "task"}
         return settings | (self.task.tunables if self.task else {})
-
-
-class TuneOptions(Options):
-    """What `swarmpulse tune` can change."""
-
-    learning_rate: LearningRate | None = Field(
-        None, description="the new learning rate, which the schedule then scales"
-    )
-    target_batch_size: Target | None = Field(None, description="the new number of samples in a step")
-
-
-class ExtendOptions(Options):
-    """The limits that `swarmpulse extend` can raise."""
-
-    more_time: Annotated[Minutes, Field(gt=0)] | None = Field(
-        None, description="add this to the time that is left, like 2h"
-    )
-    time_limit: Minutes | None = Field(None, description="the new time limit, counted from the run's first start")
-    max_steps: Target | None = Field(None, description="the new last step")
-    epochs: Epochs | None = Field(None, description="the new number of passes over the data")
-    max_samples: Target | None = Field(None, description="the new number of samples")
-    max_tokens: Target | None = Field(None, description="the new number of tokens")
-    target_loss: Number | None = Field(None, description="the new, lower loss")
-    target_eval_loss: Number | None = Field(None, description="the new, lower held-out loss")
-
-
-class InviteOptions(Options):
-    """Whom an invitation is for, and for how long."""
-
-    name: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=64)] = Field(
-        description="whom it is for; others see this name"
-    )
-    expires: Annotated[Seconds, Field(gt=0)] | None = Field(
-        None, description="how long it admits, like 7d (default: the whole run)"
-    )
-
-
-class StepOption(Options):
-    """The step of a planned stop."""
-
-    at_step: Target | None = Field(None, description="let the run go on until this step")
-
-
-class ReturnOption(Options):
-    """The step of a rollback."""
-
-    to_step: Annotated[int, Field(ge=0, le=MAX_COUNT), BeforeValidator(_scientific)] = Field(
-        description="the step to return to: a recent one, or that of a kept checkpoint"
-    )
 
 
 def load_options(given: Mapping[str, Any], name_of: Callable[[str], str] = str) -> CoordinatorOptions:

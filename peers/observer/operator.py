@@ -3,7 +3,7 @@
 from contextlib import closing
 
 from swarmpulse.peers.observer.options import OperatorOptions
-from swarmpulse.schemas.steering import Command, Order, Outcome
+from swarmpulse.schemas.steering import Outcome, SentOrder
 from swarmpulse.swarm.network.connect import enter, start_node
 from swarmpulse.swarm.network.discovery import discover
 from swarmpulse.swarm.network.options import NodeOptions
@@ -13,7 +13,7 @@ from swarmpulse.swarm.runtime.errors import JoinError
 from swarmpulse.swarm.runtime.state_folder import StateFolder, default_root
 
 
-def steer(options: OperatorOptions, command: Command, flags: dict[str, str | bool]) -> Outcome:
+def steer(options: OperatorOptions, command: str, flags: dict[str, str | bool]) -> Outcome:
     """Raises `JoinError` if the order may not have reached the owner, or if our key is not authorised."""
     with closing(StateFolder.claim(options.state_dir or default_root() / "operator", "operator")) as folder:
         identity = Credentials(folder).identity(options.identity_path)
@@ -23,7 +23,7 @@ def steer(options: OperatorOptions, command: Command, flags: dict[str, str | boo
             with closing(Subscriber(node, run)) as subscriber:
                 subscriber.start()
                 contact = subscriber.coordinators[run.owner or ""]
-            outcome = node.steer(contact, Order(run_id=run.run_id, command=command, flags=flags))
+            outcome = node.steer(contact, SentOrder(run_id=run.run_id, command=command, flags=flags))
     if outcome is None:
         raise JoinError(
             f"The coordinator {run.owner} gave no answer: it is down, or its swarmpulse is older. See with "

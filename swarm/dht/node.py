@@ -215,7 +215,7 @@ class Node:
             return Page.model_validate_json(self.call(Agent.ask, contact, LEDGER, bookmark, LEDGER_TIMEOUT))
         return None
 
-    def steer(self, contact: str, order: steering.Order) -> steering.Outcome | None:
+    def steer(self, contact: str, order: steering.SentOrder) -> steering.Outcome | None:
         reply = self.call(Agent.ask, contact, STEER, order, STEER_TIMEOUT, timeout=STEER_TIMEOUT + _CALL_TIMEOUT)
         with contextlib.suppress(ValueError):
             return steering.Outcome.model_validate_json(reply)

@@ -14,6 +14,8 @@ from wire import Wire, address_of
 from witness import Witness
 
 from support import Machine, wait_until
+from swarmpulse.peers.coordinator.orders.controls import RunControls
+from swarmpulse.peers.coordinator.orders.lists import Standby
 from swarmpulse.peers.coordinator.store.run_store import RunStore
 from swarmpulse.swarm.protocol.identity import Identity
 
@@ -147,7 +149,7 @@ class World(ExitStack):
                 options |= {"client_mode": host.name == "loop1", "host_maddrs": host.listening}
                 host.command = ["loop", json.dumps(options)]
         with self.owner.store() as store:
-            store.commands.add_standby(self.standby.id)
+            Standby(subject=self.standby.id).give(RunControls(store.folder, store.database, store.status))
             self.stranger.command = [self.stranger.ip, self.seed.address, self.owner.id, store.database.spec().instance]
         self._start(self.standby, self.stranger, *self.peers)
         self.await_calm()

@@ -3,18 +3,19 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from loguru import logger
 from pydantic import ValidationError
 
-from swarmpulse.peers.coordinator.orders.commands import Commands
-from swarmpulse.peers.coordinator.orders.flags import FOR_OPERATORS, DecisionFlags, RevisionFlags
+from swarmpulse.peers.coordinator.orders import ORDERS
+from swarmpulse.peers.coordinator.orders.controls import RunControls
+from swarmpulse.peers.coordinator.orders.order import DecisionOrder, Order, order_type
 from swarmpulse.peers.coordinator.recorder import Recorder
 from swarmpulse.peers.coordinator.startup.context import RunContext
 from swarmpulse.schemas.calls import STEER
 from swarmpulse.schemas.spec import Rollback, RunSpec
-from swarmpulse.schemas.status import RunStatus
-from swarmpulse.schemas.steering import Order, Outcome
+from swarmpulse.schemas.steering import Outcome, SentOrder
 from swarmpulse.swarm.control.ack_tracker import AckTracker
 from swarmpulse.swarm.protocol.records import encode
 from swarmpulse.swarm.runtime.errors import ConfigError, JoinError, SwarmpulseError
@@ -37,11 +38,11 @@ class RemoteOrders:
     """It works in the background, on the owner's coordinator."""
 
     def __init__(
-        self, context: RunContext, commands: Commands, status: Callable[[], RunStatus], recorder: Recorder
+        self, context: RunContext, controls: RunControls, recorder: Recorder, on_order: Callable[[], None]
     ) -> None:
         self._context = context
-        self._commands = commands
-        self._status = status
+        self._controls = controls
+        self._on_order = on_order
         self._recorder = recorder
         self._answering = threading.Lock()
         self._worker = Worker("remote orders", self._turn)
@@ -65,40 +66,43 @@ class RemoteOrders:
         if operator not in self._context.spec.operators:
             return Outcome(authorised=False)
         try:
-            order = self._parse(body)
-            flags = FOR_OPERATORS[order.command].parse(order.flags, "--{}".format)
-            text = self._decide(flags) if isinstance(flags, DecisionFlags) else self._revise(flags)
+            sent = self._parse(body)
+            order = order_type(sent.command).parse(sent.flags, "--{}".format)
+            text = self._decide(order) if isinstance(order, DecisionOrder) else self._revise(order)
         except SwarmpulseError as error:
             return Outcome(text=str(error), exit_code=error.exit_code)
-        logger.info("The operator {} has sent the command {}.", operator, order.command)
-        self._recorder.note("coordinator", f"the operator {operator} sent the command {order.command}")
+        logger.info("The operator {} has sent the command {}.", operator, sent.command)
+        self._recorder.note("coordinator", f"the operator {operator} sent the command {sent.command}")
         return Outcome(text=text)
 
-    def _parse(self, body: bytes) -> Order:
-        try:
-            order = Order.model_validate_json(body)
-        except ValidationError:
-            raise ConfigError("The coordinator does not know this order. Upgrade its swarmpulse.") from None
-        if order.run_id != self._context.run.run_id:
+    def _parse(self, body: bytes) -> SentOrder:
+        sent = None
+        with suppress(ValidationError):
+            sent = SentOrder.model_validate_json(body)
+        if sent is None or sent.command not in ORDERS or not order_type(sent.command).for_operators:
+            raise ConfigError("The coordinator does not know this order. Upgrade its swarmpulse.")
+        if sent.run_id != self._context.run.run_id:
             raise ConfigError(f"That coordinator's run is {self._context.run.run_id}. Check --run_id.")
-        return order
+        return sent
 
-    def _decide(self, flags: DecisionFlags) -> str:
-        before = self._status()
-        acks = AckTracker(flags.give(self._commands), min(flags.ack_timeout, _LONGEST_WAIT), before, time.monotonic())
+    def _decide(self, order: DecisionOrder) -> str:
+        before = self._controls.status()
+        acks = AckTracker(order.give(self._controls), min(order.ack_timeout, _LONGEST_WAIT), before, time.monotonic())
+        self._on_order()
 
         def is_over() -> bool:
-            acks.update(self._status(), self._context.database.orders())
+            acks.update(self._controls.status(), self._context.database.orders())
             return acks.closes(time.monotonic()) or self._worker.closing
 
         wait_until(is_over, _LONGEST_WAIT)
         return decision_in_words(acks)
 
-    def _revise(self, flags: RevisionFlags) -> str:
+    def _revise(self, order: Order) -> str:
         with self._context.database.writing():
             before = self._context.spec
-            flags.give(self._commands)
+            order.give(self._controls)
             after = self._context.spec
+        self._on_order()
         if after.rollback is not None and after.rollback != before.rollback:
             self._await_rollback(after.rollback)
         return revision_in_words(before, after)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from pydantic import Field
 
-from swarmpulse.peers.coordinator.orders.commands import Commands
 from swarmpulse.peers.coordinator.store.database import FILE_NAME, Database
 from swarmpulse.schemas.base import RunId
 from swarmpulse.schemas.status import RunStatus
@@ -37,7 +36,6 @@ class RunStore:
             raise _no_run_in(path)
         self.folder = StateFolder(path)
         self.database = Database(path)
-        self.commands = Commands(self.folder, self.database, self.status)
         self.ledger = Ledger()
         self._row = 0
         self._folded: RunStatus | None = None
