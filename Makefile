@@ -32,7 +32,7 @@ test-floors: $(FLOORS)/.installed $(VENV)/.installed-dev
 test-newest: | $(BIN)/python
 	$(PYTHON) -m venv $(NEWEST)
 	$(NEWEST)/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable '.[dev]'
-	$(NEWEST)/bin/pytest -m "not slow" --ignore tests/formats/test_released_code.py -k "not plain_bootstrap_node"
+	$(NEWEST)/bin/pytest -m "not slow" --ignore tests/formats/test_older_releases.py -k "not plain_bootstrap_node"
 
 bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/run.py

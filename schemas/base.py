@@ -17,12 +17,7 @@ STRICT = ConfigDict(strict=True, extra="ignore", allow_inf_nan=False, ser_json_b
 class Message(BaseModel):
     """Unknown fields are ignored, so that a newer writer may add some."""
 
-    model_config = STRICT | {"frozen": True, "validate_by_name": True, "serialize_by_alias": True}
-
-
-def on_the_wire(name: str) -> object:
-    """For a field that released nodes know by another name."""
-    return Field(validation_alias=name, serialization_alias=name)
+    model_config = STRICT | {"frozen": True}
 
 
 Count = Annotated[int, Field(ge=0, le=MAX_COUNT)]

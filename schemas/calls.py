@@ -1,26 +1,27 @@
-"""The calls that swarmpulse nodes answer beside the DHT's own. Their version is part of their names."""
+"""The calls that swarmpulse nodes answer beside the DHT's own. The protocol's version is part of their names."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from swarmpulse.schemas.admission import Pass
-from swarmpulse.schemas.base import Count, Digest, Label, Message, PeerId, RunId, Timestamp, Token, on_the_wire
+from swarmpulse.schemas.base import Count, Digest, Label, Message, PeerId, RunId, Timestamp, Token
 
-HELLO = "swarmpulse/1/hello"
-WATCH = "swarmpulse/1/watch"
-DIAL_BACK = "swarmpulse/1/dial-back"
-STANDING = "swarmpulse/1/standing"
-CHANGES = "swarmpulse/1/changes"
-LEDGER = "swarmpulse/1/ledger"
-LAYOUT = "swarmpulse/1/layout"
-BLOB = "swarmpulse/2/blob"
-ROUND = "swarmpulse/2/round"
-UPLOAD = "swarmpulse/2/upload"
-DEAL = "swarmpulse/2/deal"
-STEER = "swarmpulse/2/steer"
-MEMBER = "swarmpulse/3/member"
+PROTOCOL = 3
+HELLO = "swarmpulse/1/hello"  # every release answers it, so that either side can say who must upgrade
+WATCH = f"swarmpulse/{PROTOCOL}/watch"
+DIAL_BACK = f"swarmpulse/{PROTOCOL}/dial-back"
+STANDING = f"swarmpulse/{PROTOCOL}/standing"
+CHANGES = f"swarmpulse/{PROTOCOL}/changes"
+LEDGER = f"swarmpulse/{PROTOCOL}/ledger"
+LAYOUT = f"swarmpulse/{PROTOCOL}/layout"
+BLOB = f"swarmpulse/{PROTOCOL}/blob"
+ROUND = f"swarmpulse/{PROTOCOL}/round"
+UPLOAD = f"swarmpulse/{PROTOCOL}/upload"
+DEAL = f"swarmpulse/{PROTOCOL}/deal"
+STEER = f"swarmpulse/{PROTOCOL}/steer"
+MEMBER = f"swarmpulse/{PROTOCOL}/member"
 MAX_OFFERS = 16
 
 Refusal = Literal["uninvited", "foreign", "expired", "revoked", "observer"]
@@ -40,29 +41,20 @@ class Offer(Message):
     owner: PeerId | None = None
 
 
-# Offered several runs, a peer of version 1 refuses to join and prints their names. That is our only way to tell it why.
-_UPGRADE_NOTICE = [Offer(run_id="none.this-run-uses-sparse-rounds"), Offer(run_id="none.upgrade-swarmpulse-to-join")]
-
-
 class Hello(Message):
     """What a node says about itself and the runs that it knows."""
 
-    offers: Annotated[list[Offer], Field(max_length=MAX_OFFERS)] = []
-    sparse_offers: Annotated[list[Offer], Field(max_length=MAX_OFFERS)] = []
-    """They stand apart, so that a peer of version 1 does not see them."""
+    protocol: Count = 0
+    runs: Annotated[list[Offer], Field(max_length=MAX_OFFERS)] = []
+    spec_needed: Annotated[list[Offer], Field(max_length=MAX_OFFERS)] = []
+    """Those of the runs in which a peer cannot train until it has the spec."""
+    offers: list[Offer] = [Offer(run_id="none.this-run-is-newer"), Offer(run_id="none.upgrade-swarmpulse-to-join-it")]
+    """Releases before protocol 3 look for runs here. Offered two, they print both names and refuse to join."""
     address: Annotated[str, Field(max_length=512)] | None = None
     version: Label | None = None
     time: Timestamp | None = None
     refusal: Refusal | None = None
     """Why a node of an invite-only run does not admit the caller."""
-
-    @classmethod
-    def offering(cls, ordinary: list[Offer], sparse: list[Offer], **fields: Any) -> Self:
-        return cls(offers=ordinary or (_UPGRADE_NOTICE if sparse else []), sparse_offers=sparse, **fields)
-
-    @property
-    def runs(self) -> list[Offer]:
-        return [*(each for each in self.offers if each not in _UPGRADE_NOTICE), *self.sparse_offers]
 
 
 class DialBack(Request):
@@ -106,7 +98,7 @@ class News(Message):
 class Since(Request):
     """Asks for the reports that came under each key after its mark."""
 
-    store_id: Annotated[Token | None, on_the_wire("shelf")] = None
+    store_id: Token | None = None
     """Drawn at each start of that node. With another one, the marks mean nothing."""
     marks: Annotated[list[tuple[bytes, Count]], Field(max_length=32)]
     have: bytes = b""
@@ -128,7 +120,7 @@ class Shard(Message):
 class Changes(Message):
     """It is large, so it travels as MessagePack."""
 
-    store_id: Annotated[Token, on_the_wire("shelf")]
+    store_id: Token
     shards: Annotated[list[Shard], Field(max_length=32)]
 
 

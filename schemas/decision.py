@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, OnErrorOmit
 
-from swarmpulse.schemas.base import Count, Message, PeerId, Positive, Sentence, Timestamp, Token, on_the_wire
+from swarmpulse.schemas.base import Count, Message, PeerId, Positive, Sentence, Timestamp, Token
 
 Action = Literal["stop", "stop_at", "pause", "resume", "checkpoint", "extend"]
 Cause = Literal["target", "organiser", "timeout", "stalled", "diverged"]
@@ -41,4 +41,4 @@ class Decision(Message):
 class Decisions(Message):
     """All that stand, so that whoever missed some needs only the newest record. An unknown one hides no other."""
 
-    in_force: Annotated[list[OnErrorOmit[Decision]], Field(max_length=16), on_the_wire("standing")]
+    in_force: Annotated[list[OnErrorOmit[Decision]], Field(max_length=16)]

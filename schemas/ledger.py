@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field, OnErrorOmit, TypeAdapter, with_config
 
-from swarmpulse.schemas.base import STRICT, Count, Message, Number, PeerId, Rate, Timestamp, Token, on_the_wire
+from swarmpulse.schemas.base import STRICT, Count, Message, Number, PeerId, Rate, Timestamp, Token
 from swarmpulse.schemas.calls import Request
 from swarmpulse.schemas.decision import Decision
 from swarmpulse.schemas.report import Report
@@ -44,7 +44,7 @@ LAUNCH: TypeAdapter[Launch] = TypeAdapter(Launch)
 class Bookmark(Request):
     """Asks a coordinator for the rows that follow these."""
 
-    epoch: Annotated[Token | None, on_the_wire("books")] = None
+    epoch: Token | None = None
     """Drawn at each start of that coordinator. With another one, the numbers mean nothing."""
     launches: Count = 0
     decisions: Count = 0

@@ -33,7 +33,7 @@ Activity = Literal["computing", "waiting", "transferring", "resting"]
 Connection = Literal["direct", "relayed", "client"]
 
 MAX_USER_METRICS = 32
-FIRST_METRICS = 8  # a coordinator of version 1 refuses a report with more of them in one field
+
 MetricName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_./-]{1,32}$")]
 UserMetrics = Annotated[dict[MetricName, Number], Field(max_length=MAX_USER_METRICS)]
 
@@ -163,8 +163,7 @@ class Report(Message):
     bytes_sent: Count | None = None
     bytes_received: Count | None = None
     evaluation: Evaluation | None = None
-    user_metrics: Annotated[dict[MetricName, Number], Field(max_length=FIRST_METRICS)] | None = None
-    more_metrics: Annotated[dict[MetricName, Number], Field(max_length=MAX_USER_METRICS - FIRST_METRICS)] | None = None
+    user_metrics: Annotated[dict[MetricName, Number], Field(max_length=MAX_USER_METRICS)] | None = None
     usage: Usage | None = None
     version: Label | None = None
     connection: Connection | None = None
@@ -178,7 +177,3 @@ class Report(Message):
     ending: Ending | None = None
     failure: Sentence | None = None
     """What went wrong, if that is why it ended."""
-
-    @property
-    def all_metrics(self) -> dict[str, float] | None:
-        return (self.user_metrics or {}) | self.more_metrics if self.more_metrics else self.user_metrics

@@ -1,12 +1,13 @@
 """The owner's description of a run."""
 
 from collections.abc import Container
-from typing import Annotated, Self
+from typing import Annotated, Self, get_args
 
 from pydantic import Field
 
 from swarmpulse.schemas.base import (
     Count,
+    Label,
     Message,
     Number,
     PeerId,
@@ -20,8 +21,9 @@ from swarmpulse.schemas.base import (
     Token,
 )
 from swarmpulse.schemas.chain import Corpus, Start
-from swarmpulse.schemas.task import OptimizerChoice, Setting, Task, WeightDecay
+from swarmpulse.schemas.task import Method, ObjectiveName, OptimizerChoice, OptimizerName, Setting, Task, WeightDecay
 
+FEATURES = frozenset(name for kind in (Method, ObjectiveName, OptimizerName) for name in get_args(kind))
 DEFAULT_REPORT_PERIOD = 10.0
 DEFAULT_SPEED_RATIO = 200.0
 _REPORTS_PER_SECOND = 256  # 16 for each shard
@@ -145,3 +147,21 @@ class RunSpec(Message):
 
     def revised(self, change: str, now: float) -> Self:
         return self.model_copy(update={"revision": self.revision + 1, "change": change, "revised_at": now})
+
+
+class Requirements(Message):
+    """The part of a `PublishedSpec` that every later release can read."""
+
+    features: Annotated[list[Label], Field(max_length=32)]
+    """A peer that lacks one must not train. Unknown keys of the spec are ignored, so they could not tell it that."""
+
+
+class PublishedSpec(Requirements):
+    """The body of a spec's record."""
+
+    spec: RunSpec
+
+    @classmethod
+    def of(cls, spec: RunSpec) -> Self:
+        task = spec.task
+        return cls(features=[task.sync.method, task.objective, task.optimizer.name], spec=spec)

@@ -187,8 +187,8 @@ class Standing(Message):
     """How many other peers of an all-reduce run train, and can send their weights."""
     other_trainers: int = 0
     """The same, with those that cannot."""
-    seen_stopping: bool | None = None
-    """Whether the coordinator knows that this peer is about to leave. One of version 1 does not say."""
+    seen_stopping: bool = False
+    """Whether the coordinator knows that this peer is about to leave."""
     offer_settled: bool = False
     """It has taken this peer's copy of the model, or will not."""
     kept_copy: CopyOffer | None = None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, JsonValue, ValidationInfo, field_validator, model_validator
+from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from swarmpulse.schemas.base import Count, Message, Positive
 
@@ -26,6 +26,9 @@ Revision = Annotated[str, Field(pattern=rf"^{_PART}(/{_PART}){{0,3}}$")]
 Seconds = Annotated[float, Field(gt=0, le=86400)]
 LearningRate = Annotated[float, Field(gt=0, le=10)]
 WeightDecay = Annotated[float, Field(ge=0, le=10)]
+Method = Literal["allreduce", "sparse"]
+ObjectiveName = Literal["sft"]
+OptimizerName = Literal["adamw"]
 Setting = Literal["learning_rate", "weight_decay"]
 SETTINGS: tuple[Setting, ...] = ("learning_rate", "weight_decay")
 
@@ -130,7 +133,7 @@ class OptimizerWish(Message):
 class OptimizerChoice(Message):
     """The optimizer and its schedule, in global steps."""
 
-    name: Literal["adamw"] = "adamw"
+    name: OptimizerName = "adamw"
     learning_rate: LearningRate = 1e-3
     weight_decay: WeightDecay = 0.01
     """Norms and biases have none."""
@@ -158,14 +161,14 @@ class Timing(Message):
 class SyncChoice(Message):
     """How the peers keep one set of weights."""
 
-    method: Literal["allreduce", "sparse"] = "allreduce"
+    method: Method = "allreduce"
 
 
 class Task(Message):
     """The model, data and optimizer of a run, and how its peers share the weights."""
 
     sync: SyncChoice = SyncChoice()
-    objective: Literal["sft"] = "sft"
+    objective: ObjectiveName = "sft"
     model: ModelChoice = ModelChoice(config=TINY_GPT)
     data: DataChoice = DataChoice()
     optimizer: OptimizerChoice = OptimizerChoice()
@@ -174,7 +177,8 @@ class Task(Message):
     sequence_length: Annotated[int, Field(ge=2, le=2**20)] = 128
     target_batch_size: Positive = 4096
     """Sequences per global step, over all peers."""
-    compression: Literal["none", "float16", "uniform8bit", "sparse"] = Field(default="none", validate_default=True)
+    compression: Literal["none", "float16", "uniform8bit"] = "none"
+    """Of all-reduce."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
     @property
@@ -188,19 +192,9 @@ class Task(Message):
         return {"learning_rate": self.optimizer.learning_rate, "target_batch_size": self.target_batch_size}
 
     def as_sparse(self) -> Self:
-        return self.model_copy(update={"sync": SyncChoice(method="sparse"), "compression": "sparse"})
+        return self.model_copy(update={"sync": SyncChoice(method="sparse")})
 
     def tuned(self, tunables: Mapping[str, float]) -> Self:
         new = self.tunables | dict(tunables)
         optimizer = self.optimizer.model_copy(update={"learning_rate": new["learning_rate"]})
         return self.model_copy(update={"optimizer": optimizer, "target_batch_size": new["target_batch_size"]})
-
-    @field_validator("compression")
-    @classmethod
-    def _follows_the_method(cls, compression: str, info: ValidationInfo) -> str:
-        """A peer of version 1 ignores `sync` and would all-reduce. It refuses a task with an unknown compression."""
-        if info.data.get("sync") == SyncChoice(method="sparse"):
-            return "sparse"
-        if compression == "sparse":
-            raise ValueError('sparse rounds are chosen with sync = { method = "sparse" }')
-        return compression

@@ -8,7 +8,7 @@ from swarmpulse.peers.coordinator.startup.context import RunContext
 from swarmpulse.peers.coordinator.startup.own_records import OwnRecords
 from swarmpulse.schemas.base import Message
 from swarmpulse.schemas.decision import Decisions
-from swarmpulse.schemas.spec import RunSpec
+from swarmpulse.schemas.spec import PublishedSpec
 from swarmpulse.schemas.status import RunStatus
 from swarmpulse.swarm.metrics.observation import summarise
 from swarmpulse.swarm.network.subscriber import adopt
@@ -43,7 +43,7 @@ class Announcer:
         adopt(context.node, context.run, orders.spec)
         if context.owns:
             context.node.name_operators(orders.spec.operators)
-            self.announce(Kind.SPEC, orders.spec, repeat)
+            self.announce(Kind.SPEC, PublishedSpec.of(orders.spec), repeat)
         if orders.in_force and (context.owns or context.identity.id in orders.spec.standbys):
             self.announce(Kind.DECISION, Decisions(in_force=list(orders.in_force.values())), repeat)
         if repeat:
@@ -82,8 +82,8 @@ class Announcer:
         if ours is None or found.expires_at <= ours.expires_at:
             return
         theirs = OwnRecords.among([found]).of_instance(self._context.spec.instance)
-        if isinstance(message, RunSpec):
-            is_outdated = any(each.revision < message.revision for each in theirs.specs)
+        if isinstance(message, PublishedSpec):
+            is_outdated = any(each.revision < message.spec.revision for each in theirs.specs)
         else:
             in_force = message.in_force if isinstance(message, Decisions) else []
             is_outdated = bool(theirs.decisions) and not set(in_force) <= set(theirs.decisions)

@@ -66,6 +66,7 @@ class RefreshLoop:
         self._turns = Worker("refresh", self._turn)
         self._announcements = Worker("announcer", self._announce)
 
+        database.raise_format()
         self._announcer = Announcer(context)
         self._announcer.announce_orders()
         self._replication = stack.enter_context(closing(Replication(context)))
@@ -198,8 +199,7 @@ class RefreshLoop:
                 self._database.revise(spec, "set apart from another run with this ID")
             logger.warning(
                 "Peers of another run named {} train in this swarm, so ours now average apart from them. Stock "
-                "trainers need the run_id {}, and peers of version 1 cannot follow. A run with a new --run_id has "
-                "neither limit.",
+                "trainers need the run_id {}. A run with a new --run_id spares them that.",
                 spec.run_id,
                 spec.namespace,
             )

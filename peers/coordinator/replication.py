@@ -21,6 +21,7 @@ from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.swarm.control.failover import Role, role_of, takeover_time
 from swarmpulse.swarm.network.subscriber import Subscriber, coordinators, order_keys
 from swarmpulse.swarm.protocol.records import Rejected, encode, verify
+from swarmpulse.swarm.protocol.specs import open_spec
 from swarmpulse.swarm.runtime.worker import Worker
 
 _NEWS: dict[Role, str] = {
@@ -119,8 +120,10 @@ class Replication:
         """Only the owner can sign it. Without this, nobody could join a standby that has restarted alone."""
         context = self._context
         if (noted := context.database.noted("signed_spec")) is not None:
-            with suppress(Rejected):  # it has expired
-                context.node.publish(verify(bytes.fromhex(noted), order_keys(context.run, None)[0], time.time()))
+            with suppress(Rejected):  # it has expired, or an earlier release has signed it
+                record = verify(bytes.fromhex(noted), order_keys(context.run, None)[0], time.time())
+                open_spec(record)
+                context.node.publish(record)
 
     def _copy_from(self, signer: str) -> float:
         context = self._context

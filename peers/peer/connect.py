@@ -64,7 +64,11 @@ def join_run(options: PeerOptions, stack: ExitStack, on_change: Callable[[], Non
 
     subscriber = stack.enter_context(closing(Subscriber(node, run, on_change, volunteer=True)))
     subscriber.start()
-    if need_spec and not subscriber.wait_for(lambda orders: orders.spec, options.join_timeout):
+    if need_spec:
+        subscriber.wait_for(lambda orders: orders.spec or subscriber.upgrade_advice, options.join_timeout)
+    if subscriber.upgrade_advice is not None:
+        raise JoinError(f"Could not join: {subscriber.upgrade_advice}.")
+    if need_spec and subscriber.orders.spec is None:
         raise JoinError(
             f"Coordinator {run.owner} has published no run {run.run_id}. "
             "Check --run_id and --coordinator, and that the coordinator is up."

@@ -13,7 +13,6 @@ from swarmpulse.peers.peer.usage import UsageMeter
 from swarmpulse.schemas.admission import Pass, VolunteerProof
 from swarmpulse.schemas.base import MAX_MAGNITUDE
 from swarmpulse.schemas.report import (
-    FIRST_METRICS,
     MAX_USER_METRICS,
     RUN_PAUSED,
     Averaging,
@@ -100,7 +99,6 @@ class Reporter:
             state = "syncing"
         usage, device_in_use = self.usage.read(periodic=periodic) if self.usage else (None, None)
         device = self.device or device_in_use
-        user_metrics = list(self._user_metrics.items())
         with self._tally.current() as meter:
             self._sequence += sent
             now = time.monotonic()
@@ -132,8 +130,7 @@ class Reporter:
                 steps_per_second=meter.steps.per_second(now),
                 tokens_per_second=meter.tokens.per_second(now),
                 evaluation=self._evaluation,
-                user_metrics=dict(user_metrics[:FIRST_METRICS]) or None,
-                more_metrics=dict(user_metrics[FIRST_METRICS:]) or None,
+                user_metrics=self._user_metrics or None,
                 usage=usage,
                 version=VERSION,
                 connection=self.connection,

@@ -79,8 +79,8 @@ def _copy_of_adapters(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 def _await_sparse_spec(member: Membership) -> JoinError | None:
     """Without a spec a peer would all-reduce, and so train for nothing if the run is sparse."""
     hellos = (member.node.hello(peer_id_in(seed)) for seed in member.seeds)
-    coordinator_steps = any(hello is not None and member.run in hello.sparse_offers for hello in hellos)
-    if coordinator_steps and not member.subscriber.wait_for(lambda orders: orders.spec, _SPEC_TIMEOUT):
+    is_needed = any(hello is not None and member.run in hello.spec_needed for hello in hellos)
+    if is_needed and not member.subscriber.wait_for(lambda orders: orders.spec, _SPEC_TIMEOUT):
         return JoinError(
             f"Nobody has the spec of the sparse run {member.run.run_id}. Check that its coordinator is up."
         )

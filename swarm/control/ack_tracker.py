@@ -73,14 +73,12 @@ class AckTracker:
         decision = self.decision
         if decision.action == "stop" and peer.state == "left" and peer.ending not in _MISHAPS:
             return True
-        if peer.follows is None:  # a peer of version 1
-            has_it = peer.obeyed >= decision.number
-        elif peer.follows == decision.mark:
+        if peer.follows == decision.mark:
             has_it = decision.action != "pause" or peer.state != "training"
         else:
             has_it = peer.follows in self._successors
         if decision.action == "checkpoint":
-            return peer.saved >= decision.number and (has_it or peer.follows is None)
+            return peer.saved >= decision.number and has_it
         return has_it
 
     def __str__(self) -> str:

@@ -180,8 +180,8 @@ class Agent:
     ) -> list[Outcome]:
         return await self._blobs.fetch(source, origin, digests, folder, timeout)
 
-    async def adopt(self, offer: Offer, keys: list[bytes], contacts: list[str], load: Load, sparse: bool) -> None:
-        self._handlers.coordinator_steps = sparse
+    async def adopt(self, offer: Offer, keys: list[bytes], contacts: list[str], load: Load, spec_needed: bool) -> None:
+        self._handlers.spec_needed = spec_needed
         self._handlers.offer = offer
         self._handlers.coordinators = set(map(PeerID.from_base58, contacts))
         self._load = load

@@ -249,9 +249,9 @@ class Node:
         """Ask `source` for all of these at once, and put those that are genuine into `folder`."""
         return self.call(Agent.fetch_blobs, source, origin, digests, folder, timeout, timeout=timeout + _CALL_TIMEOUT)
 
-    def adopt(self, offer: Offer, keys: list[bytes], contacts: list[str], load: Load, *, sparse: bool) -> None:
+    def adopt(self, offer: Offer, keys: list[bytes], contacts: list[str], load: Load, *, spec_needed: bool) -> None:
         """Name this run to whoever asks, and always keep room for its keys. `contacts` are its coordinators."""
-        self.call_lastingly(Agent.adopt, offer, keys, contacts, load, sparse)
+        self.call_lastingly(Agent.adopt, offer, keys, contacts, load, spec_needed)
 
     def publish(self, record: Record, *, urgent: bool = False, timeout: float = _CALL_TIMEOUT) -> int:
         """Store a record, and return how many other nodes acknowledged it.

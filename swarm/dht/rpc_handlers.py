@@ -13,6 +13,7 @@ from swarmpulse.schemas.calls import (
     LAYOUT,
     LEDGER,
     MAX_OFFERS,
+    PROTOCOL,
     STANDING,
     STEER,
     DialBack,
@@ -31,6 +32,7 @@ from swarmpulse.swarm.protocol.addresses import most_reachable
 from swarmpulse.swarm.protocol.identity import peer_id_of
 from swarmpulse.swarm.protocol.record_store import RecordStore
 from swarmpulse.swarm.protocol.records import Kind, Record, Rejected, encode
+from swarmpulse.swarm.protocol.specs import open_spec
 from swarmpulse.swarm.protocol.standings import Standings
 from swarmpulse.swarm.runtime.version import VERSION
 
@@ -49,7 +51,7 @@ class RpcHandlers:
         self._auth = auth
         self._dialling = asyncio.Semaphore(_DIAL_BACKS_AT_ONCE)
         self.offer: Offer | None = None
-        self.coordinator_steps = False
+        self.spec_needed = False
         self.standings: Standings | None = None
         self.layout: Layout | None = None
         self.coordinators: set[PeerID] = set()
@@ -68,12 +70,10 @@ class RpcHandlers:
         """Whether that node coordinates our run or, if we follow none, a run that was published here."""
         if self.offer is not None:
             return self.is_coordinator(PeerID.from_base58(contact))
-        for run, record in self._stored_runs():
-            with contextlib.suppress(Rejected):
-                spec = record.parse(RunSpec)
-                if contact in (spec.contact or run.owner, *spec.standbys):
-                    return True
-        return False
+        return any(
+            spec is not None and contact in (spec.contact or run.owner, *spec.standbys)
+            for run, spec in self._stored_runs()
+        )
 
     async def addresses(self) -> list[str]:
         with contextlib.suppress(ValueError):  # hivemind's way of saying that there are none
@@ -83,29 +83,30 @@ class RpcHandlers:
 
     async def _hello(self, request: bytes, caller: PeerID) -> bytes:
         if refusal := self._auth.refusal(Request.model_validate_json(request).admission, caller):
-            return encode(Hello(refusal=refusal, version=VERSION, time=time.time()))
+            return encode(Hello(protocol=PROTOCOL, refusal=refusal, version=VERSION, time=time.time()))
         addresses = await self.addresses()
         runs = (
-            {self.offer: self.coordinator_steps}
+            {self.offer: self.spec_needed}
             if self.offer
-            else {run: _is_sparse(spec) for run, spec in self._stored_runs()}
+            else {run: spec is not None and spec.task.coordinator_steps for run, spec in self._stored_runs()}
         )
-        hello = Hello.offering(
-            [run for run, sparse in runs.items() if not sparse],
-            [run for run, sparse in runs.items() if sparse],
+        hello = Hello(
+            protocol=PROTOCOL,
+            runs=list(runs),
+            spec_needed=[run for run, is_needed in runs.items() if is_needed],
             address=most_reachable(addresses) if addresses else None,
             version=VERSION,
             time=time.time(),
         )
         return encode(hello)
 
-    def _stored_runs(self) -> list[tuple[Offer, Record]]:
+    def _stored_runs(self) -> list[tuple[Offer, RunSpec | None]]:
         """Those whose specs were published here most lately."""
         specs = [each for each in self._record_store if each.kind == Kind.SPEC]
         runs = []
         for spec in sorted(specs, key=lambda each: -each.expires_at)[:MAX_OFFERS]:
             with contextlib.suppress(ValueError):
-                runs.append((Offer(run_id=spec.run_id, owner=peer_id_of(spec.signer)), spec))
+                runs.append((Offer(run_id=spec.run_id, owner=peer_id_of(spec.signer)), _readable(spec)))
         return runs
 
     async def _dial_back(self, request: bytes, caller: PeerID) -> bytes:
@@ -147,7 +148,7 @@ class RpcHandlers:
         return await self.mailboxes[STEER].ask(Question(caller.to_base58(), request))
 
 
-def _is_sparse(spec: Record) -> bool:
+def _readable(spec: Record) -> RunSpec | None:
     with contextlib.suppress(Rejected):
-        return spec.parse(RunSpec).task.coordinator_steps
-    return False
+        return open_spec(spec)
+    return None

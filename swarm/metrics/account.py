@@ -91,7 +91,7 @@ class Account:
         state = report.state
         averaging = report.averaging
         usage = report.usage or _NO_USAGE
-        user_metrics = report.all_metrics
+        user_metrics = report.user_metrics
         self.overdue_at = self.heard_at + MISSED_REPORTS * report.period + _DELIVERY_TIME
         # A peer that reports no sample counts weighs by its batches.
         self.weight = metrics.samples_accumulated or metrics.mini_steps if metrics else 0

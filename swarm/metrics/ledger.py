@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from swarmpulse.schemas.ledger import LOSSES_KEPT, Launch
-from swarmpulse.schemas.report import RUN_PAUSED, Report
+from swarmpulse.schemas.report import Report
 from swarmpulse.swarm.metrics.account import CLOCK_TOLERANCE, MISSED_REPORTS, Account, higher, is_stock
 from swarmpulse.swarm.metrics.meter import HORIZON_IN_PERIODS
 
@@ -120,18 +120,13 @@ def _follow(known: Launch | None, peer_id: str, report: Report, heard_at: float)
         claimed_rates=higher(known.claimed_rates, claimed) if known else claimed,
         seen_rates=seen,
         went_back=samples < 0 or tokens < 0 or (known is not None and known.went_back),
-        rested=_rests(report) or (known is not None and _still_rests(known, report, worked)),
+        rested=report.rested or (known is not None and _still_rests(known, report, worked)),
         losses=losses,
     )
 
 
 def _step(report: Report) -> int | None:
     return report.metrics.step if report.metrics else None
-
-
-def _rests(report: Report) -> bool:
-    """A peer of version 1 does not say that it has `rested`."""
-    return report.rested or (report.state == "paused" and report.pause_reason != RUN_PAUSED)
 
 
 def _still_rests(known: Launch, report: Report, worked: bool) -> bool:

@@ -198,7 +198,7 @@ def _user_metrics(voters: dict[str, Report]) -> dict[str, dict[str, float]]:
     """The median of each of the most widely reported names: nothing is known about their scale."""
     values = defaultdict(list)
     for report in voters.values():
-        for name, value in (report.all_metrics or {}).items():
+        for name, value in (report.user_metrics or {}).items():
             values[name].append(value)
     names = sorted(values, key=lambda name: (-len(values[name]), name))[:MAX_USER_METRICS]
     return {"user_metrics": {name: median(values[name]) for name in sorted(names)}} if names else {}

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from loguru import logger
 
-from swarmpulse.schemas.calls import Offer
+from swarmpulse.schemas.calls import PROTOCOL, Offer
 from swarmpulse.swarm.network.options import NetworkOptions
 from swarmpulse.swarm.protocol.addresses import peer_id_in
 from swarmpulse.swarm.protocol.identity import public_key_of
@@ -51,8 +51,14 @@ def discover(
 
 
 def ask_for_offers(node: "Node", seeds: list[str]) -> set[Offer]:
-    hellos = (node.hello(peer_id) for peer_id in {peer_id_in(seed) for seed in seeds})
-    return {offer for hello in hellos if hello for offer in hello.runs if _can_sign(offer.owner)}
+    """Raises `JoinError` if only nodes of another protocol answer."""
+    hellos = [hello for peer_id in dict.fromkeys(map(peer_id_in, seeds)) if (hello := node.hello(peer_id))]
+    ours = [hello for hello in hellos if hello.protocol == PROTOCOL]
+    if hellos and not ours:
+        if hellos[0].protocol > PROTOCOL:
+            raise JoinError("The initial peers run a newer swarmpulse. Upgrade yours.")
+        raise JoinError("The initial peers run an older swarmpulse. Ask the organiser to upgrade.")
+    return {offer for hello in ours for offer in hello.runs if _can_sign(offer.owner)}
 
 
 def offers_nearby(node: "Node", run_id: str) -> set[Offer]:

@@ -45,7 +45,9 @@ class Membership:
         return None
 
     def shut_out(self) -> str | None:
-        """Why our invitation no longer holds, if that is so."""
+        """Why this peer may take no further part: its invitation no longer holds, or its release is too old."""
+        if self.subscriber.upgrade_advice is not None:
+            return self.subscriber.upgrade_advice
         spec = self.orders.spec
         if self.admission is None or spec is None:
             return None

@@ -80,7 +80,7 @@ class Reader:
         if self._instance is not None and report.instance not in (None, self._instance):
             self._note_other_run(report, now)
             raise Rejected("other_run")
-        if self._needs_spec and report.instance is None:  # a peer of version 1 cannot read a sparse run's spec
+        if self._needs_spec and report.instance is None:  # whatever it trains, it is not the run's model
             raise Rejected("no_spec")
         peer_id = peer_id_of(record.signer)
         if report.volunteer is not None and not is_genuine(report.volunteer, peer_id):

@@ -15,6 +15,7 @@ from swarmpulse.swarm.control.load import load_for
 from swarmpulse.swarm.control.orders import Orders
 from swarmpulse.swarm.protocol.identity import peer_id_of, public_key_of
 from swarmpulse.swarm.protocol.records import Kind, Record, Rejected, key_for, report_keys
+from swarmpulse.swarm.protocol.specs import MissingFeatures, open_spec
 from swarmpulse.swarm.runtime.worker import Worker
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def adopt(node: "Node", run: Offer, spec: RunSpec | None, *, volunteer: bool = F
         keys,
         list(found.values()),
         load_for(spec, volunteer=volunteer),
-        sparse=bool(spec and spec.task.coordinator_steps),
+        spec_needed=bool(spec and spec.task.coordinator_steps),
     )
     if spec is not None and spec.invite_only:
         node.revoke(spec.revoked)
@@ -61,6 +62,8 @@ class Subscriber:
     ) -> None:
         self._volunteer = volunteer
         self.orders = Orders()
+        self.upgrade_advice: str | None = None
+        """Set once the run needs a feature that this release lacks."""
         self._node = node
         self._run = run
         self._on_change = on_change
@@ -128,7 +131,7 @@ class Subscriber:
         spec = self.orders.spec
         with suppress(Rejected):
             if spec is not None and new.kind == Kind.SPEC:
-                now, before = new.parse(RunSpec), old.parse(RunSpec)
+                now, before = open_spec(new), open_spec(old)
                 return now.instance == before.instance and now.revision <= before.revision and now != before
             if spec is not None and peer_id_of(new.signer) == self._run.owner:
                 published = Orders(spec).with_decisions(new.parse(Decisions).in_force)
@@ -152,10 +155,12 @@ class Subscriber:
         for record in sorted(self._records.values(), key=lambda each: each.kind):  # the spec first: it says who decides
             try:
                 if record.kind == Kind.SPEC:
-                    orders = orders.with_spec(record.parse(RunSpec))
+                    orders = orders.with_spec(open_spec(record))
                 elif record.key in order_keys(self._run, orders.spec):
                     orders = orders.with_decisions(record.parse(Decisions).in_force)
-            except Rejected:
+            except Rejected as error:
+                if isinstance(error, MissingFeatures):
+                    self.upgrade_advice = error.advice
                 if record in records:
                     kind = record.kind.name.lower()
                     logger.warning("The coordinator sent a {} that we cannot read. Upgrade swarmpulse.", kind)

@@ -1,10 +1,11 @@
-"""Keeps a report within the size that every release accepts, whatever its names and metrics."""
+"""Keeps a report within the size that replicas accept, whatever its names and metrics."""
 
 from collections.abc import Iterator
 
 from swarmpulse.schemas.report import Report
 from swarmpulse.swarm.protocol.records import MAX_SIZE, Kind
 
+_ALWAYS_KEPT = 8  # metrics
 _ROOM = MAX_SIZE[Kind.REPORT] - 192  # the signature, the header and the longest run id
 
 
@@ -16,20 +17,15 @@ def encode_report(report: Report) -> tuple[bytes, list[str]]:
             break
     if version is report:
         return body, []
-    return body, [name for name in report.more_metrics or () if name not in (version.more_metrics or ())]
+    return body, [name for name in report.user_metrics or () if name not in (version.user_metrics or ())]
 
 
 def _ever_smaller(report: Report) -> Iterator[Report]:
     yield report
-    more = _rounded(report.more_metrics)
-    report = report.model_copy(update={"user_metrics": dict(_rounded(report.user_metrics)) or None})
-    for kept in range(len(more), -1, -1):
-        report = report.model_copy(update={"more_metrics": dict(more[:kept]) or None})
+    rounded = [(name, float(f"{value:.6g}")) for name, value in (report.user_metrics or {}).items()]
+    for kept in range(len(rounded), min(len(rounded), _ALWAYS_KEPT) - 1, -1):
+        report = report.model_copy(update={"user_metrics": dict(rounded[:kept]) or None})
         yield report
     for field in "usage", "failure", "volunteer":
         report = report.model_copy(update={field: None})
         yield report
-
-
-def _rounded(metrics: dict[str, float] | None) -> list[tuple[str, float]]:
-    return [(name, float(f"{value:.6g}")) for name, value in (metrics or {}).items()]

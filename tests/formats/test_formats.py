@@ -5,7 +5,6 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-import msgpack
 import pytest
 
 from support.formats import unpack
@@ -13,18 +12,11 @@ from swarmpulse import ConfigError, TrainState
 from swarmpulse.peers.coordinator.store.history_store import HistoryStore
 from swarmpulse.peers.coordinator.store.run_store import RunStore
 from swarmpulse.peers.training.checkpoint import Checkpoints
-from swarmpulse.schemas import calls, ledger
-from swarmpulse.schemas.decision import Decisions
-from swarmpulse.schemas.report import Report
-from swarmpulse.schemas.spec import RunSpec
-from swarmpulse.schemas.status import Standing, Summary
 from swarmpulse.swarm.protocol.credentials import Credentials
-from swarmpulse.swarm.protocol.records import Kind, verify
 from swarmpulse.swarm.runtime.state_folder import StateFolder
 
 V1 = Path(__file__).parent / "v1"
 FACTS = json.loads((V1 / "facts.json").read_text())
-MODELS = dict(zip(Kind, [Report, RunSpec, Decisions, Summary, Standing], strict=True))
 
 
 @pytest.fixture
@@ -62,22 +54,6 @@ def test_a_checkpoint_and_a_train_state_open(folder):
     restored = TrainState()
     restored.load_state_dict(FACTS["train_state"])
     assert holds(restored.state_dict(), FACTS["train_state"])
-
-
-@pytest.mark.parametrize("kind", Kind)
-def test_a_record_verifies_under_its_key(kind):
-    raw = (V1 / f"{kind.name.lower()}.record").read_bytes()
-    message = verify(raw, bytes.fromhex(FACTS["keys"][kind.name]), FACTS["time"]).parse(MODELS[kind])
-    assert holds(message.model_dump(mode="json"), json.loads(raw[raw.index(b"run{") + 3 :]))
-
-
-def test_calls_keep_their_names_and_bodies():
-    assert all(getattr(calls, name) == value for name, value in FACTS["call_names"].items())
-    for name, body in FACTS["calls"].items():
-        model = getattr(calls, name, None) or getattr(ledger, name)
-        assert holds(model.model_validate_json(json.dumps(body)).model_dump(mode="json"), body)
-    changes = msgpack.unpackb((V1 / "changes.msgpack").read_bytes())
-    assert holds(calls.Changes.model_validate(changes).model_dump(), changes)
 
 
 def cut_short(path):

@@ -1,4 +1,4 @@
-"""What version 2 added must open for ever: a sparse run of `support.sparse.Net(width=8)`, and its messages."""
+"""What version 2 added must open for ever: a sparse run of `support.sparse.Net(width=8)`."""
 
 import json
 from pathlib import Path
@@ -9,8 +9,6 @@ from support.formats import unpack
 from support.sparse import Net, kept, same_bits
 from support.vectors import decoded
 from swarmpulse import ConfigError
-from swarmpulse.schemas import calls, chain, rounds
-from swarmpulse.schemas.task import Task
 from swarmpulse.swarm.rounds.chain.chain import Chain
 from swarmpulse.swarm.rounds.codecs import update_codec
 from swarmpulse.swarm.rounds.updates import unpack_update
@@ -38,14 +36,6 @@ def test_an_update_decodes_to_the_same_values(folder):
     signer, _, update = unpack_update((V2 / "update").read_bytes(), info)
     vector = decoded(update_codec(info.parameters), update.gradients, info.size)
     assert (signer, update.samples, vector.tolist()) == tuple(FACTS["update"])
-
-
-def test_calls_keep_their_names_and_bodies():
-    assert all(getattr(calls, name) == value for name, value in FACTS["call_names"].items())
-    for name, body in FACTS["calls"].items():
-        model = next(getattr(module, name) for module in (calls, chain, rounds) if hasattr(module, name))
-        assert model.model_validate_json(json.dumps(body)).model_dump(mode="json").items() >= body.items()
-    assert Task.model_validate({"sync": {"method": "sparse"}}).compression == "sparse"  # which version 1 refuses
 
 
 def test_a_damaged_head_is_set_aside_and_made_anew(folder, coordinate, join):

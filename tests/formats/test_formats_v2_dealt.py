@@ -1,6 +1,7 @@
 """A run on dealt chats must open for ever. It took four steps of eight sequences, and was rolled back to the third."""
 
 import json
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ import pytest
 from support.formats import unpack
 from support.tasks import chat_task
 from swarmpulse import ConfigError
+from swarmpulse.peers.coordinator.startup.initial_model import _task_digest
+from swarmpulse.peers.coordinator.store.run_store import RunStore
 from swarmpulse.peers.coordinator.store.step_record import StepRecord
 from swarmpulse.peers.training.objectives.token_rows import unpack_rows
 from swarmpulse.schemas.stored import CHAIN_STATE_FILE, ChainState
@@ -43,6 +46,12 @@ def test_it_resumes_with_its_config_which_named_no_text_field(folder, coordinate
     with pytest.raises(ConfigError, match=r'differs .*: task\.data\.text_field was "text" and is now "prompt"\.'):
         coordinate(task=task | {"data": task["data"] | {"text_field": "prompt"}})
     assert coordinate(task=task).status().model_step == 3
+
+
+def test_its_task_has_the_digest_that_step_0_keeps(folder):
+    """Or a run that has not begun would be made anew, from files that may be gone."""
+    with closing(RunStore(folder, None)) as store:
+        assert _task_digest(store.database.spec().task) == Chain.load(folder / "steps").info.task
 
 
 def test_positions_name_the_same_sequences(folder):

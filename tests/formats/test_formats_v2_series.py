@@ -1,4 +1,4 @@
-"""A run with custom metrics, an alert, an operator and a peer's curve must open for ever, and so must its messages."""
+"""A run with custom metrics, an alert, an operator and a peer's curve must open for ever."""
 
 import json
 from contextlib import closing
@@ -11,7 +11,6 @@ from support.formats import unpack
 from swarmpulse.peers.coordinator.store.history_store import HistoryStore
 from swarmpulse.peers.coordinator.store.run_store import RunStore
 from swarmpulse.peers.coordinator.store.series_store import SeriesStore
-from swarmpulse.schemas import calls, steering
 from swarmpulse.swarm.protocol.volunteers import is_genuine
 
 SERIES = Path(__file__).parent / "v2/series"
@@ -29,15 +28,6 @@ def test_its_curves_alerts_and_last_report_open_whole(tmp_path):
         assert peer.failure == "training raised RuntimeError: it broke"
         assert [each.kind for each in series.peer_events(peer.id)] == ["joined", "failed"]
         assert is_genuine(store.ledger.latest_report(peer.id).volunteer, peer.id)
-
-
-def test_an_operators_order_keeps_its_name_and_body():
-    assert calls.STEER == "swarmpulse/2/steer"
-    for name, body in FACTS["calls"].items():
-        assert (
-            getattr(steering, name).model_validate_json(json.dumps(body)).model_dump(mode="json").items()
-            >= body.items()
-        )
 
 
 def test_a_stock_trainers_optimizer_state_names_its_version_and_layout():

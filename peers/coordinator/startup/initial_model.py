@@ -15,7 +15,6 @@ from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.task import Task
 from swarmpulse.swarm.protocol.blobs import digest_of
 from swarmpulse.swarm.protocol.identity import Identity
-from swarmpulse.swarm.protocol.records import encode
 from swarmpulse.swarm.rounds.chain.chain import begin_chain, describe_model
 from swarmpulse.swarm.rounds.chain.files import blobs_in, stored_head
 from swarmpulse.swarm.rounds.chain.group_settings import own_settings, wishes_in
@@ -48,7 +47,7 @@ def prepare_chain(
             )
             return None
         raise ConfigError(f"{folder} is missing, and it held the run's model at step {steps_taken:,}. Restore it.")
-    task = digest_of([encode(spec.task.tuned(Task().tunables))])
+    task = _task_digest(spec.task)
     info = blobs_in(folder).get_message(head.model, ModelInfo) if head else None
     has_begun = head is not None and bool(head.step or head.rollback)
     if head is not None and has_begun and head.instance != spec.instance:
@@ -99,6 +98,16 @@ def _begin(folder: Path, signer: Identity, spec: RunSpec, options: CoordinatorOp
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return info
+
+
+def _task_digest(task: Task) -> str:
+    """Step 0 keeps it, so its input is a stored format: that of format 2, and later keys only where they are set."""
+    stored = task.tuned(Task().tunables).model_copy(update={"compression": "sparse"})
+    later: dict[str, Any] = {
+        "objective": task.objective == "sft",
+        "optimizer": {"name": task.optimizer.name == "adamw"},
+    }
+    return digest_of([stored.model_dump_json(exclude_none=True, exclude=later, warnings=False).encode()])
 
 
 def _inputs(options: CoordinatorOptions) -> str | None:

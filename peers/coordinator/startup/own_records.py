@@ -10,7 +10,7 @@ from loguru import logger
 from swarmpulse.peers.coordinator.store.database import Database
 from swarmpulse.schemas.base import Message
 from swarmpulse.schemas.decision import Decision, Decisions
-from swarmpulse.schemas.spec import RunSpec
+from swarmpulse.schemas.spec import PublishedSpec, RunSpec
 from swarmpulse.schemas.status import Summary
 from swarmpulse.swarm.control.recovery import decisions_to_repeat, made_at, merged_spec
 from swarmpulse.swarm.protocol.identity import Identity
@@ -36,7 +36,8 @@ class OwnRecords(NamedTuple):
     @classmethod
     def among(cls, records: list[Record]) -> "OwnRecords":
         decisions = [each for found in _parsed(records, Kind.DECISION, Decisions) for each in found.in_force]
-        return cls(_parsed(records, Kind.SPEC, RunSpec), decisions, _parsed(records, Kind.SUMMARY, Summary))
+        specs = [each.spec for each in _parsed(records, Kind.SPEC, PublishedSpec)]
+        return cls(specs, decisions, _parsed(records, Kind.SUMMARY, Summary))
 
     def of_instance(self, instance: str) -> "OwnRecords":
         return OwnRecords(

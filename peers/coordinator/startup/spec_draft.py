@@ -42,6 +42,8 @@ def next_spec(
     spec = spec.model_copy(update=given)
     if options.model is not None or spec.own_model:
         spec = _with_own_model(spec, options.task)
+    if spec.task.coordinator_steps:  # it has no effect, so another value must not count as another task
+        spec = spec.model_copy(update={"task": spec.task.model_copy(update={"compression": "none"})})
     spec = _with_schedule_length(spec, old)
     if old is None:
         spec = spec.model_copy(update={"left_open": dict.fromkeys(SETTINGS)})

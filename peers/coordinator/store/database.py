@@ -13,6 +13,7 @@ from typing import Any, cast
 
 from pydantic import ValidationError
 
+from swarmpulse.peers.coordinator.store.migrations import FORMAT, upgraded
 from swarmpulse.schemas.admission import Grant
 from swarmpulse.schemas.base import MAX_SENTENCE
 from swarmpulse.schemas.checks import Conducts
@@ -29,10 +30,6 @@ from swarmpulse.swarm.runtime.file_systems import is_on_network
 from swarmpulse.swarm.runtime.files import refuse_newer
 
 FILE_NAME = "run.db"
-FORMAT = 1
-# The tables are the same. But a swarmpulse without sparse rounds, or without keys, must not resume such a run.
-SPARSE_FORMAT = 2
-KEYED_FORMAT = 3
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE specs (revision INTEGER PRIMARY KEY, spec TEXT NOT NULL);
@@ -82,7 +79,7 @@ class Database:
 
     def _prepare(self) -> None:
         (found,) = self._db.execute("PRAGMA user_version").fetchone()
-        refuse_newer(self.path, found, KEYED_FORMAT)
+        refuse_newer(self.path, found, FORMAT)
         self._db.execute("PRAGMA wal_autocheckpoint = 256")  # 4 MB
         if found == 0:
             if self._db.execute("SELECT 1 FROM sqlite_master").fetchone():
@@ -117,7 +114,7 @@ class Database:
             self._db.executemany(sql, rows)
 
     def has_table(self, name: str) -> bool:
-        """Those that came after version 1 are made at their first write, so that reading changes no database."""
+        """Those that came after format 1 are made at their first write, so that reading changes no database."""
         return bool(self.query("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)))
 
     def edition(self) -> int:
@@ -128,7 +125,7 @@ class Database:
         with self._transaction():
             if (edition := self.edition()) != self._orders[0]:
                 newest = self.query("SELECT spec FROM specs ORDER BY revision DESC LIMIT 1")
-                spec = RunSpec.model_validate_json(newest[0][0]) if newest else None
+                spec = _spec_in(newest[0][0]) if newest else None
                 self._orders = edition, Orders(spec).with_decisions(self.decisions())
             return self._orders[1]
 
@@ -141,9 +138,7 @@ class Database:
     def specs(self) -> list[RunSpec]:
         """Oldest first."""
         with self._transaction():
-            return [
-                RunSpec.model_validate_json(spec) for (spec,) in self.query("SELECT spec FROM specs ORDER BY revision")
-            ]
+            return [_spec_in(spec) for (spec,) in self.query("SELECT spec FROM specs ORDER BY revision")]
 
     def given(self) -> dict[str, Any]:
         """The settings that the coordinator has been started with."""
@@ -219,8 +214,11 @@ class Database:
     def add_spec(self, spec: RunSpec) -> None:
         with self.writing():
             self.write("INSERT OR IGNORE INTO specs VALUES (?, ?)", [(spec.revision, spec.model_dump_json())])
-            if spec.key_mark or spec.task.coordinator_steps:
-                self.query(f"PRAGMA user_version = {KEYED_FORMAT if spec.key_mark else SPARSE_FORMAT}")
+            self.raise_format()
+
+    def raise_format(self) -> None:
+        """Before writing rows that an earlier release would misread. It then refuses the database."""
+        self.query(f"PRAGMA user_version = {FORMAT}")
 
     def revise(self, spec: RunSpec, change: str) -> None:
         self.add_spec(spec.revised(change[:MAX_SENTENCE], time.time()))
@@ -272,7 +270,7 @@ class Database:
         """Those that have changed since that row, and the last row."""
         with self._transaction():
             rows = self.query("SELECT row, entry FROM launches WHERE row > ? ORDER BY row", (row,))
-            return [LAUNCH.validate_json(entry) for _, entry in rows], rows[-1][0] if rows else row
+            return [_launch_in(entry) for _, entry in rows], rows[-1][0] if rows else row
 
     def ledger(self) -> Ledger:
         return Ledger(self.launches_after(0)[0])
@@ -289,7 +287,7 @@ class Database:
                     launches=launches[-1][0] if launches else mark.launches,
                     decisions=decisions[-1][0] if decisions else mark.decisions,
                 ),
-                launches=[LAUNCH.validate_json(entry) for _, entry in launches],
+                launches=[_launch_in(entry) for _, entry in launches],
                 decisions=[Decision.model_validate_json(decision) for _, decision in decisions],
             )
 
@@ -315,3 +313,11 @@ class Database:
             raise ConfigError(f"Cannot use {self.path}: {error}. Check its permissions and the free space.") from None
         except (sqlite3.DatabaseError, ValidationError):
             raise ConfigError(f"{self.path} is damaged and was left as it is. Restore it from a copy.") from None
+
+
+def _spec_in(row: str) -> RunSpec:
+    return RunSpec.model_validate_json(upgraded("specs", row))
+
+
+def _launch_in(row: bytes) -> Launch:
+    return LAUNCH.validate_json(upgraded("launches", row))

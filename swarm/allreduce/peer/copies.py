@@ -63,7 +63,7 @@ class HandOver:
         """Whether these weights would be lost with us. Of two who leave at once, neither counts on the other."""
         spec = self._member.orders.spec
         patience = 3 * (spec.period + spec.refresh_period + 1) if spec else 0
-        standing = self._wait_for(lambda standing: standing.seen_stopping is not False, patience)
+        standing = self._wait_for(lambda standing: standing.seen_stopping, patience)
         if standing is None or not standing.seen_stopping or standing.holders:
             return False
         return standing.wants_weights if final else step > (standing.kept_copy.step if standing.kept_copy else 0)

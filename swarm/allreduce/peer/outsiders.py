@@ -9,7 +9,7 @@ _MEMORY = 60.0
 
 
 def is_outsider(layout: Layout | None, instance: str | None) -> bool:
-    """A stock trainer or a peer of version 1 names no run, and is taken for ours."""
+    """A stock trainer names no run, and is taken for ours."""
     return layout is not None and None not in (layout.instance, instance) and layout.instance != instance
 
 

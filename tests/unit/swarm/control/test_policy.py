@@ -100,9 +100,12 @@ def test_stale_figures_give_no_agreed_step():
     assert decide(make_orders(), make_status(step=40), peer_id(1), "stop", "organiser", "why", 3600).at_step is None
 
 
+MARK = make_decision().mark
+
+
 def test_the_roll_call_is_bounded_and_names_the_silent():
     call = AckTracker(make_decision(), 30, status_of(make_report(), make_report(), make_report(state="left")), now=0)
-    reports = make_report(obeyed=1, state="left"), make_report(name="mute"), make_report(state="left")
+    reports = make_report(follows=MARK, state="left"), make_report(name="mute"), make_report(state="left")
     call.update(status_of(*reports), make_orders())
     assert not call.closes(29) and not call.peers_are_done(29)
     assert call.closes(30) and call.peers_are_done(30) and not call.closes(31)
@@ -110,17 +113,17 @@ def test_the_roll_call_is_bounded_and_names_the_silent():
 
 
 def test_peers_on_their_way_to_the_agreed_step_are_waited_for_but_not_for_ever():
-    call = AckTracker(make_decision(at_step=9), 30, status_of(make_report(obeyed=1)), now=0)
+    call = AckTracker(make_decision(at_step=9), 30, status_of(make_report(follows=MARK)), now=0)
     assert call.closes(1)
     assert not call.peers_are_done(600)
     assert call.peers_are_done(1000)
 
 
-@pytest.mark.parametrize("obeyed", [0, 1])
-def test_a_peer_that_is_banned_meanwhile_is_not_waited_for(obeyed):
-    call = AckTracker(make_decision(at_step=9), 30, status_of(make_report(), make_report(obeyed=obeyed)), now=0)
+@pytest.mark.parametrize("follows", [None, MARK])
+def test_a_peer_that_is_banned_meanwhile_is_not_waited_for(follows):
+    call = AckTracker(make_decision(at_step=9), 30, status_of(make_report(), make_report(follows=follows)), now=0)
     orders = make_orders(banned=[peer_id(1)])
-    call.update(status_of(make_report(obeyed=1, state="left"), make_report(obeyed=1), orders=orders), orders)
+    call.update(status_of(make_report(follows=MARK, state="left"), make_report(follows=MARK), orders=orders), orders)
     assert call.closes(1) and call.peers_are_done(1)
     assert str(call) == "1 of 1 peers acknowledged the stop"
 

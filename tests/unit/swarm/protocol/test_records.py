@@ -60,10 +60,10 @@ def test_the_largest_honest_records_fit():
 def test_a_report_that_would_not_fit_loses_digits_and_then_its_last_metrics(log):
     wide = "\N{GRINNING FACE}" * 64
     metrics = [(f"{number}".ljust(32, "x"), -(number + 1) / 7e20) for number in range(32)]
-    fields = {"user_metrics": dict(metrics[:8]), "more_metrics": dict(metrics[8:]), "at": 1.0}
+    fields = {"user_metrics": dict(metrics), "at": 1.0}
     for extras, whole in ({}, True), ({"name": wide, "device": wide, "failure": wide * 3}, False):
         record = sign_report(Identity(), "r" * 64, make_report(**fields, **extras))
-        sent = verify(record.raw, record.key, 0).parse(Report).all_metrics
+        sent = verify(record.raw, record.key, 0).parse(Report).user_metrics
         assert sent == pytest.approx(dict(metrics[: len(sent)]), rel=1e-5, abs=0) and len(sent) > 8
         assert (len(sent) == 32) == whole == (not lines_with(log, "no room for the last metrics"))
     crowd = status_of(*[make_report(name=wide, device=wide, failure=wide * 4, **fields)] * 100)
