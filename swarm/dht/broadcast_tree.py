@@ -41,7 +41,7 @@ class BroadcastTree:
         self._client = p2p._client
         self._own_id = p2p.peer_id
         self._auth = auth
-        self._waiters: dict[bytes, set[asyncio.Event]] = {}
+        self._waiters: dict[bytes, dict[asyncio.Event, None]] = {}  # first come, first woken
         self._waiting = 0
         self.record_store = RecordStore(on_change=self._wake)
         self.listening_to: set[PeerID] = set()
@@ -162,13 +162,13 @@ class BroadcastTree:
         changed = asyncio.Event()
         self._waiting += 1
         for key in keys:
-            self._waiters.setdefault(key, set()).add(changed)
+            self._waiters.setdefault(key, {})[changed] = None
         try:
             yield changed
         finally:
             self._waiting -= 1
             for key in keys:
-                self._waiters[key].discard(changed)
+                del self._waiters[key][changed]
                 if not self._waiters[key]:
                     del self._waiters[key]
 

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import get_args
 
@@ -16,8 +16,7 @@ class Activities:
     The loop computes unless it rests or waits. It is transferring only when it waits while its bytes travel.
     """
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self._going_on: Counter[Activity] = Counter()
         self._seconds: dict[Activity, float] = dict.fromkeys(get_args(Activity), 0.0)
@@ -26,7 +25,7 @@ class Activities:
     def begin(self) -> None:
         """Start-up is none of the four, so nothing counts before the first call."""
         if self._counted_until is None:
-            self._counted_until = self._clock()
+            self._counted_until = time.monotonic()
 
     @property
     def current(self) -> Activity | None:
@@ -59,6 +58,6 @@ class Activities:
 
     def _count(self) -> None:
         if (activity := self.current) is not None and self._counted_until is not None:
-            now = self._clock()
+            now = time.monotonic()
             self._seconds[activity] += now - self._counted_until
             self._counted_until = now

@@ -75,9 +75,7 @@ def test_pending_work_shows_and_outlasts_a_restart_with_the_optimizers_state(
     again = sparse_run()
     restored = again._refresh._keeper._maker.rule
     assert restored.steps_taken == rule.steps_taken >= 3 and rule.unpublished.any()
-    assert torch.equal(restored.second_moment, rule.second_moment) and torch.equal(
-        restored.unpublished, rule.unpublished
-    )
+    assert all(map(torch.equal, restored.state.values(), rule.state.values()))
     again.tune(target_batch_size=40)
     after = wait_until(lambda: (found := again.status()).model_step > before.model_step and found)
     assert after.samples_accepted == before.samples_accepted + before.samples_pending

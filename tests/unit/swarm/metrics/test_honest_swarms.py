@@ -45,6 +45,7 @@ class Volunteer:
             state = {"state": "left", "ending": "finished"}
         elif run_paused or turn in self.away:
             state = {"state": "paused", "pause_reason": RUN_PAUSED if run_paused else "outside its hours"}
+            state["rested"] = not run_paused
             self.meter.forget_pace()
         else:
             count = 1 if self.one_batch_only else self.batches_per_turn
@@ -156,7 +157,11 @@ HALTS = {
 @pytest.mark.parametrize("absence", ["own hours", "sleep"])
 def test_a_peer_that_has_rested_does_not_bring_back_its_old_figures(halt, absence):
     old, new = {"step": 1, "loss": 6.0, "total": 8}, {"step": 564, "loss": 2.0}
-    resting = old | {"state": "paused", "pause_reason": "outside its hours"} if absence == "own hours" else None
+    resting = (
+        old | {"state": "paused", "pause_reason": "outside its hours", "rested": True}
+        if absence == "own hours"
+        else None
+    )
     back = old | HALTS[halt] | ({"sequence": 2} if absence == "sleep" else {})
     decision = make_decision(action="pause" if halt == "pause" else "stop", issued_at=95.0)
     turns = [old, new], *[[resting, new]] * 8, [back, new | HALTS[halt]]
@@ -190,7 +195,9 @@ def test_a_high_loss_is_flagged_only_once_it_has_lasted_and_never_for_a_latecome
 
 
 @pytest.mark.parametrize("restart", [False, True])
-@pytest.mark.parametrize("gone", [None, {"state": "left"}, {"state": "paused", "pause_reason": "on battery"}])
+@pytest.mark.parametrize(
+    "gone", [None, {"state": "left"}, {"state": "paused", "pause_reason": "on battery", "rested": True}]
+)
 @pytest.mark.parametrize("target", [2.02, 2.25])
 def test_a_change_in_who_is_awake_reaches_no_target_but_learning_does(target, gone, restart):
     statuses = played(*[UNEQUAL] * 8, *[[UNEQUAL[0], gone, gone]] * 200, *[[{"loss": 1.7}, gone, gone]] * 3)

@@ -1,9 +1,13 @@
+from types import SimpleNamespace
+
+from swarmpulse.swarm.runtime import activities as module
 from swarmpulse.swarm.runtime.activities import Activities
 
 
-def test_each_moment_counts_once_and_a_transfer_only_while_the_loop_waits():
+def test_each_moment_counts_once_and_a_transfer_only_while_the_loop_waits(monkeypatch):
     now = [0.0]
-    activities = Activities(lambda: now[0])
+    monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    activities = Activities()
     now[0] += 50
     activities.begin()
     with activities.during("transferring"):
