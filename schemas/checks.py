@@ -34,7 +34,7 @@ class Check(NamedTuple):
     gradient_norm: float | None = None
 
 
-class Conduct(BaseModel):
+class CheckHistory(BaseModel):
     """One peer's latest results, oldest first."""
 
     screens: list[Fault | None] = []
@@ -45,7 +45,7 @@ class Conduct(BaseModel):
     clean_since: float | None = None
 
 
-class Conducts(Stored):
+class CheckHistories(Stored):
     """As a run's database keeps them."""
 
-    peers: dict[str, Conduct] = {}
+    peers: dict[str, CheckHistory] = {}

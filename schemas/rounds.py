@@ -10,7 +10,7 @@ from swarmpulse.schemas.chain import MAX_SPANS, Spans
 
 MAX_HELD_SPANS = 4 * MAX_SPANS  # an update on its way, the next one, and what is ready
 
-Duty = Literal["leading", "paused", "closing", "standing_by", "final"]
+CoordinatorMode = Literal["leading", "paused", "closing", "standing_by", "final"]
 """While `closing`, the run has ended, and what peers hold goes into a last step. With `final`, that is the head."""
 TAKES_UPDATES = ("leading", "paused", "closing")
 
@@ -31,9 +31,9 @@ class RoundState(Message):
 
     session: Token
     version: Count
-    """It rises whenever the head, the duty, `full` or `call` changes."""
+    """It rises whenever the head, the mode, `full` or `call` changes."""
     head: Head
-    duty: Duty
+    mode: CoordinatorMode
     full: bool = False
     """The samples that have been called for are enough for the step."""
     call: Count = 0
@@ -89,12 +89,12 @@ class DealRequest(Request):
     """Asks for sequences, and renews the caller's claim to those that it has."""
 
     holding: Annotated[Spans, Field(max_length=MAX_HELD_SPANS)]
-    """What it has been dealt and not yet had a verdict on. The rest of its hand is dealt again."""
+    """What it has been dealt and not yet had a verdict on. The rest of its assignment is dealt again."""
     wanted: Count
 
 
 class Deal(Message):
     """A coordinator's answer to a `DealRequest`."""
 
-    hand: Spans
+    assigned: Spans
     """All that is the caller's now."""

@@ -1,20 +1,17 @@
 import gc
 import json
-import os
 import shutil
 import signal
-import tempfile
 from contextlib import ExitStack, closing
-from pathlib import Path
 
 import pytest
 from loguru import logger
 
 import swarmpulse
-from support import FAST, LOOPBACK, ROOT, Loop, Machine
+from support import FAST, LOOPBACK, ROOT, Loop
+from support.processes import Machine, make_temporary
 from swarmpulse.swarm.protocol.run_key import key_for_run, split_keys
 
-os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or datasets tells a server of each load
 gc.set_threshold(100_000)  # as in site/sitecustomize.py
 
 
@@ -45,7 +42,7 @@ def stack():
 
 @pytest.fixture
 def machine(tmp_path):
-    temporary = Path(tempfile.mkdtemp(prefix="sp-"))  # short, because sockets go there
+    temporary = make_temporary()
     with closing(Machine(tmp_path, temporary)) as machine:
         yield machine
     shutil.rmtree(temporary, ignore_errors=True)

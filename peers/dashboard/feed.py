@@ -86,8 +86,8 @@ class Feed:
             raise NotFound("No peer of this run has that ID.")
         row, peer = found
         account = self._store.ledger.account(peer.id)
-        conduct = self._store.database.conducts().peers.get(peer.id) if peer.flags else None
-        fault = conduct.left_out if conduct else None
+        history = self._store.database.check_histories().peers.get(peer.id) if peer.flags else None
+        fault = history.left_out if history else None
         flags = flags_in_words(peer, account, status, spec, fault) if account else []
         verdict = is_counted(peer, spec)
         return asdict(peer) | {

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal
 
-from swarmpulse.schemas.rounds import Duty, Head, RoundState
+from swarmpulse.schemas.rounds import CoordinatorMode, Head, RoundState
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.swarm.control.orders import Orders
 
@@ -27,7 +27,9 @@ def role_of(coordinator: str, owner: str | None, spec: RunSpec, owner_silent_for
     return "taken_over" if owner_silent_for > takeover_time(spec) else "standing_by"
 
 
-def duty_of(orders: Orders, step: int, now: float, *, can_step: bool, has_done_epochs: bool = False) -> Duty:
+def coordinator_mode(
+    orders: Orders, step: int, now: float, *, can_step: bool, has_done_epochs: bool = False
+) -> CoordinatorMode:
     """For the coordinator that is in charge of the best chain. It `can_step` if it takes updates and anybody works."""
     if has_done_epochs:  # peers cannot tell, so they are told to stop first
         return "paused" if orders.stop is None else "final"
@@ -48,8 +50,8 @@ def best_chain(states: Mapping[str, RoundState]) -> str | None:
 
 def leader(states: Mapping[str, RoundState]) -> str | None:
     """The coordinator to send updates to. Among equals the last: a standby leads only if it cannot hear the owner."""
-    on_duty = {contact: state for contact, state in reversed(list(states.items())) if state.duty != "standing_by"}
-    return best_chain(on_duty)
+    in_charge = {contact: state for contact, state in reversed(list(states.items())) if state.mode != "standing_by"}
+    return best_chain(in_charge)
 
 
 def has_room_for_last_step(orders: Orders, step: int) -> bool:

@@ -29,7 +29,7 @@ def open_keeper(context: KeeperContext) -> ModelKeeper:
 
 
 def with_stored_work(status: RunStatus, database: RunRecords) -> RunStatus:
-    left_out = {peer for peer, conduct in database.conducts().peers.items() if conduct.left_out}
+    left_out = {peer for peer, history in database.check_histories().peers.items() if history.left_out}
     return with_work(with_credit(status, database.spec(), database.accepted() or {}, left_out), database.taken())
 
 

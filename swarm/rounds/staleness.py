@@ -19,7 +19,7 @@ def is_fresh_enough(age: int, samples: int, old_samples: int, target: int) -> bo
     return age <= MAX_AGE and samples <= room
 
 
-class Position(NamedTuple):
+class PeerPosition(NamedTuple):
     """Where a peer stands in a round."""
 
     steps_behind: int
@@ -32,7 +32,7 @@ class Position(NamedTuple):
     """The most that it should have pending, if that is less than a step."""
 
 
-def must_wait(position: Position, batch_size: int, target: int) -> bool:
+def must_wait(position: PeerPosition, batch_size: int, target: int) -> bool:
     """Whether another batch on the present weights would be useless, or make the next step too stale."""
     if position.pending >= (target if position.room is None else position.room) or position.steps_behind > ORDINARY_AGE:
         return True

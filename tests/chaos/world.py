@@ -13,7 +13,8 @@ from nacl.signing import SigningKey
 from wire import Wire, address_of
 from witness import Witness
 
-from support import Machine, wait_until
+from support import wait_until
+from support.processes import Machine
 from swarmpulse.peers.coordinator.orders.controls import RunControls
 from swarmpulse.peers.coordinator.orders.lists import Standby
 from swarmpulse.peers.coordinator.store.run_store import RunStore

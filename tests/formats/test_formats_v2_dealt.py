@@ -34,7 +34,7 @@ def test_it_goes_on_without_its_files_and_with_its_record_and_verdicts(folder, c
     database = coordinator._context.database
     steps = [(each.step, each.samples) for each in StepRecord(database).steps() if not each.undone]
     assert steps == [(0, {}), *((step, {FACTS["peer"]: 8}) for step in (1, 2, 3))]
-    assert {peer: each.left_out for peer, each in database.conducts().peers.items()} == FACTS["left_out"]
+    assert {peer: each.left_out for peer, each in database.check_histories().peers.items()} == FACTS["left_out"]
     coordinator.extend()
     assert volunteer(coordinator).wait() == "reached step 4" and coordinator.wait(120)
     assert coordinator.status().samples_accepted >= 32

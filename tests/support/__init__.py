@@ -1,19 +1,12 @@
-"""Builders and process helpers for the tests."""
+"""Builders and helpers for the tests."""
 
-import json
 import os
-import shlex
-import subprocess
-import sys
 import threading
 import time
-from contextlib import closing, suppress
 from pathlib import Path
 
-import psutil
 import pytest
 
-from swarmpulse.peers.coordinator.store.run_store import RunStore
 from swarmpulse.schemas.decision import Decision
 from swarmpulse.schemas.report import LocalMetrics, Report
 from swarmpulse.schemas.spec import RunSpec
@@ -24,6 +17,9 @@ from swarmpulse.swarm.metrics.progress import fold
 from swarmpulse.swarm.network.publisher import sign_report
 from swarmpulse.swarm.protocol.identity import Identity, peer_id_of
 from swarmpulse.swarm.protocol.run_key import split_keys
+
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or datasets tells a server of each load
+os.environ["PYTHONHASHSEED"] = "0"  # in pytest's workers, so that a simulation replays exactly
 
 ROOT = Path(__file__).parents[2]
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
@@ -154,115 +150,3 @@ class Loop:
     def close(self):
         self.peer.controller.causes.add(Halt("finished", "the test is over"))
         self.wait()
-
-
-class Process:
-    """A real process whose output goes to files, so that nothing blocks on a pipe."""
-
-    def __init__(self, command, stem, environment, cwd):
-        self._out, self._err = stem.with_suffix(".out"), stem.with_suffix(".err")
-        with self._out.open("w") as out, self._err.open("w") as err:
-            self.popen = subprocess.Popen(
-                list(map(str, command)), stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=environment, cwd=cwd
-            )
-
-    @property
-    def out(self):
-        return self._out.read_text()
-
-    @property
-    def err(self):
-        return self._err.read_text()
-
-    def wait(self, timeout=PATIENCE):
-        return self.popen.wait(timeout)
-
-    def wait_for(self, text):
-        wait_until(lambda: self.popen.poll() is not None or text in self.out + self.err)
-        assert text in self.out + self.err
-
-    @property
-    def result(self):
-        return json.loads(self.out.splitlines()[-1])
-
-    def join_arguments(self):
-        """The join line as it would be pasted, less the command's own name."""
-        self.wait_for("swarmpulse peer --initial_peers ")
-        (line,) = [line for line in self.out.splitlines() if line.startswith("swarmpulse peer --initial_peers ")]
-        return shlex.split(line)[1:]
-
-    @property
-    def address(self):
-        return self.join_arguments()[2]
-
-
-class Machine:
-    """Starts processes with a temporary folder of their own, which also marks all their descendants."""
-
-    def __init__(self, folder, temporary):
-        self.folder, self.temporary, self.processes = folder, temporary, []
-
-    def start(self, *command, **environment):
-        path = os.pathsep.join(filter(None, [str(ROOT / "tests/support/site"), os.environ.get("PYTHONPATH")]))
-        ours = {"TMPDIR": str(self.temporary), "OMP_NUM_THREADS": "1", "PYTHONPATH": path}
-        environment = os.environ | ours | environment
-        process = Process(command, self.folder / f"process-{len(self.processes)}", environment, self.folder)
-        self.processes.append(process)
-        return process
-
-    def python(self, *arguments, **environment):
-        return self.start(sys.executable, *arguments, **environment)
-
-    def swarmpulse(self, *arguments, **environment):
-        return self.python("-m", "swarmpulse", *arguments, **environment)
-
-    def loop(self, address, **options):
-        return self.python(ROOT / "tests/support/loop.py", json.dumps({"initial_peers": address} | options))
-
-    def coordinator(self, *flags, **environment):
-        return self.swarmpulse(
-            "coordinator", "--run_id", "run", "--state_dir", "run", *FAST_FLAGS, *flags, **environment
-        )
-
-    def store(self):
-        """What `status --state_dir` prints, without the cost of a process."""
-        with closing(RunStore(self.folder / "run", None)) as store:
-            return store.status()
-
-    def ledger(self):
-        with closing(RunStore(self.folder / "run", None)) as store:
-            return store.database.ledger()
-
-    def run(self, *arguments):
-        process = self.swarmpulse(*arguments)
-        assert process.wait() == 0, process.err
-        return process.out
-
-    def status(self, *arguments):
-        return json.loads(self.run("status", "--json", *arguments))
-
-    def survivors(self):
-        return [
-            process
-            for process in psutil.process_iter(["environ", "status", "cmdline"])
-            if (process.info["environ"] or {}).get("TMPDIR") == str(self.temporary)
-            and process.info["status"] != psutil.STATUS_ZOMBIE
-        ]
-
-    def litter(self):
-        # PyTorch makes an empty cache folder of its own when it builds an optimizer.
-        return [path for path in self.temporary.iterdir() if not path.name.startswith("torchinductor")]
-
-    def kill(self):
-        for process in self.processes:
-            if process.popen.poll() is None:
-                children = psutil.Process(process.popen.pid).children(recursive=True)  # such as torchrun's ranks
-                for each in [*children, process.popen]:
-                    with suppress(psutil.NoSuchProcess):
-                        each.kill()
-            process.popen.wait()
-
-    def close(self):
-        self.kill()
-        for number, process in enumerate(self.processes):
-            print(f"--- process {number}: {process.popen.args[1:]}\n{process.out[-3000:]}\n{process.err[-6000:]}")

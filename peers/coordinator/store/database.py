@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from swarmpulse.peers.coordinator.store.migrations import FORMAT, upgraded
 from swarmpulse.schemas.admission import Grant
 from swarmpulse.schemas.base import MAX_SENTENCE
-from swarmpulse.schemas.checks import Conducts
+from swarmpulse.schemas.checks import CheckHistories
 from swarmpulse.schemas.decision import Decision
 from swarmpulse.schemas.history import Return
 from swarmpulse.schemas.ledger import LAUNCH, PAGE_SIZE, Bookmark, Launch, Page
@@ -166,11 +166,11 @@ class Database:
         last = self.last_status()
         return (last and last.model_step) or 0
 
-    def conducts(self) -> Conducts:
-        return Conducts.model_validate_json(self.noted("conducts") or "{}")
+    def check_histories(self) -> CheckHistories:
+        return CheckHistories.model_validate_json(self.noted("conducts") or "{}")
 
-    def note_conducts(self, conducts: Conducts) -> None:
-        self.note("conducts", conducts.model_dump_json())
+    def note_check_histories(self, histories: CheckHistories) -> None:
+        self.note("conducts", histories.model_dump_json())
 
     def rollbacks(self) -> list[Return]:
         return list(map(Return._make, json.loads(self.noted("rollbacks") or "[]")))

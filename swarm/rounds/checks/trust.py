@@ -8,7 +8,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 
-from swarmpulse.schemas.checks import Check, Conduct, Fault
+from swarmpulse.schemas.checks import Check, CheckHistory, Fault
 
 _WINDOW = 8
 _FAILED_SCREENS = 4
@@ -37,13 +37,13 @@ def newcomer_share(target_batch_size: int) -> int:
 class Trust:
     """Where nothing is recomputed, screens alone prove a peer and bring it back."""
 
-    def __init__(self, conducts: Mapping[str, Conduct] | None = None, *, recomputes: bool = False) -> None:
+    def __init__(self, histories: Mapping[str, CheckHistory] | None = None, *, recomputes: bool = False) -> None:
         self.recomputes = recomputes
         self.interrupted = False
         """True while a run that `recomputes` cannot. Excluded peers stay excluded, and newcomers stay newcomers."""
         self.gradient_norms: deque[float] = deque(maxlen=_NORMS)
         """Of the sequences that were last recomputed."""
-        self.conducts = dict(conducts or {})  # the least lately heard first
+        self.histories = dict(histories or {})  # the least lately heard first
         self.left_out: Mapping[str, Fault] = {}
         self.proven: frozenset[str] = frozenset()
         """Both are replaced and never changed, so other threads may read them."""
@@ -52,51 +52,51 @@ class Trust:
 
     def screened(self, peer: str, fault: Fault | None, now: float, *, overclaims: bool = False) -> None:
         """An update `overclaims` if it names more samples than any step counts."""
-        conduct = self._conduct_of(peer)
-        conduct.screens = [*conduct.screens, fault][-_WINDOW:]
-        if fault or overclaims or conduct.clean_since is None:
-            conduct.clean_since = now
-        faults = Counter(filter(None, conduct.screens))
-        is_clean = len(conduct.screens) == _WINDOW and not faults
+        history = self._history_of(peer)
+        history.screens = [*history.screens, fault][-_WINDOW:]
+        if fault or overclaims or history.clean_since is None:
+            history.clean_since = now
+        faults = Counter(filter(None, history.screens))
+        is_clean = len(history.screens) == _WINDOW and not faults
         if faults.total() >= _FAILED_SCREENS and fault:
-            self._leave_out(conduct, faults.most_common(1)[0][0])
-        elif conduct.left_out:
-            if is_clean and (not self.recomputes or (self.interrupted and conduct.left_out not in _FOUND_BY_CHECKS)):
-                self._take_back(conduct)
+            self._leave_out(history, faults.most_common(1)[0][0])
+        elif history.left_out:
+            if is_clean and (not self.recomputes or (self.interrupted and history.left_out not in _FOUND_BY_CHECKS)):
+                self._take_back(history)
         elif not self.recomputes:
-            self._set_proven(conduct, not overclaims and (conduct.proven or is_clean))
+            self._set_proven(history, not overclaims and (history.proven or is_clean))
 
     def review(self, now: float) -> None:
         """Without recomputing, time proves a newcomer: one that waits for a slow step has no chance to send more."""
-        for conduct in self.conducts.values():
+        for history in self.histories.values():
             if self.recomputes:  # it may have been proven at an earlier start, which checked nothing
-                self._set_proven(conduct, conduct.proven and conduct.witnesses.count(True) >= _PROVING_CHECKS)
+                self._set_proven(history, history.proven and history.witnesses.count(True) >= _PROVING_CHECKS)
             elif (
-                not conduct.left_out and conduct.clean_since is not None and now - conduct.clean_since >= _PROVING_TIME
+                not history.left_out and history.clean_since is not None and now - history.clean_since >= _PROVING_TIME
             ):
-                self._set_proven(conduct, True)
+                self._set_proven(history, True)
 
     def checked(self, peer: str, check: Check) -> None:
-        conduct = self._conduct_of(peer)
-        conduct.witnesses = [*conduct.witnesses, check.witnessed][-_WINDOW:]
+        history = self._history_of(peer)
+        history.witnesses = [*history.witnesses, check.witnessed][-_WINDOW:]
         if check.gradient_norm:
             self.gradient_norms.append(check.gradient_norm)
         if check.alignment is not None:
-            conduct.alignments = [*conduct.alignments, check.alignment][-_ALIGNMENTS:]
-        if conduct.left_out:
-            if _has_recovered(conduct):
-                self._take_back(conduct)
-        elif fault := _fault_in_checks(conduct):
-            self._leave_out(conduct, fault)
-        elif conduct.witnesses[-_PROVING_CHECKS:] == [True] * _PROVING_CHECKS:
-            self._set_proven(conduct, True)
+            history.alignments = [*history.alignments, check.alignment][-_ALIGNMENTS:]
+        if history.left_out:
+            if _has_recovered(history):
+                self._take_back(history)
+        elif fault := _fault_in_checks(history):
+            self._leave_out(history, fault)
+        elif history.witnesses[-_PROVING_CHECKS:] == [True] * _PROVING_CHECKS:
+            self._set_proven(history, True)
 
     def urgency(self, peer: str, share_of_step: float) -> float:
         """How often it should be checked, beside a small peer that has always passed."""
-        conduct = self.conducts.get(peer)
-        if conduct is not None and conduct.left_out:  # it does no harm meanwhile
-            return _URGENCY / 2 if _looks_well(conduct) else 1
-        is_doubted = conduct is None or not conduct.proven or not _looks_well(conduct)
+        history = self.histories.get(peer)
+        if history is not None and history.left_out:  # it does no harm meanwhile
+            return _URGENCY / 2 if _looks_well(history) else 1
+        is_doubted = history is None or not history.proven or not _looks_well(history)
         return 1 + _URGENCY * (is_doubted + min(share_of_step, 1))
 
     def next_to_check(self, shares_of_step: Mapping[str, float]) -> str:
@@ -106,43 +106,43 @@ class Trust:
         del self._owed[chosen]
         return chosen
 
-    def _conduct_of(self, peer: str) -> Conduct:
-        conduct = self.conducts[peer] = self.conducts.pop(peer) if peer in self.conducts else Conduct()
-        if len(self.conducts) > _MOST_PEERS:  # it would come back as a newcomer, as it could with a new key
-            oldest = next(iter(self.conducts))
-            del self.conducts[oldest], self._owed[oldest]
+    def _history_of(self, peer: str) -> CheckHistory:
+        history = self.histories[peer] = self.histories.pop(peer) if peer in self.histories else CheckHistory()
+        if len(self.histories) > _MOST_PEERS:  # it would come back as a newcomer, as it could with a new key
+            oldest = next(iter(self.histories))
+            del self.histories[oldest], self._owed[oldest]
             self._publish()
-        return conduct
+        return history
 
-    def _leave_out(self, conduct: Conduct, fault: Fault) -> None:
-        if conduct.left_out != fault:
-            conduct.left_out = fault
-            conduct.proven = False
-            conduct.witnesses = []
-            conduct.alignments = []
+    def _leave_out(self, history: CheckHistory, fault: Fault) -> None:
+        if history.left_out != fault:
+            history.left_out = fault
+            history.proven = False
+            history.witnesses = []
+            history.alignments = []
             self._publish()
 
-    def _take_back(self, conduct: Conduct) -> None:
-        conduct.left_out = None
-        conduct.screens = []
-        conduct.clean_since = None
-        conduct.witnesses = conduct.witnesses[-_RECOVERY_CHECKS:]
-        conduct.alignments = conduct.alignments[-_RECOVERY_CHECKS:]
+    def _take_back(self, history: CheckHistory) -> None:
+        history.left_out = None
+        history.screens = []
+        history.clean_since = None
+        history.witnesses = history.witnesses[-_RECOVERY_CHECKS:]
+        history.alignments = history.alignments[-_RECOVERY_CHECKS:]
         self._publish()
 
-    def _set_proven(self, conduct: Conduct, proven: bool) -> None:
-        if conduct.proven != proven:
-            conduct.proven = proven
+    def _set_proven(self, history: CheckHistory, proven: bool) -> None:
+        if history.proven != proven:
+            history.proven = proven
             self._publish()
 
     def _publish(self) -> None:
-        self.left_out = {peer: each.left_out for peer, each in self.conducts.items() if each.left_out}
-        self.proven = frozenset(peer for peer, each in self.conducts.items() if each.proven)
+        self.left_out = {peer: each.left_out for peer, each in self.histories.items() if each.left_out}
+        self.proven = frozenset(peer for peer, each in self.histories.items() if each.proven)
 
 
-def _fault_in_checks(conduct: Conduct) -> Fault | None:
-    alignments = conduct.alignments
-    if conduct.witnesses.count(False) >= _FAILED_WITNESSES:
+def _fault_in_checks(history: CheckHistory) -> Fault | None:
+    alignments = history.alignments
+    if history.witnesses.count(False) >= _FAILED_WITNESSES:
         return "not_computed"
     stretches = (alignments[start:] for start in range(len(alignments)))
     if any(_evidence_of_direction(each, _HONEST_SPREAD) <= -_EVIDENCE for each in stretches):
@@ -164,14 +164,14 @@ def _sum_of_squares(alignments: Sequence[float]) -> float:
     return sum(each**2 for each in alignments)
 
 
-def _looks_well(conduct: Conduct) -> bool:
-    recent = conduct.alignments[-_PROVING_CHECKS:]
+def _looks_well(history: CheckHistory) -> bool:
+    recent = history.alignments[-_PROVING_CHECKS:]
     points_well = not recent or (sum(recent) > 0 and _sum_of_squares(recent) >= _CLEAR_SIGNAL)
-    return points_well and all(conduct.witnesses[-_PROVING_CHECKS:]) and not any(conduct.screens[-_PROVING_CHECKS:])
+    return points_well and all(history.witnesses[-_PROVING_CHECKS:]) and not any(history.screens[-_PROVING_CHECKS:])
 
 
-def _has_recovered(conduct: Conduct) -> bool:
-    if conduct.witnesses[-_RECOVERY_CHECKS:] != [True] * _RECOVERY_CHECKS or any(conduct.screens[-_PROVING_CHECKS:]):
+def _has_recovered(history: CheckHistory) -> bool:
+    if history.witnesses[-_RECOVERY_CHECKS:] != [True] * _RECOVERY_CHECKS or any(history.screens[-_PROVING_CHECKS:]):
         return False
-    recent = conduct.alignments[-_RECOVERY_CHECKS:]
+    recent = history.alignments[-_RECOVERY_CHECKS:]
     return not recent or (_evidence_of_direction(recent) >= _EVIDENCE / 2 and _sum_of_squares(recent) >= _CLEAR_SIGNAL)

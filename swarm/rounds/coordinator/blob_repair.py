@@ -36,7 +36,7 @@ class _Sieve(BlobStore):
         return super().put(content) if digest in self._wanted else digest
 
 
-class Mender:
+class BlobRepair:
     """It looks once a minute, and when it is told to. Any thread may read `lost` and `warnings`."""
 
     def __init__(self, context: KeeperContext) -> None:
@@ -46,7 +46,7 @@ class Mender:
         self._store = blobs_in(context.folder.path / CHAIN_FOLDER)
         self._model: tuple[str, ModelInfo] | None = None
         self._remade: set[str] = set()  # that takes as long as the first start, so it is tried once for each
-        self._worker = Worker("mender", self._turn)
+        self._worker = Worker("blob repair", self._turn)
         self._worker.start()
 
     def look(self, digest: str, info: ModelInfo) -> None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from swarmpulse.swarm.rounds.chain.chain import Chain
 from swarmpulse.swarm.rounds.chain.files import DAMAGED_FOLDER
 from swarmpulse.swarm.rounds.chain.salvage import last_damage
-from swarmpulse.swarm.rounds.coordinator.blob_repair import Mender
+from swarmpulse.swarm.rounds.coordinator.blob_repair import BlobRepair
 from swarmpulse.swarm.sync.kept_models import CHAIN_FOLDER
 from swarmpulse.swarm.sync.model_keeper import KeeperContext
 
@@ -19,7 +19,7 @@ class ChainWatch:
     """For the thread that owns the chain. Whichever process reads a damaged blob sets it aside, and that shows here."""
 
     def __init__(self, context: KeeperContext) -> None:
-        self.mender = Mender(context)
+        self.repair = BlobRepair(context)
         self._state_dir = context.folder.path
         self._looked_at = self._searched_at = -math.inf
         self._set_aside_at: int | None = None
@@ -27,10 +27,10 @@ class ChainWatch:
 
     @property
     def warnings(self) -> list[str]:
-        return self.mender.warnings or self._last_note
+        return self.repair.warnings or self._last_note
 
     def lacks_steps(self, chain: Chain) -> bool:
-        """Call it at every turn. The mender sees to the model's and the data's blobs."""
+        """Call it at every turn. The repair sees to the model's and the data's blobs."""
         now = time.monotonic()
         if now - self._looked_at < _LOOK_PERIOD:
             return False
@@ -42,8 +42,8 @@ class ChainWatch:
         if set_aside_at == self._set_aside_at and now - self._searched_at < _THOROUGH_PERIOD:
             return False
         self._set_aside_at, self._searched_at = set_aside_at, now
-        self.mender.look(chain.link.step.model, chain.info)
+        self.repair.look(chain.link.step.model, chain.info)
         return chain.lacks_steps()
 
     def close(self) -> None:
-        self.mender.close()
+        self.repair.close()

@@ -25,7 +25,7 @@ class Checker:
     """The rounds' thread calls it, and owns `trust`. A thread of its own waits for the process that recomputes."""
 
     def __init__(self, context: KeeperContext) -> None:
-        self.trust = Trust(context.database.conducts().peers)
+        self.trust = Trust(context.database.check_histories().peers)
         self._context = context
         self._share = context.check_share
         self._candidates = Candidates(self.trust)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from loguru import logger
 
 from swarmpulse.schemas.base import MAX_SENTENCE
-from swarmpulse.schemas.checks import Conducts
+from swarmpulse.schemas.checks import CheckHistories
 from swarmpulse.schemas.history import Return, StepEntry
 from swarmpulse.schemas.report import perplexity_of
 from swarmpulse.schemas.status import HeldOut, RunStatus
@@ -76,7 +76,7 @@ class RoundFigures:
         if self.progress.left_out is not trust.left_out:
             self.progress = self.progress._replace(left_out=trust.left_out)
             with suppress(ConfigError):
-                self._context.database.note_conducts(Conducts(peers=trust.conducts))
+                self._context.database.note_check_histories(CheckHistories(peers=trust.histories))
 
     def count_refusals(self, reasons: Counter[str]) -> None:
         if reasons["no_room"] and not self.progress.refused["update_no_room"]:

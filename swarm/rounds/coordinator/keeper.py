@@ -10,10 +10,10 @@ from pathlib import Path
 from loguru import logger
 
 from swarmpulse.schemas.chain import Spans
-from swarmpulse.schemas.rounds import TAKES_UPDATES, Duty, RoundPoll
+from swarmpulse.schemas.rounds import TAKES_UPDATES, CoordinatorMode, RoundPoll
 from swarmpulse.schemas.spec import Rollback
 from swarmpulse.schemas.status import RunStatus
-from swarmpulse.swarm.control.failover import best_chain, duty_of, has_room_for_last_step, leader, precedence
+from swarmpulse.swarm.control.failover import best_chain, coordinator_mode, has_room_for_last_step, leader, precedence
 from swarmpulse.swarm.control.orders import Orders
 from swarmpulse.swarm.metrics.ledger import Ledger
 from swarmpulse.swarm.network.blob_fetcher import BlobFetcher, FetchFailed
@@ -219,32 +219,32 @@ class SparseRounds:
 
     def _serve(self, chain: Chain) -> float:
         orders = self._context.database.orders()
-        duty = self._duty(chain, orders)
-        if not self._in_charge and duty not in TAKES_UPDATES:
+        mode = self._mode(chain, orders)
+        if not self._in_charge and mode not in TAKES_UPDATES:
             self._maker.forget()
-        step = self._maker.open(chain, self._watch.mender.lost) if duty in TAKES_UPDATES else None
-        self._checker.review(chain.head, leading=duty == "leading")
+        step = self._maker.open(chain, self._watch.repair.lost) if mode in TAKES_UPDATES else None
+        self._checker.review(chain.head, leading=mode == "leading")
         self._figures.show_trust()
         self._figures.show_warnings([*self._watch.warnings, *self._maker.warnings, *self._checker.warnings])
-        self._post(chain, orders, duty)
+        self._post(chain, orders, mode)
         self._show(chain)
         if self._in_charge and not self._deliver_only:
-            self._evaluator.review(chain, final=duty == "final")
-        self._keep(chain, orders, duty)
-        if step is not None and (step.is_half_closed or (step.is_full and duty == "leading")):
+            self._evaluator.review(chain, final=mode == "final")
+        self._keep(chain, orders, mode)
+        if step is not None and (step.is_half_closed or (step.is_full and mode == "leading")):
             self._maker.close_step()
             return 0
         inbox = next_update(self._context.node, _TICK if step else 0)
         self._anyone_works = inbox.anyone_works
         self._figures.count_refusals(inbox.refused)
         if inbox.update is not None and step is not None:
-            self._judge(step, chain, inbox.update, inbox, closes=duty == "leading")
+            self._judge(step, chain, inbox.update, inbox, closes=mode == "leading")
         elif inbox.update is not None:
-            give_verdict(self._context.node, "ended" if duty == "final" else "lost", 0, self._returned_so_far(chain))
-        if duty == "closing" and self._has_waited_enough(orders, inbox):
+            give_verdict(self._context.node, "ended" if mode == "final" else "lost", 0, self._returned_so_far(chain))
+        if mode == "closing" and self._has_waited_enough(orders, inbox):
             self._maker.close_step()
             self._has_closed = True
-        elif duty == "leading" and inbox.anyone_has_finished and not inbox.work_is_due and inbox.update is None:
+        elif mode == "leading" and inbox.anyone_has_finished and not inbox.work_is_due and inbox.update is None:
             self._maker.close_step()
         return 0 if step else _TICK
 
@@ -256,38 +256,38 @@ class SparseRounds:
         patience = min(_TIME_FOR_LAST_UPDATES, orders.time_for_final_sync(self._closing_since) / 2)
         return (inbox.update is None and not inbox.work_is_due) or now - self._closing_since >= patience
 
-    def _duty(self, chain: Chain, orders: Orders) -> Duty:
+    def _mode(self, chain: Chain, orders: Orders) -> CoordinatorMode:
         states = self._watcher.states()
         other = states.get(leader(states) or "")
         behind = any(precedence(state.head) > precedence(chain.head) for state in states.values())
         ended_here = orders.spec is not None and self._ended_in_term == orders.spec.term
-        ended_there = other is not None and other.duty == "final" and other.head.digest == chain.link.digest
+        ended_there = other is not None and other.mode == "final" and other.head.digest == chain.link.digest
         if orders.stop is not None and not behind and (ended_here or ended_there):
             return "final"
         if not self._in_charge or behind or not self._watcher.has_tried_all or (self._deliver_only and other):
             return "standing_by"
         can_step = self._anyone_works and not self._deliver_only
         is_done = self._maker.has_done_epochs(chain)
-        duty = duty_of(orders, chain.head.step, time.time(), can_step=can_step, has_done_epochs=is_done)
+        mode = coordinator_mode(orders, chain.head.step, time.time(), can_step=can_step, has_done_epochs=is_done)
         if is_done and not self._had_done_epochs:
             self._show(chain)
             self._context.refresh_now()
         self._had_done_epochs = is_done
-        if duty != "final":
+        if mode != "final":
             self._closing_since = None
             self._has_closed = False
         elif not (self._has_closed or is_done) and has_room_for_last_step(orders, chain.head.step):
             return "closing"
-        return "standing_by" if self._deliver_only and duty != "final" else duty
+        return "standing_by" if self._deliver_only and mode != "final" else mode
 
-    def _post(self, chain: Chain, orders: Orders, duty: Duty) -> None:
+    def _post(self, chain: Chain, orders: Orders, mode: CoordinatorMode) -> None:
         assert orders.spec is not None
         seeds = map(peer_id_in, self._context.folder.memory.initial_peers)
         facts = RoundFacts(
             session=self._session,
             head=chain.head,
             attempt=self._maker.attempt,
-            duty=duty,
+            mode=mode,
             target=orders.spec.task.target_batch_size,
             max_update_size=max_update_size(chain.info),
             banned=frozenset(orders.spec.banned),
@@ -295,7 +295,7 @@ class SparseRounds:
             spool=self._spool,
             proven=self._checker.trust.proven,
             left_out=self._checker.trust.left_out,
-            lost=self._watch.mender.lost,
+            lost=self._watch.repair.lost,
             inherits=self._inherits,
         )
         post_facts(self._context.node, facts, Taken(self._returned_so_far(chain), dict(self._maker.credit or {})))
@@ -306,12 +306,12 @@ class SparseRounds:
     def _keep_at_rest(self, chain: Chain) -> None:
         self._checkpoints.review(chain, self._maker.rule, self._context.database.orders(), at_rest=True, final=False)
 
-    def _keep(self, chain: Chain, orders: Orders, duty: Duty) -> None:
+    def _keep(self, chain: Chain, orders: Orders, mode: CoordinatorMode) -> None:
         assert orders.spec is not None
-        at_rest = duty == "paused" or (duty == "leading" and not self._anyone_works)
-        self._checkpoints.review(chain, self._maker.rule, orders, at_rest=at_rest, final=duty == "final")
-        self._ended_in_term = orders.spec.term if duty == "final" else None
-        self._has_closed |= duty == "final"
+        at_rest = mode == "paused" or (mode == "leading" and not self._anyone_works)
+        self._checkpoints.review(chain, self._maker.rule, orders, at_rest=at_rest, final=mode == "final")
+        self._ended_in_term = orders.spec.term if mode == "final" else None
+        self._has_closed |= mode == "final"
         final_in_term = self._ended_in_term if self._checkpoints.final == chain.link.digest else None
         progress = self._figures.progress
         if (final_in_term, self._checkpoints.rollback) != (progress.final_in_term, progress.rollback):

@@ -35,7 +35,7 @@ class Arrival(NamedTuple):
     now: float
     banned: Container[str] = ()
     others_work: bool = False
-    others_hands: Spans = ()
+    assigned_to_others: Spans = ()
 
 
 class Verdict(NamedTuple):
@@ -126,7 +126,7 @@ class OpenStep:
         base_step = self._bases[update.base]
         age = head.step - base_step
         claimed = spans.first(update.spans, len(update.witnesses) if self._candidates else update.samples)
-        fresh = spans.without(claimed, spans.union(self.returned, arrival.others_hands))
+        fresh = spans.without(claimed, spans.union(self.returned, arrival.assigned_to_others))
         parts = self._screened(signer, update, fresh, arrival)
         limits = {"accepted": update.samples, "too_many": MAX_BATCHES * self._target}
         if self._candidates:

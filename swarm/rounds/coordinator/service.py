@@ -12,9 +12,9 @@ from swarmpulse.schemas.calls import DEAL, ROUND, UPLOAD
 from swarmpulse.schemas.chain import Spans
 from swarmpulse.schemas.rounds import (
     TAKES_UPDATES,
+    CoordinatorMode,
     Deal,
     DealRequest,
-    Duty,
     Head,
     RoundPoll,
     RoundState,
@@ -43,7 +43,7 @@ class RoundFacts(NamedTuple):
     head: Head
     attempt: int
     """It rises when the open step is made anew."""
-    duty: Duty
+    mode: CoordinatorMode
     target: int
     max_update_size: int
     banned: frozenset[str]
@@ -73,7 +73,7 @@ class Inbox(NamedTuple):
     anyone_has_finished: bool
     refused: Counter[str]
     others_work: bool = False
-    others_hands: Spans = ()
+    assigned_to_others: Spans = ()
     """Both are about all but the update's sender."""
 
 
@@ -104,14 +104,14 @@ class RoundService:
         self._dealer.returned = taken.returned
         self._dealer.step = facts.head.step
         self._dealer.lost = facts.lost
-        if facts.inherits and facts.duty in TAKES_UPDATES and (old is None or old.duty == "standing_by"):
+        if facts.inherits and facts.mode in TAKES_UPDATES and (old is None or old.mode == "standing_by"):
             self._deals_from = time.monotonic() + _TIME_TO_CLAIM
         if old is None:
             self._planner = RoundPlanner(facts.target, time.monotonic())
             self._planner.call = self._version
             self._spool = UploadSpool(facts.spool)
             self._started_at = time.monotonic()
-        elif facts.head.digest != old.head.digest and facts.duty != "standing_by":
+        elif facts.head.digest != old.head.digest and facts.mode != "standing_by":
             await self._replicate(old.head, facts.head)
         if old is None or (facts.head.digest, facts.attempt) != (old.head.digest, old.attempt):
             self._planner.open_step(time.monotonic(), taken.in_open_step)
@@ -139,11 +139,11 @@ class RoundService:
         if self._in_hand is None:
             return Inbox(None, *peers, refused)
         caller, upload = self._in_hand
-        return Inbox(upload.path, *peers, refused, planner.others_work(caller), self._dealer.others_hands(caller))
+        return Inbox(upload.path, *peers, refused, planner.others_work(caller), self._dealer.assigned_to_others(caller))
 
     async def open_round(self) -> OpenRound | None:
         facts = self._facts
-        if facts is None or facts.duty != "leading":
+        if facts is None or facts.mode != "leading":
             return None
         return self._planner.open_round().model_copy(update={"lacks_data": bool(facts.lost and facts.lost.are_all)})
 
@@ -186,7 +186,7 @@ class RoundService:
             return b""
         now = time.monotonic()
         wanted = request.wanted if now >= self._deals_from else 0
-        return encode(Deal(hand=self._dealer.deal(name, request.holding, wanted, facts.target, now)))
+        return encode(Deal(assigned=self._dealer.deal(name, request.holding, wanted, facts.target, now)))
 
     async def _answer_upload(self, raw: bytes, caller: Caller) -> bytes:
         header, _, content = raw.partition(b"\n")
@@ -237,7 +237,7 @@ class RoundService:
             session=facts.session,
             version=self._version,
             head=newer_head or facts.head,
-            duty=facts.duty,
+            mode=facts.mode,
             full=planner.full,
             call=planner.call,
             missing=planner.missing,

@@ -69,7 +69,9 @@ class StepMaker:
     def judge(self, step: OpenStep, chain: Chain, update: Path, inbox: Inbox) -> Verdict:
         banned = self._context.spec.banned
         try:
-            verdict = step.add(Arrival(update.read_bytes(), time.time(), banned, inbox.others_work, inbox.others_hands))
+            verdict = step.add(
+                Arrival(update.read_bytes(), time.time(), banned, inbox.others_work, inbox.assigned_to_others)
+            )
         except Rejected as error:
             verdict = Verdict(0, error.reason)
         if step.doubt not in (None, self._doubt):

@@ -1,6 +1,6 @@
 """Who trains on which sequences.
 
-Positions count on from pass to pass. Each is in one peer's hand, or has been returned in an update, or is free. The
+Positions count on from pass to pass. Each is assigned to one peer, or has been returned in an update, or is free. The
 lowest free ones are dealt first, so what was never returned comes before anything new.
 """
 
@@ -14,7 +14,7 @@ from swarmpulse.swarm.rounds.dealing import spans
 from swarmpulse.swarm.rounds.staleness import ORDINARY_AGE
 
 LEASE = 60.0
-_LARGEST_HAND = 8  # steps' worth: one to train on, and the rest on its way
+_LARGEST_ASSIGNMENT = 8  # steps' worth: one to train on, and the rest on its way
 _NEW_SPANS = 4
 
 
@@ -44,7 +44,7 @@ class LostShards(NamedTuple):
         return start, start + per_shard - lacking * (shard == last)
 
 
-class _Hand(NamedTuple):
+class _Assignment(NamedTuple):
     positions: Spans
     renewed_at: float
     renewed_in: int
@@ -54,33 +54,33 @@ class _Hand(NamedTuple):
 class Dealer:
     """A restart may forget the hands, since each request names the caller's. Only `returned` must last.
 
-    A silent peer keeps its hand for the `LEASE`, and for as long as work that it has done on it would always count.
+    A silent peer keeps its assignment for the `LEASE`, and for as long as its work on that would always count.
     """
 
     def __init__(self) -> None:
         self.returned: Spans = ()
         self.step = 0
         self.lost: LostShards | None = None
-        self._hands: dict[str, _Hand] = {}  # oldest first
+        self._assignments: dict[str, _Assignment] = {}  # oldest first
         self._dealt: Spans = ()
 
     def deal(self, peer: str, holding: Spans, wanted: int, target_batch_size: int, now: float) -> Spans:
-        """The peer's whole hand: what it holds and nobody else has got, and up to `wanted` more."""
+        """The peer's whole assignment: what it holds and nobody else has got, and up to `wanted` more."""
         self._take_back(peer)
-        while self._hands and self._has_lapsed(self._hands[oldest := next(iter(self._hands))], now):
+        while self._assignments and self._has_lapsed(self._assignments[oldest := next(iter(self._assignments))], now):
             self._take_back(oldest)
-        most = _LARGEST_HAND * target_batch_size
+        most = _LARGEST_ASSIGNMENT * target_batch_size
         free = spans.without(((0, MAX_COUNT),), spans.union(self.returned, self._dealt))
         kept = spans.first(spans.common(spans.union(holding), free), most)
         room = min(wanted, most - spans.count(kept))
-        hand = spans.union(kept, self._lowest(spans.without(free, kept), room))
-        if hand:
-            self._hands[peer] = _Hand(hand, now, self.step)
-            self._dealt = spans.union(self._dealt, hand)
-        return hand
+        assigned = spans.union(kept, self._lowest(spans.without(free, kept), room))
+        if assigned:
+            self._assignments[peer] = _Assignment(assigned, now, self.step)
+            self._dealt = spans.union(self._dealt, assigned)
+        return assigned
 
-    def others_hands(self, peer: str) -> Spans:
-        return spans.without(self._dealt, self._hands[peer].positions if peer in self._hands else ())
+    def assigned_to_others(self, peer: str) -> Spans:
+        return spans.without(self._dealt, self._assignments[peer].positions if peer in self._assignments else ())
 
     def _lowest(self, free: Spans, count: int) -> Spans:
         while self.lost is None or not self.lost.are_all:
@@ -91,12 +91,12 @@ class Dealer:
             free = spans.without(free, skipped)
         return ()
 
-    def _has_lapsed(self, hand: _Hand, now: float) -> bool:
-        return now - hand.renewed_at > LEASE and not 0 <= self.step - hand.renewed_in <= ORDINARY_AGE
+    def _has_lapsed(self, assigned: _Assignment, now: float) -> bool:
+        return now - assigned.renewed_at > LEASE and not 0 <= self.step - assigned.renewed_in <= ORDINARY_AGE
 
     def _take_back(self, peer: str) -> None:
-        if (hand := self._hands.pop(peer, None)) is not None:
-            self._dealt = spans.without(self._dealt, hand.positions)
+        if (assigned := self._assignments.pop(peer, None)) is not None:
+            self._dealt = spans.without(self._dealt, assigned.positions)
 
 
 def locate(corpus: Corpus, seed: int, position: int) -> tuple[int, int]:

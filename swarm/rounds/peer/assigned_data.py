@@ -28,7 +28,7 @@ _KEPT_SHARDS = 512
 _SHARE_OF_UNSENT = 4  # a long step asks for ever more at once, so that its update names few spans
 
 
-class Hand:
+class AssignedData:
     """The training thread takes from it, and a thread of its own asks for more. It does nothing until the first take.
 
     `unjudged` names the sequences that have been trained on and await a verdict. `on_idle` is called when a take finds
@@ -117,7 +117,7 @@ class Hand:
         return batch
 
     def _can_deal(self) -> bool:
-        """After a sleep, or with another coordinator, the hand may have gone to others."""
+        """After a sleep, or with another coordinator, the assignment may have gone to others."""
         leading = self._leading()
         is_current = leading is not None and leading[1].session == self._session
         return bool(self._ready) and is_current and 0 <= time.time() - self._renewed_at < LEASE
@@ -130,7 +130,7 @@ class Hand:
         if (leading := self._leading()) is None or spec is None or spec.corpus is None:
             return _RETRY_PERIOD
         contact, state = leading
-        is_wanted = state.duty == "leading" and not self.resting
+        is_wanted = state.mode == "leading" and not self.resting
         if not is_wanted and state.session == self._session:  # at rest, only a new coordinator needs to hear from us
             return _RETRY_PERIOD
         with self._changed:
@@ -143,16 +143,16 @@ class Hand:
         deal = ask_for_deal(self._member.node, contact, DealRequest(holding=held[:MAX_HELD_SPANS], wanted=wanted))
         if deal is None:
             return _RETRY_PERIOD
-        hand = spans.union(deal.hand)
+        assigned = spans.union(deal.assigned)
         with self._changed:
-            lost = set(spans.positions(spans.without(held, hand)))
+            lost = set(spans.positions(spans.without(held, assigned)))
             self._ready = {position: each for position, each in self._ready.items() if position not in lost}
             self._renewed_at = asked_at
             self._session = state.session
             self._changed.notify_all()
         try:
             with self._activities.during("transferring"):
-                self._fetch(spans.first(spans.without(hand, held), wanted), contact)
+                self._fetch(spans.first(spans.without(assigned, held), wanted), contact)
         except (FetchFailed, MissingBlob):
             return _RETRY_PERIOD
         return _RENEWAL

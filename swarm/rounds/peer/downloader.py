@@ -23,7 +23,7 @@ _IDLE = 5.0
 _RETRY_PERIOD = 0.5
 
 
-class Holding(NamedTuple):
+class ModelDigests(NamedTuple):
     """The digests of what a peer's model holds. Each is made anew, so that `is` tells one moment from the next."""
 
     weights: str
@@ -33,7 +33,7 @@ class Holding(NamedTuple):
 class FetchedRoute(NamedTuple):
     """A route for one holding, with all its blobs on disk."""
 
-    holding: Holding
+    holding: ModelDigests
     route: Route
     info: ModelInfo
 
@@ -50,7 +50,7 @@ class Downloader:
         activities: Activities,
     ) -> None:
         self.store = BlobStore(member.folder.path / "downloads")
-        self.holding: Holding | None = None
+        self.holding: ModelDigests | None = None
         self.delivery: FetchedRoute | None = None
         self.other_model: OtherModel | None = None
         self.resting = False
@@ -61,7 +61,7 @@ class Downloader:
         self._activities = activities
         self.mirrors: list[str] = []
         self._model: tuple[Head, ModelInfo] | None = None
-        self._tidied_for: Holding | None = None
+        self._tidied_for: ModelDigests | None = None
         self._to_snapshot: Route | None = None  # kept through failures, while the head moves on to newer ones
         self._worker = Worker("downloader", self._turn)
         self._fetcher = BlobFetcher(member.node, self.store, self._cancelled, lambda: self.mirrors)
@@ -113,7 +113,7 @@ class Downloader:
         coordinators = self._member.subscriber.coordinators.values()
         self.mirrors = [each for each in dict.fromkeys([*own, *spread]) if each not in coordinators]
 
-    def _fetch(self, origin: str, head: Head, holding: Holding) -> FetchedRoute:
+    def _fetch(self, origin: str, head: Head, holding: ModelDigests) -> FetchedRoute:
         if self._model is None or (head.step == 0 and head != self._model[0]):  # until step 1, it can be replaced
             info = fetch_info(self._fetcher, origin, head)
             self._check_model(info)

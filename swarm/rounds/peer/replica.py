@@ -17,7 +17,7 @@ from swarmpulse.swarm.rounds.chain.tensors import (
     split_model,
 )
 from swarmpulse.swarm.rounds.codecs import step_codec
-from swarmpulse.swarm.rounds.peer.downloader import FetchedRoute, Holding
+from swarmpulse.swarm.rounds.peer.downloader import FetchedRoute, ModelDigests
 
 _CHECK_EVERY = 16  # steps. Hashing the weights costs about as much as adding a step
 
@@ -79,7 +79,7 @@ class Replica:
             return
         self.restore_buffers()
         self.link = route.end
-        self.holding = Holding(route.end.step.weights, delivery.info.frozen_digest)
+        self.holding = ModelDigests(route.end.step.weights, delivery.info.frozen_digest)
         is_due = any(link.step.step % _CHECK_EVERY == 0 for link in route.steps)
         self.check_untouched(thoroughly=is_due or route.snapshot is not None)
 
@@ -103,8 +103,8 @@ class Replica:
         self.link = None
         self.holding = self._digests()
 
-    def _digests(self) -> Holding:
-        return Holding(self._weights.digest(), digest_of_values(self._present(self.parts.frozen)))
+    def _digests(self) -> ModelDigests:
+        return ModelDigests(self._weights.digest(), digest_of_values(self._present(self.parts.frozen)))
 
     @torch.no_grad()
     def _load_frozen(self, info: ModelInfo, store: BlobStore) -> None:

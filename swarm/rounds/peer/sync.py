@@ -16,14 +16,14 @@ from swarmpulse.swarm.control.failover import best_chain, leader
 from swarmpulse.swarm.control.orders import Halt
 from swarmpulse.swarm.rounds.chain.catch_up import Link, Route
 from swarmpulse.swarm.rounds.codecs import update_codec
-from swarmpulse.swarm.rounds.peer.assigned_data import Hand
+from swarmpulse.swarm.rounds.peer.assigned_data import AssignedData
 from swarmpulse.swarm.rounds.peer.downloader import Downloader
 from swarmpulse.swarm.rounds.peer.error_buffer import ErrorBuffer
 from swarmpulse.swarm.rounds.peer.optimizer import SparseOptimizer
 from swarmpulse.swarm.rounds.peer.replica import Replica
 from swarmpulse.swarm.rounds.peer.script_settings import ScriptSettings
 from swarmpulse.swarm.rounds.peer.uploader import TOO_LATE, Uploader
-from swarmpulse.swarm.rounds.staleness import MAX_AGE, ORDINARY_AGE, Position, must_wait
+from swarmpulse.swarm.rounds.staleness import MAX_AGE, ORDINARY_AGE, PeerPosition, must_wait
 from swarmpulse.swarm.rounds.watcher import RoundWatcher
 from swarmpulse.swarm.runtime.errors import NodeDown
 from swarmpulse.swarm.runtime.waiting import wait_until
@@ -68,7 +68,7 @@ class SparseSync:
         self._watcher = RoundWatcher(member.node, self._contacts, lambda: self._uploader.poll(), self._hear_news)
         self._downloader = Downloader(member, self._watcher, self._check_model, self._news.set, context.activities)
         self._uploader = Uploader(member, self._watcher, self._buffer, self._account, context.activities)
-        self._dealt = Hand(
+        self._dealt = AssignedData(
             member,
             self._uploader.leading,
             self._buffer.unjudged_spans,
@@ -80,7 +80,7 @@ class SparseSync:
         self._downloader.start()
         self._uploader.start()
 
-    def dealt_samples(self, unpack: Unpack) -> Hand:
+    def dealt_samples(self, unpack: Unpack) -> AssignedData:
         self._dealt.unpack = unpack
         return self._dealt
 
@@ -197,7 +197,7 @@ class SparseSync:
 
     def _awaits_step(self, step: int) -> bool:
         leading = self._uploader.leading()
-        is_coming = leading is not None and leading[1].duty == "leading" and not leading[1].anyone_works
+        is_coming = leading is not None and leading[1].mode == "leading" and not leading[1].anyone_works
         return is_coming and (self.optimizer.local_epoch < step or self._steps_behind() > 0)
 
     def _cannot_load(self) -> bool:
@@ -241,13 +241,13 @@ class SparseSync:
         )
 
     def _may_compute(self, batch_size: int) -> bool:
-        if (leading := self._uploader.leading()) is None or leading[1].duty != "leading" or self._buffer.is_full:
+        if (leading := self._uploader.leading()) is None or leading[1].mode != "leading" or self._buffer.is_full:
             return False
         state = leading[1]
         if state.left_out:
             return self._uploader.probation.is_due and self._uploader.is_idle and self._steps_behind() <= ORDINARY_AGE
         buffer = self._buffer
-        position = Position(self._steps_behind(), buffer.pending_samples, buffer.last_taken, state.full, state.room)
+        position = PeerPosition(self._steps_behind(), buffer.pending_samples, buffer.last_taken, state.full, state.room)
         return not must_wait(position, batch_size, self._spec.task.target_batch_size)
 
     def _room_left(self) -> int | None:
@@ -321,7 +321,7 @@ class SparseSync:
         """Whether there are steps to come."""
         states = self._watcher.states()
         contact = leader(states)
-        return contact is not None and (states[contact].duty != "final" or self._steps_behind() > 0)
+        return contact is not None and (states[contact].mode != "final" or self._steps_behind() > 0)
 
     def _has_final_weights(self) -> bool:
         states = self._watcher.states()
@@ -329,7 +329,7 @@ class SparseSync:
         link = self._replica.link
         if contact is None or link is None:
             return False
-        return states[contact].duty == "final" and states[contact].head.digest == link.digest
+        return states[contact].mode == "final" and states[contact].head.digest == link.digest
 
     def _no_end_to_wait_for(self) -> bool:
         """No coordinator has led for long, or the run has been extended."""

@@ -104,7 +104,7 @@ class Uploader:
         """The coordinator that takes updates now, if any."""
         states = self._watcher.states()
         contact = leader(states)
-        return (contact, states[contact]) if contact and states[contact].duty in TAKES_UPDATES else None
+        return (contact, states[contact]) if contact and states[contact].mode in TAKES_UPDATES else None
 
     def _turn(self) -> float:
         if (leading := self.leading()) is None:
@@ -115,7 +115,7 @@ class Uploader:
         self.probation.hear(state.left_out)
         if state.call > self._answered[1] and state.room == 0:
             self._answered = state.session, state.call
-        cannot_wait = self.flushing or state.duty == "closing" or state.left_out or self._buffer.is_full
+        cannot_wait = self.flushing or state.mode == "closing" or state.left_out or self._buffer.is_full
         if state.call > self._answered[1] or cannot_wait or self._sending:
             self._answer_call(contact, state)
         pending = self._buffer.pending_samples

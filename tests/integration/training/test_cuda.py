@@ -114,5 +114,5 @@ def test_checks_pass_for_every_precision_and_device(coordinate, machine, eval_de
     for name, flags in kinds.items():
         machine.swarmpulse(*common, "--state_dir", name, *flags)
     trust = coordinator._refresh._keeper._checker.trust
-    wait_until(lambda: sum(len(each.alignments) >= 30 for each in list(trust.conducts.values())) == 3)
-    assert len(trust.proven) == 3 and all(all(each.witnesses) for each in list(trust.conducts.values()))
+    wait_until(lambda: sum(len(each.alignments) >= 30 for each in list(trust.histories.values())) == 3)
+    assert len(trust.proven) == 3 and all(all(each.witnesses) for each in list(trust.histories.values()))

@@ -12,8 +12,9 @@ import torch
 from safetensors.torch import load, save
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from support import ROOT, Machine
+from support import ROOT
 from support.hub import serve_hub
+from support.processes import Machine
 
 ATTEMPTS = """
 import itertools, json, random, sys

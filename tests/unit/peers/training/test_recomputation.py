@@ -112,7 +112,7 @@ def test_honest_work_passes_and_other_work_does_not(tmp_path, model):
 def test_only_fresh_sequences_of_a_peers_own_hand_count(tmp_path):
     run = Run(tmp_path, PLAIN)
     first = run.update()
-    assert run.send(first._replace(samples=10**6), others_hands=((3, 4),)) == 3
+    assert run.send(first._replace(samples=10**6), assigned_to_others=((3, 4),)) == 3
     for update in first._replace(spans=((0, 3),)), run.update()._replace(witnesses=[]):
         with pytest.raises(Rejected, match="undealt"):
             run.send(update)

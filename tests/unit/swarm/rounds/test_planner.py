@@ -7,9 +7,9 @@ import pytest
 
 from support import make_decision, make_orders, make_spec
 from swarmpulse.schemas.rounds import Head, RoundState
-from swarmpulse.swarm.control.failover import best_chain, duty_of, leader, role_of, takeover_time
+from swarmpulse.swarm.control.failover import best_chain, coordinator_mode, leader, role_of, takeover_time
 from swarmpulse.swarm.rounds.coordinator.planner import RoundPlanner
-from swarmpulse.swarm.rounds.staleness import Position, must_wait
+from swarmpulse.swarm.rounds.staleness import PeerPosition, must_wait
 
 
 def test_a_step_is_called_for_once_when_the_promises_fill_it():
@@ -48,20 +48,20 @@ def test_a_peer_that_promises_and_never_delivers_holds_up_no_step_for_long(seed)
 @pytest.mark.parametrize(
     ("position", "waits"),
     [
-        (Position(0, 90, 0, False), False),
-        (Position(0, 100, 0, False), True),
-        (Position(0, 10, 50, True), False),
-        (Position(1, 20, 50, False), True),
-        (Position(3, 0, 0, False), True),
+        (PeerPosition(0, 90, 0, False), False),
+        (PeerPosition(0, 100, 0, False), True),
+        (PeerPosition(0, 10, 50, True), False),
+        (PeerPosition(1, 20, 50, False), True),
+        (PeerPosition(3, 0, 0, False), True),
     ],
 )
 def test_a_peer_computes_on_while_its_update_travels_but_not_without_end(position, waits):
     assert must_wait(position, batch_size=10, target=100) == waits
 
 
-def state(step, duty="leading", closed_at=0.0):
+def state(step, mode="leading", closed_at=0.0):
     head = Head(digest="0" * 64, step=step, closed_at=closed_at, snapshot="0" * 64, snapshot_step=0)
-    return RoundState(session="0" * 16, version=0, head=head, duty=duty)
+    return RoundState(session="0" * 16, version=0, head=head, mode=mode)
 
 
 def test_all_choose_the_same_chain_in_whatever_order_they_hear_of_them():
@@ -82,9 +82,9 @@ def test_only_a_named_standby_takes_over_and_only_from_a_silent_owner():
 
 def test_a_stopped_run_goes_on_to_its_step_only_while_anybody_works():
     orders = make_orders(make_decision(at_step=10))
-    duties = [duty_of(orders, step, 0, can_step=can) for step, can in [(9, True), (9, False), (10, True)]]
+    duties = [coordinator_mode(orders, step, 0, can_step=can) for step, can in [(9, True), (9, False), (10, True)]]
     assert duties == ["leading", "final", "final"]
-    assert duty_of(make_orders(make_decision(action="pause")), 0, 0, can_step=False) == "paused"
+    assert coordinator_mode(make_orders(make_decision(action="pause")), 0, 0, can_step=False) == "paused"
 
 
 def test_a_newcomer_fills_half_a_step_for_as_long_as_another_peer_advances():
@@ -116,6 +116,6 @@ def test_a_lone_newcomer_is_called_for_each_half():
 def test_a_rollback_beats_any_longer_chain():
     def state(step, rollback):
         head = Head(digest="0" * 64, step=step, closed_at=1.0, snapshot="0" * 64, snapshot_step=0, rollback=rollback)
-        return RoundState(session="0" * 16, version=1, head=head, duty="leading")
+        return RoundState(session="0" * 16, version=1, head=head, mode="leading")
 
     assert best_chain({"long": state(900, 0), "back": state(3, 7)}) == "back"

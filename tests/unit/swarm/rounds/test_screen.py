@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from swarmpulse.schemas.checks import Conduct
+from swarmpulse.schemas.checks import CheckHistory
 from swarmpulse.swarm.rounds.checks.screen import Screen
 from swarmpulse.swarm.rounds.checks.trust import Trust
 from swarmpulse.swarm.rounds.codecs.top_k import Entries
@@ -27,7 +27,7 @@ def test_a_majority_tells_which_size_is_wrong(recomputes):
 def test_one_tiny_peer_cannot_have_the_only_other_one_refused():
     assert not any(faults(Trust(), ("honest", 1), ("tiny", 1e-4), ("honest", 1)))
     assert not any(faults(Trust(recomputes=True), ("tiny", 1e-4), ("honest", 1)))
-    assert not any(faults(Trust({"tiny": Conduct(left_out="noise")}), ("tiny", 1e-4), ("honest", 1)))
+    assert not any(faults(Trust({"tiny": CheckHistory(left_out="noise")}), ("tiny", 1e-4), ("honest", 1)))
 
 
 def test_a_peers_own_size_protects_it_however_slow_it_is():
@@ -47,7 +47,7 @@ def test_of_two_peers_the_one_that_has_changed_is_refused():
 
 @pytest.mark.parametrize(("left_out", "fault"), [(None, "copied"), ("noise", None)])
 def test_only_a_peer_that_waits_to_be_checked_may_repeat_itself(left_out, fault):
-    screen, same = Screen(Trust({"peer": Conduct(left_out=left_out)}, recomputes=True)), update()
+    screen, same = Screen(Trust({"peer": CheckHistory(left_out=left_out)}, recomputes=True)), update()
     assert [screen.fault_of("peer", same, 4, 0) for _ in range(2)] == [None, fault]
 
 

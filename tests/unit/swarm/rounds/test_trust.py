@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from swarmpulse.schemas.checks import Check, Conduct, Conducts
+from swarmpulse.schemas.checks import Check, CheckHistories, CheckHistory
 from swarmpulse.swarm.rounds.checks.clipping import RecentNorms
 from swarmpulse.swarm.rounds.checks.trust import Trust
 
@@ -32,7 +32,10 @@ def test_a_peer_is_left_out_only_while_it_is_bad(fault, seed):
     assert not checks_until(trust, "honest", rng, lambda: trust.left_out, 300) and trust.proven == {"peer"}
     assert checks_until(trust, fault, rng, lambda: trust.left_out, 25)
     assert (trust.left_out, trust.proven) == ({"peer": fault}, set())
-    trust = Trust(Conducts.model_validate_json(Conducts(peers=trust.conducts).model_dump_json()).peers, recomputes=True)
+    trust = Trust(
+        CheckHistories.model_validate_json(CheckHistories(peers=trust.histories).model_dump_json()).peers,
+        recomputes=True,
+    )
     assert not checks_until(trust, fault, rng, lambda: not trust.left_out, 100)
     assert checks_until(trust, "honest", rng, lambda: not trust.left_out, 40)
 
@@ -103,7 +106,7 @@ def test_the_memory_of_peers_is_bounded():
     trust = Trust()
     for peer in range(4200):
         trust.screened(str(peer), None, 0)
-    assert len(trust.conducts) == 4096
+    assert len(trust.histories) == 4096
 
 
 def test_recent_norms_allow_for_the_number_of_samples_and_fade():
@@ -115,7 +118,7 @@ def test_recent_norms_allow_for_the_number_of_samples_and_fade():
 
 
 def test_only_checks_prove_a_peer_where_updates_are_recomputed():
-    trust = Trust({"earlier": Conduct(proven=True)}, recomputes=True)
+    trust = Trust({"earlier": CheckHistory(proven=True)}, recomputes=True)
     for now, trust.interrupted in enumerate([True] * 100 + [False] * 100):
         trust.screened("new", None, now)
         trust.review(now)
