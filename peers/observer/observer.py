@@ -66,7 +66,7 @@ def observe(options: ObserverOptions) -> Iterator[Observer]:
         seeds = enter(node, options.initial_peers, options.join_timeout)
         run = discover(node, seeds, options)
         nearby = set() if run.owner else offers_nearby(node, run.run_id)
-        if any(each.run_id == run.run_id for each in nearby):  # we obey nobody, so hearsay will do
+        if any(each.run_id == run.run_id for each in nearby):  # an observer takes no orders, so hearsay will do
             run = choose(nearby, run.run_id, None, {}, set()) or run
         with closing(Observer(node, run)) as observer:
             if not observer.sees_run():

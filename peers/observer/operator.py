@@ -14,7 +14,7 @@ from swarmpulse.swarm.runtime.state_folder import StateFolder, default_root
 
 
 def steer(options: OperatorOptions, command: str, flags: dict[str, str | bool]) -> Outcome:
-    """Raises `JoinError` if the order may not have reached the owner, or if our key is not authorised."""
+    """Sends the coordinator an order. Raises `JoinError` if it may not have arrived, or our key is not authorised."""
     with closing(StateFolder.claim(options.state_dir or default_root() / "operator", "operator")) as folder:
         identity = Credentials(folder).identity(options.identity_path)
         with closing(start_node(folder, NodeOptions(use_ipfs=options.use_ipfs), options.invitation)) as node:

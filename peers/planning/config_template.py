@@ -37,7 +37,7 @@ _BUILT_IN = '# data = { source = "organiser", files = ["chats"] }  # the default
 
 
 class Inputs(NamedTuple):
-    """What the organiser has named."""
+    """The model and the data that the organiser has given to `swarmpulse init`."""
 
     model: str | None
     init_from: Path | None
@@ -47,7 +47,7 @@ class Inputs(NamedTuple):
 
 
 def first_config(run_id: str, inputs: Inputs, chosen: Settings, folder: Path) -> str:
-    """Paths in `folder` are written relative to it."""
+    """The text of the config file. Paths inside `folder` are written relative to it."""
 
     def quoted(path: Path) -> str:
         return json.dumps(

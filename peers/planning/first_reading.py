@@ -20,7 +20,7 @@ _BYTES_A_TOKEN = 3
 
 
 def settings_for(inputs: Inputs) -> tuple[Settings, list[str]]:
-    """With what each file was taken for. Raises `ConfigError`."""
+    """The settings for these inputs, and lines that say how each file was read. Raises `ConfigError`."""
     adopt_library_logs()
     files = find_splits(inputs.files, inputs.validation)
     data = DataChoice(source="organiser" if inputs.files else "builtin", text_field=inputs.text_field)

@@ -8,7 +8,7 @@ import numpy as np
 
 LONGEST_CHOSEN = 4096
 _SHORTEST_CHOSEN = 64
-_CHEAP_LENGTH = 1024  # up to it no chat is cut, and beyond it one in a hundred may be
+_CHEAP_LENGTH = 1024  # no chat is cut below this length. Above it, the longest 1% may be
 _WANTED_STEPS = 200
 _SMALLEST_BATCH, _LARGEST_BATCH = 8, 128
 _MOST_EPOCHS = 10
@@ -17,7 +17,7 @@ _EVALUATIONS = 10
 
 
 class ModelShape(NamedTuple):
-    """What the choice needs to know of a pretrained model."""
+    """A pretrained model's hidden size and context length."""
 
     width: int = 2048
     positions: int = LONGEST_CHOSEN
@@ -26,7 +26,7 @@ class ModelShape(NamedTuple):
 class Settings(NamedTuple):
     sequence_length: int
     sequences: int
-    """About how many are trained on."""
+    """The approximate number of training sequences in one epoch."""
     epochs: int
     batch_size: int
     learning_rate: float
@@ -45,7 +45,7 @@ class Settings(NamedTuple):
 
 
 def choose_settings(chat_lengths: Counter[int], text_tokens: int, model: ModelShape | None) -> Settings:
-    """The lengths are of what is trained on. Without a `model`, the settings are for the tiny new one."""
+    """Settings for training data with these lengths in tokens. Without a `model`, they suit the default tiny GPT."""
     length = _sequence_length(chat_lengths, text_tokens, model)
     sequences = max(1, chat_lengths.total() + math.ceil(text_tokens / length))
     usual = 3 if sequences < 10_000 else 2 if sequences < 30_000 else 1

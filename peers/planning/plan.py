@@ -1,4 +1,4 @@
-"""What a config's run will take. It makes the coordinator's checks, and starts nothing."""
+"""`swarmpulse plan`: estimates what a config's run will need. It makes the coordinator's checks, and starts nothing."""
 
 import time
 from pathlib import Path
@@ -39,7 +39,7 @@ class Plan(NamedTuple):
     spec: RunSpec
     blueprint: Blueprint
     data: Survey | None
-    """None if each volunteer brings their own."""
+    """None if each volunteer brings their own data."""
     is_streamed: bool
     on_cpu: Needs
     on_gpu: Needs
@@ -114,7 +114,7 @@ class Plan(NamedTuple):
 
 
 def make_plan(options: CoordinatorOptions, own_files: list[Path]) -> Plan:
-    """Raises `ConfigError` where the coordinator would."""
+    """Reads the config's model and data. Raises `ConfigError` wherever starting the coordinator would."""
     adopt_library_logs()
     spec = next_spec(options, options.run_id or "run", None, {}, time.time())
     task = spec.task

@@ -1,1 +1,1 @@
-"""What is left of a run for others: its model, with a card that says how it was made and by whom."""
+"""Publishing a run's model, with a model card that says how it was trained and by whom."""

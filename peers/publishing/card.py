@@ -1,4 +1,4 @@
-"""A run's model card. Whatever a peer or a config has named stays text in it."""
+"""A run's model card. Text from peers and from the config is escaped, so that it is never read as markup."""
 
 import re
 
@@ -84,7 +84,7 @@ def _evaluations(points: list[Point]) -> list[str]:
 
 
 def _contributors(status: RunStatus) -> list[str]:
-    """Of the whole run."""
+    """The card's table of contributors, with their samples over the whole run."""
     rows = [
         [peer.name or "unnamed", peer.id[-8:], f"{peer.credit:,}", f"{100 * peer.credit / status.credit:.3g}%"]
         for peer in by_contribution(status.peers)
@@ -100,6 +100,6 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
 
 
 def _text(text: str) -> str:
-    """Markdown and HTML read a character reference as that character, and as nothing else."""
+    """Escapes markup as character references, which Markdown and HTML both show literally."""
     marks = r"[][\\`*<>&|~$@:!#{}]|(?<![^\W_])_|_(?![^\W_])|(?i:(?<=www))\."
     return re.sub(marks, lambda found: f"&#{ord(found[0])};", text)

@@ -1,4 +1,4 @@
-"""A run's losses as a picture that needs no script and no library."""
+"""Draws a run's loss curves as an SVG that needs no script and no library."""
 
 from collections.abc import Iterable
 from statistics import fmean
@@ -48,7 +48,7 @@ def draw_curves(points: list[Point]) -> str:
 
 
 def _by_step(readings: Iterable[tuple[int | None, float | None]]) -> list[tuple[int, float]]:
-    """The mean at each step, thinned."""
+    """The mean loss at each step, thinned to about `_MOST_POINTS` steps."""
     found: dict[int, list[float]] = {}
     for step, loss in readings:
         if step is not None and loss is not None:

@@ -1,4 +1,4 @@
-"""A checkpoint of the task's model as a whole model, with all that training has not changed taken from its base."""
+"""Turns a checkpoint into a complete model folder, taking whatever training has not changed from the base model."""
 
 import shutil
 from contextlib import suppress
@@ -26,12 +26,12 @@ _LEAST_KEPT = 0.95  # of the change that training made. That keeps over 99% of w
 
 
 def write_model(checkpoint: Path, spec: RunSpec, folder: Path) -> None:
-    """It takes the files of `checkpoint`, which is a copy. The tensors get the names and shapes that the hub's have."""
+    """Writes the merged model with the hub's tensor names and shapes. It moves files out of `checkpoint`, a copy."""
     blueprint = Blueprint(spec.task, spec.start)
     saved = SavedModel(checkpoint)
     model = saved.merged(blueprint.config)
     dtype = _round_if_harmless(model, saved, blueprint)
-    # Or it would keep the layout that it was read from, with fused experts, which only transformers 5 knows.
+    # Otherwise saving keeps the layout that was loaded, with fused experts, which only transformers 5 reads.
     vars(model).pop("_weight_conversions", None)
     try:
         model.save_pretrained(folder)
@@ -52,7 +52,7 @@ def write_model(checkpoint: Path, spec: RunSpec, folder: Path) -> None:
 
 @torch.no_grad()
 def _round_if_harmless(model: PreTrainedModel, saved: SavedModel, blueprint: Blueprint) -> torch.dtype:
-    """To the base's precision, which it returns. A change below half of a weight's last digit would be rounded away."""
+    """Casts the model to its base's dtype unless that would round away what was learnt. Returns the resulting dtype."""
     dtype, choice = blueprint.config.dtype, blueprint.task.model
     if dtype not in (torch.bfloat16, torch.float16) or not (saved.has_adapters or choice.has_hub_weights):
         return torch.float32
@@ -82,13 +82,13 @@ def _take_files_of_base(folder: Path, blueprint: Blueprint) -> None:
     base = hub.fetch(choice.name, choice.revision, _CONFIG, _GENERATION)
     names = []
     architectures = [hub.read_json(each / _CONFIG).get("architectures") for each in (base, folder)]
-    if not choice.config and architectures[0] == architectures[1]:  # or only its language model has been kept
+    if not choice.config and architectures[0] == architectures[1]:  # they differ if only the text model was kept
         names.append(_CONFIG)
     ends = [hub.read_json(each / _GENERATION).get("eos_token_id") for each in (base, folder)]
     if (base / _GENERATION).exists() and ends[0] == ends[1]:
         names.append(_GENERATION)
     if choice.tokenizer in (None, choice.name):
-        with suppress(HubUnreachable):  # the run has fetched those that transformers needs
+        with suppress(HubUnreachable):  # the run has already cached the files that transformers needs
             base = hub.fetch(choice.name, choice.revision, *_TOKENIZER, *_FOR_OTHER_TOOLS)
         names += [file.name for pattern in (*_TOKENIZER, *_FOR_OTHER_TOOLS) for file in base.glob(pattern)]
         if hub.read_json(base / "tokenizer_config.json").get("chat_template"):
@@ -98,7 +98,7 @@ def _take_files_of_base(folder: Path, blueprint: Blueprint) -> None:
 
 
 def _set_dtype(config: Settings, dtype: torch.dtype) -> None:
-    """Under whichever name it has, in each of its parts."""
+    """Sets `dtype` or `torch_dtype`, whichever the config has, in it and in its nested configs."""
     for key, value in config.items():
         if key in ("dtype", "torch_dtype"):
             config[key] = str(dtype).removeprefix("torch.")

@@ -26,7 +26,7 @@ TEMPLATE """{{ if .System }}%s{{ .System }}%s{{ else }}%s{{ end }}
 
 
 def modelfile(tokenizer: PreTrainedTokenizerFast) -> str | None:
-    """For chats without tools. None if the template does more than to put fixed text around each message."""
+    """A Modelfile for chats without tools. None if the template does more than put fixed text around each message."""
     template = ChatTemplate(tokenizer)
     chat = template.render([USER, ASSISTANT, USER, ASSISTANT, USER], as_prompt=True)
     parts = chat.replace(ANSWERED, ASKED).split(ASKED)
@@ -43,5 +43,5 @@ def modelfile(tokenizer: PreTrainedTokenizerFast) -> str | None:
 
 
 def _literal(text: str) -> str:
-    """Quoted, so that it stays text to Go and to Ollama, whatever it holds."""
+    """The text as a quoted Go template constant, so that neither Go nor Ollama interprets anything in it."""
     return "{{ " + json.dumps(text, ensure_ascii=False) + " }}"

@@ -29,7 +29,7 @@ from swarmpulse.swarm.runtime.files import load_stored
 
 
 def default_checkpoint(store: RunStore) -> str:
-    """That with the lowest held-out loss, unless that is the model from before any training."""
+    """The checkpoint to publish: "best" by held-out loss, or "latest" if there is none or it is the untrained model."""
     held_out = store.database.held_out()
     if held_out is None or not (store.folder.path / "checkpoints/best").exists():
         return "latest"
@@ -46,7 +46,7 @@ def default_checkpoint(store: RunStore) -> str:
 
 @contextmanager
 def release(store: RunStore, link: str, scratch: Path, *, merged: bool = True) -> Iterator[tuple[Path, int]]:
-    """A folder under `scratch`, which goes afterwards, and its step. Adapters need not be `merged` into their base."""
+    """Yields a publishable folder, temporary and under `scratch`, and its step. `merged` merges any adapters in."""
     checkpoint = store.folder.path / "checkpoints" / link
     spec = store.database.spec()
     if not checkpoint.exists():
@@ -71,7 +71,7 @@ def release(store: RunStore, link: str, scratch: Path, *, merged: bool = True) -
             then, changes = _without_later_tunings(store.database.specs(), step, points)
             (folder / CURVES_FILE).write_text(draw_curves(points))
             model_card(then, store.status(), step, points, changes, merged=merged).save(folder / "README.md")
-            for file in folder.rglob("*.safetensors"):  # which safetensors makes private
+            for file in folder.rglob("*.safetensors"):  # safetensors writes them readable by their owner only
                 shutil.copymode(folder / CURVES_FILE, file)
             yield folder, step
     except OSError as error:
@@ -79,7 +79,7 @@ def release(store: RunStore, link: str, scratch: Path, *, merged: bool = True) -
 
 
 def make_room(output: Path) -> Path:
-    """Returns a scratch folder on the same disk."""
+    """Creates the output folder, which must be empty, and returns it for use as scratch space on the same disk."""
     try:
         output.mkdir(parents=True, exist_ok=True)
         if any(output.iterdir()):
@@ -90,7 +90,7 @@ def make_room(output: Path) -> Path:
 
 
 def _without_later_tunings(specs: list[RunSpec], step: int, points: list[Point]) -> tuple[RunSpec, list[str]]:
-    """The newest spec and the changes that led to it, less what has had no part in the weights of `step`."""
+    """The newest spec and the list of changes to it, leaving out tunings made after the run reached `step`."""
     reached_at = next((point.time for point in points if (point.step or 0) >= step), math.inf)
     earlier = [each for each in specs if (each.revised_at or 0) <= reached_at] or specs[:1]
     later = [each for each in specs[len(earlier) :] if not (each.change or "").startswith("tuned")]

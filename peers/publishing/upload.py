@@ -16,17 +16,17 @@ from swarmpulse.swarm.runtime.progress_bar import format_size
 from swarmpulse.swarm.runtime.proxies import proxy_hint
 
 Sizes = dict[str, int]
-"""Of files, by their SHA-256."""
+"""File sizes by SHA-256."""
 
 _SIZES = TypeAdapter(Sizes)
 _MOST_UNDELETED = 10 * 10**9  # a tenth of the free storage
-# transformers would load these of an earlier upload in place of ours.
+# Files of an earlier upload that transformers would load in place of the new ones.
 _REPLACED = ["model.safetensors*", "model-*.safetensors", ADAPTER_FILE, ADAPTER_CONFIG_FILE]
 _OF_A_MERGED_MODEL = ["config.json", f"{ADAPTER_FOLDER}/*"]
 
 
 def upload(folder: Path, repo: str, message: str, database: Database, *, public: bool, provisional: bool) -> str:
-    """Returns its address. The weights of a `provisional` upload, and no others, are deleted once another follows."""
+    """Uploads the folder and returns its URL. Only a `provisional` upload's weights are deleted after the next one."""
     try:
         api = HfApi()
         created = api.create_repo(repo, private=not public, exist_ok=True)
@@ -49,7 +49,7 @@ def upload(folder: Path, repo: str, message: str, database: Database, *, public:
 
 
 class _ProvisionalUploads:
-    """The run's database lists the weights that they have added to a repository."""
+    """Tracks in the run's database the weights that provisional uploads have added, to delete them once superseded."""
 
     def __init__(self, api: HfApi, repo: str, database: Database) -> None:
         self._api = api
@@ -60,7 +60,7 @@ class _ProvisionalUploads:
         self._coming: Sizes = {}
 
     def before(self, folder: Path, *, provisional: bool) -> None:
-        """Noted first, so that an upload which is cut off leaves nothing for good."""
+        """Records the weights before they are sent, so that those of an interrupted upload are deleted later too."""
         if provisional or self._added:
             self._coming = {_sha256(file): file.stat().st_size for file in folder.rglob("*.safetensors")}
         if not provisional:
@@ -90,7 +90,7 @@ class _ProvisionalUploads:
         try:
             return {each.file_oid: each for each in self._api.list_lfs_files(self._repo)}
         except HfHubHTTPError as error:
-            if error.response.status_code != 404:  # a server that keeps no large files apart has no such list
+            if error.response.status_code != 404:  # a server without LFS storage has no such list
                 raise
             return {}
 

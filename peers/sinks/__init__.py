@@ -1,1 +1,1 @@
-"""Other tools that get a run's figures. A sink is `log` and `close`, and is imported only when it is used."""
+"""Sinks send a run's metrics to other tools. Each has `log` and `close`, and is imported only when it is used."""

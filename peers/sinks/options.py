@@ -27,7 +27,7 @@ def _check_project(project: str) -> str:
 
 
 def _check_url(url: str) -> str:
-    """The error does not quote it: whoever has a webhook's URL can post there."""
+    """Validates a webhook's URL. Errors do not quote it, since whoever has the URL can post there."""
     try:
         parts = urlsplit(url)
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

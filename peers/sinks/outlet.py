@@ -1,4 +1,4 @@
-"""Feeds a sink from a thread of its own, so that one that fails or hangs costs the coordinator nothing."""
+"""The `Sink` protocol, and the thread that feeds each sink for the coordinator."""
 
 import threading
 import time
@@ -22,14 +22,14 @@ _LONGEST_RETRY = 300.0
 
 
 class SinkUpdate(NamedTuple):
-    """The figures of one refresh, and any news that deserves a message."""
+    """The run's status at one refresh, with an alert if something deserves a message."""
 
     status: RunStatus
     alert: str | None = None
     """What people should be told, as the end of a sentence about the run. Only then does `status` list peers."""
 
     def figures(self) -> dict[str, float]:
-        """The first five have the names that hivemind's stock monitor gives them."""
+        """The metrics to log, by name. The first five are named as in hivemind's stock monitor."""
         status = self.status
         figures = {
             "step": status.step,
@@ -55,8 +55,8 @@ class Sink(Protocol):
 class Outlet:
     """Feeds one sink from a thread of its own, so that a slow or failing sink holds up nothing.
 
-    One that cannot be opened is tried again, and then gets what it has missed. `patience` is for a sink that may be
-    told to wait: it has so much longer before it counts as hanging.
+    A sink that fails to open is retried, and then gets the updates that it missed. `patience` is the extra seconds
+    that a sink may take before it counts as hanging, for one whose server can ask it to wait.
     """
 
     def __init__(self, name: str, open_sink: Callable[[], Sink], patience: float = 0.0) -> None:
@@ -111,7 +111,7 @@ class Outlet:
         self._busy_since = time.monotonic()
         try:
             return action()
-        except Exception as error:  # whatever another's library raises
+        except Exception as error:  # a sink's library may raise anything
             self._report(gist(error))
             return None
         finally:

@@ -9,7 +9,7 @@ from swarmpulse.peers.sinks.outlet import SinkUpdate
 
 
 class TensorBoard:
-    """It writes in our own thread. `SummaryWriter` has another, which dies unheard on a full disk."""
+    """A sink that writes TensorBoard events. It avoids `SummaryWriter`, whose thread dies silently on a full disk."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

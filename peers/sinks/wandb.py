@@ -25,7 +25,7 @@ class WeightsAndBiases:
             dir=folder,
             settings=settings,
         )
-        # As W&B's own step, one that falls back, as it does when peers leave, would be dropped.
+        # The step is logged as a metric: it can fall when peers leave, and W&B drops rows if its own step does.
         self._run.define_metric("*", step_metric="step")
 
     def log(self, update: SinkUpdate) -> None:

@@ -1,4 +1,4 @@
-"""One JSON body that suits both chats: Slack reads `text`, and Discord `content`."""
+"""Posts alerts to a Slack or Discord webhook. One JSON body suits both: Slack reads `text`, and Discord `content`."""
 
 import logging
 import re
@@ -17,12 +17,12 @@ _THANKED = 3
 # Look-alikes for what could end a code span, mention someone, or open one of Slack's links.
 _DEFUSED = str.maketrans({"`": "'", "@": "\uff20", "<": "\u2039", ">": "\u203a", "&": "\uff06", "\\": "\uff3c"})
 
-logging.getLogger("urllib3.connectionpool").addFilter(lambda record: "Retrying" not in record.msg)  # it names the URL
+logging.getLogger("urllib3.connectionpool").addFilter(lambda record: "Retrying" not in record.msg)  # it leaks the URL
 
 
 class _Retry(urllib3.Retry):
     def parse_retry_after(self, retry_after: str) -> float:
-        """Discord's may have a fraction, for which urllib3 would give up."""
+        """Rounds up a fractional Retry-After, which Discord may send and urllib3 would reject."""
         return super().parse_retry_after(
             re.sub(r"^\s*(\d+)\.\d*\s*$", lambda whole: str(int(whole[1]) + 1), retry_after)
         )
@@ -59,7 +59,7 @@ class Webhook:
         text = message(update)
         body = {"text": text, "content": text, "allowed_mentions": {"parse": []}, "unfurl_links": False}
         url = self._url
-        for _ in range(_MOST_REDIRECTS + 1):  # urllib3 would follow some without the message
+        for _ in range(_MOST_REDIRECTS + 1):  # urllib3 would follow some redirects without the body
             reply = _post(url, body)
             if not (location := reply.get_redirect_location()):
                 break
@@ -77,7 +77,7 @@ class Webhook:
 def _post(url: str, body: object) -> urllib3.BaseHTTPResponse:
     parts = urllib3.util.parse_url(url)
     proxy = None if proxy_bypass(parts.host or "") else getproxies().get(parts.scheme or "")
-    headers = {"User-Agent": f"swarmpulse/{VERSION}"}  # Discord bars the libraries' own
+    headers = {"User-Agent": f"swarmpulse/{VERSION}"}  # Discord blocks HTTP libraries' default user agents
     with urllib3.ProxyManager(proxy) if proxy else urllib3.PoolManager() as pool:
         try:
             return pool.request(

@@ -38,7 +38,7 @@ class Checkpoints:
             return model, self._state(info, model)
 
     def load_adapters(self, shared: torch.nn.Module) -> dict[str, Any] | None:
-        """The same for a run with LoRA, into its `shared_part`."""
+        """For a LoRA run: loads any checkpoint into the model's `shared_part`, and returns the optimizer's state."""
         if not self.latest.exists():
             return None
         with self._opening() as info:
@@ -47,7 +47,7 @@ class Checkpoints:
             return self._state(info, shared)
 
     def save(self, shared: torch.nn.Module, files: Mapping[str, bytes], state: dict[str, Any], step: int) -> None:
-        """`files` are the `Blueprint`'s."""
+        """Replaces the previous checkpoint. `files` are the config and tokenizer files from `Blueprint.files`."""
         self.folder.mkdir(parents=True, exist_ok=True)
         draft = Path(tempfile.mkdtemp(prefix=f"step-{step}-", dir=self.folder))
         try:

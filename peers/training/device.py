@@ -8,7 +8,7 @@ from swarmpulse.swarm.runtime.errors import ConfigError, gist
 
 
 def choose_device(wanted: str | None) -> torch.device:
-    """It has computed something: a GPU that is too old for PyTorch's build is listed, and holds tensors, like any."""
+    """The wanted or best device, tested with a computation: a GPU too old for PyTorch's build still holds tensors."""
     name = wanted or ("cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu")
     try:
         device = torch.device(name)
@@ -22,7 +22,7 @@ def choose_device(wanted: str | None) -> torch.device:
 
 
 def _require_kernels(device: torch.device) -> None:
-    """Code for one GPU runs on later ones of its generation. As PTX, named "compute", it runs on all later ones."""
+    """Raises if PyTorch has no kernels for this GPU. An "sm" build runs within its generation, PTX on any later GPU."""
     major, minor = torch.cuda.get_device_capability(device)
     builds = [found for each in torch.cuda.get_arch_list() if (found := re.match(r"(sm|compute)_(\d+)(\d)", each))]
     fitting = [each for each in builds if (int(each[2]), int(each[3])) <= (major, minor)]
@@ -36,7 +36,7 @@ def _require_kernels(device: torch.device) -> None:
 
 
 def cap_gpu_memory(device: torch.device, size: int) -> None:
-    """PyTorch then refuses to hold more, and the micro-batch shrinks to fit. The driver takes some on top."""
+    """Limits PyTorch to `size` bytes of GPU memory, so the micro-batch shrinks to fit. The driver takes some on top."""
     if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, size / total), device.index)
@@ -45,7 +45,7 @@ def cap_gpu_memory(device: torch.device, size: int) -> None:
 
 
 def choose_precision(device: torch.device, wanted: str, *, frozen_base: bool = False) -> str:
-    """The type of the forward pass. Weights and gradients stay float32, so peers may differ in it."""
+    """The name of the forward pass's dtype. Weights and gradients stay float32, so each peer may choose its own."""
     if wanted != "auto":
         return wanted
     if device.type == "mps" and frozen_base:
@@ -59,6 +59,6 @@ def choose_precision(device: torch.device, wanted: str, *, frozen_base: bool = F
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
-    """Only CUDA has an error class for it."""
+    """Whether an allocation failed. Only CUDA has an error class for that, so the message is checked too."""
     text = str(error)
     return isinstance(error, torch.OutOfMemoryError) or "out of memory" in text or "can't allocate memory" in text

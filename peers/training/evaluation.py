@@ -1,4 +1,4 @@
-"""A coordinator's process for evaluating: it gives the held-out loss of each checkpoint that it is asked about."""
+"""The coordinator's evaluation subprocess, which computes the held-out loss of each checkpoint that it is sent."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +14,7 @@ from swarmpulse.swarm.rounds.chain.files import blobs_in
 
 
 class HeldOutLoss:
-    """The task's model and its held-out sequences."""
+    """Loads a checkpoint into the task's model and measures its loss on the held-out sequences."""
 
     def __init__(self, spec: RunSpec, steps: Path, device: str) -> None:
         assert spec.corpus is not None and spec.corpus.held_out is not None

@@ -17,14 +17,14 @@ RUNTIME = 550_000_000  # Python, PyTorch, transformers and the network's process
 GPU_RUNTIME = 400_000_000  # the driver's context
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
-_LOGIT_BYTES = 12  # the log-probabilities, their gradient and the logits'
+_LOGIT_BYTES = 12  # float32 log-probabilities, their gradient, and the logits' gradient
 
 
 class Footprint(NamedTuple):
-    """Bytes on the training device."""
+    """The bytes that training takes on the device, by what they hold."""
 
     weights: int
-    """With their gradients and, in a sparse run, the error buffer."""
+    """The weights, their gradients and, in a sparse run, the error buffer."""
     layer: int
     """The activations of one sequence in one layer."""
     layer_input: int
@@ -37,7 +37,7 @@ class Footprint(NamedTuple):
 
 
 def footprint(blueprint: "Blueprint", dtype: torch.dtype) -> Footprint:
-    """`dtype` is that of the forward pass."""
+    """Estimates the device memory for training, with a forward pass in `dtype`."""
     task = blueprint.task
     config = blueprint.config.get_text_config(decoder=True)
     hidden = getattr(config, "hidden_size", 1024)
@@ -60,12 +60,12 @@ def footprint(blueprint: "Blueprint", dtype: torch.dtype) -> Footprint:
 
 
 def base_dtype(choice: ModelChoice, dtype: torch.dtype) -> torch.dtype:
-    """A frozen base may be rounded, unless the swarm checks its bits."""
+    """The dtype to load the base model in: `dtype` if it is frozen, but float32 if peers compare its exact bits."""
     return dtype if choice.lora and choice.has_hub_weights else torch.float32
 
 
 def main_memory() -> int:
-    """The machine's, or less if a container or a scheduler says so."""
+    """The machine's RAM in bytes, or the cgroup limit of a container or a scheduler if that is lower."""
     limits = [psutil.virtual_memory().total]
     with suppress(OSError):
         for line in _OWN_CGROUPS.read_text().splitlines():
@@ -78,7 +78,7 @@ def main_memory() -> int:
 
 
 def device_memory(device: torch.device, gpu_cap: int | None = None) -> int:
-    """What training may use of it. Ask before the model is built."""
+    """The bytes that training may use on `device`. Call it before the model is built."""
     if gpu_cap is not None and device.type != "cpu":
         return min(gpu_cap, device_memory(device))
     if device.type == "cuda":

@@ -8,7 +8,7 @@ _BATCHES_IN_A_STEP = 4
 
 
 class MicroBatch:
-    """Unless it is `given`, it starts at 1 and doubles for as long as it fits and is quick."""
+    """The micro-batch size. Unless one is `given`, it starts at 1 and doubles while a batch fits and is quick."""
 
     def __init__(self, given: int | None, target_batch_size: int, footprint: Footprint, memory: int) -> None:
         self.size = min(given or 1, target_batch_size)
@@ -18,14 +18,14 @@ class MicroBatch:
         self._memory = memory
 
     def note_batch(self, sequences: int, seconds: float, target_batch_size: int) -> None:
-        """A step has several, so that other peers have a part in it."""
+        """Doubles the size if it may. A step stays several batches long, so that other peers can contribute."""
         doubled = 2 * self.size
         fits = self._footprint.total(doubled, checkpointing=self.checkpointing) <= _HEADROOM * self._memory
         is_wanted = sequences == self.size and seconds < _QUICK and doubled * _BATCHES_IN_A_STEP <= target_batch_size
         self.size = min(doubled if self._may_grow and fits and is_wanted else self.size, target_batch_size)
 
     def shrink(self) -> bool:
-        """After running out of memory. Returns whether anything is left to try."""
+        """After running out of memory: halves the size or, at 1, turns on checkpointing. False if neither is left."""
         self._may_grow = False
         if self.size == 1 and self.checkpointing:
             return False

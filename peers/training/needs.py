@@ -1,4 +1,4 @@
-"""What a run takes of a volunteer's machine and of the coordinator's."""
+"""Estimates of the memory, disk and traffic that a run needs, for a volunteer and for the coordinator."""
 
 import shutil
 from pathlib import Path
@@ -12,18 +12,18 @@ from swarmpulse.swarm.methods import method_of
 from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.runtime.progress_bar import format_size
 
-_HELPER_RUNTIME = 400_000_000  # it has no network, and shares its libraries
+_HELPER_RUNTIME = 400_000_000  # of an evaluation or check subprocess, which has no network and shares its libraries
 
 
 class Needs(NamedTuple):
-    """Of a volunteer, in bytes, at a micro-batch of one."""
+    """The resources that a volunteer needs, in bytes, at a micro-batch size of one."""
 
     download: int
     memory: int
     """Main memory."""
     device_memory: int
     least_device_memory: int
-    """With gradient checkpointing."""
+    """The device memory needed with gradient checkpointing."""
     disk: int
     upload_per_step: int
     download_per_step: int
@@ -50,18 +50,18 @@ def volunteer_needs(blueprint: Blueprint, device: torch.device, dtype: torch.dty
         memory=memory + costs.main_memory,
         device_memory=on_device,
         least_device_memory=used.total(1, checkpointing=True),
-        disk=hub_bytes(blueprint) + 2 * checkpoint,  # the old one stays until the new one is whole
+        disk=hub_bytes(blueprint) + 2 * checkpoint,  # the old checkpoint stays until the new one is complete
         upload_per_step=costs.upload_per_step,
         download_per_step=costs.download_per_step,
     )
 
 
 def coordinator_needs(blueprint: Blueprint, data_bytes: int, *, checks: bool) -> tuple[int, int]:
-    """Memory and disk, at most."""
+    """The coordinator's peak memory and disk use, in bytes."""
     task = blueprint.task
     trained = blueprint.trainable_parameters
     costs = method_of(task).costs(task, trained)
-    if not costs.coordinator_memory:  # it never holds the model
+    if not costs.coordinator_memory:  # the coordinator never holds the model
         return RUNTIME, hub_bytes(blueprint)
     starting = blueprint.parameters * base_dtype(task.model, torch.bfloat16).itemsize
     evaluating = _HELPER_RUNTIME + 4 * blueprint.parameters + footprint(blueprint, torch.float32).logits

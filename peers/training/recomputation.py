@@ -1,4 +1,4 @@
-"""A coordinator's process for spot checks: it recomputes a sequence of an update, on the weights that its peer had."""
+"""The coordinator's spot-check subprocess: it recomputes one sequence of an update, on the weights its peer had."""
 
 import math
 import time
@@ -27,14 +27,14 @@ from swarmpulse.swarm.rounds.dealing.dealer import locate
 from swarmpulse.swarm.rounds.dealing.shards import shard_digests
 from swarmpulse.swarm.sync.weight_sync import Sample
 
-_NEEDED = 1 / 3  # of the way from a guess's agreement to that of an honest peer
+_NEEDED = 1 / 3  # a witness must get this far from a guess's agreement towards an honest peer's
 _TELLING_AGREEMENT = 0.68
 _LEARNT = 1e-3  # below this loss, half precision rounds a gradient away
-_TELLING_SIZE = 64_000  # trained parameters
+_TELLING_SIZE = 64_000  # trained parameters. With fewer, the alignment is not measured
 
 
 class Recomputation:
-    """The task's `model`, which it moves along the chain in `steps`."""
+    """Runs spot checks on `model`, first setting its weights to the checked step from the chain stored in `steps`."""
 
     def __init__(self, spec: RunSpec, steps: Path, model: torch.nn.Module) -> None:
         assert spec.corpus is not None
@@ -56,7 +56,7 @@ class Recomputation:
         self._link: Link | None = None
 
     def check(self, sample: SpotCheck, head: Head) -> Check | None:
-        """None if the chain no longer has what it takes."""
+        """The result of a spot check, or None if the weights or data are no longer stored or the loss is not finite."""
         if sample.step > head.step:
             return Check(witnessed=False, alignment=None)
         try:
@@ -95,7 +95,7 @@ class Recomputation:
         self._link = links[step]
 
     def _backward(self, sequence: Sample, position: int, *, noisy: bool) -> tuple[float, bytes]:
-        """`noisy` is how a peer may have done it: with dropout, and in half precision."""
+        """A sequence's loss and witness. `noisy` adds the noise that a peer may have: dropout and half precision."""
         self._model.train(noisy).zero_grad()
         with torch.autocast(self._device.type, torch.bfloat16, enabled=noisy):
             loss = self._objective.loss(self._model, [sequence], self._device)
@@ -103,7 +103,7 @@ class Recomputation:
         return loss.item(), self._inputs.take_signs([position])[0]
 
     def _is_witnessed(self, sample: SpotCheck, sequence: Sample, signs: bytes) -> bool:
-        """A low agreement counts only if we ourselves, with all of a peer's noise, do far better."""
+        """Whether the peer's witness matches ours. A poor match fails only if our own noisy pass does far better."""
         lead = agreement(signs, sample.signs) - 0.5
         if lead >= _NEEDED * 0.5:
             return True
@@ -111,7 +111,7 @@ class Recomputation:
         return ours < _TELLING_AGREEMENT or lead >= _NEEDED * (ours - 0.5)
 
     def _alignment(self, gradients: bytes) -> float | None:
-        """Only the update's signs enter, so its scale does not matter."""
+        """The recomputed gradient's normalised dot product with the update's signs, so its scale does not matter."""
         sums = [part.alignment(self._trained) for part in self._update_codec.decode(gradients)]
         product, squares = map(sum, zip(*sums, strict=True))
         return float(product / math.sqrt(squares or 1)) if math.isfinite(squares) else None

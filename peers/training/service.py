@@ -1,4 +1,4 @@
-"""The inside of a process in which a coordinator runs the task's model. `ModelProcess` is the outside."""
+"""The child's side of a subprocess in which a coordinator runs the task's model. `ModelProcess` is the parent's."""
 
 import os
 import pickle
@@ -29,23 +29,23 @@ def task_model(spec: RunSpec, device_name: str) -> torch.nn.Module:
 
 
 def serve(start: Callable[..., Callable[..., object]]) -> None:
-    """The first request is for `start`, and the others for what that returns. An answer that is text is an error."""
+    """Passes the first request to `start`, and later ones to the function it returns. An error is sent as a string."""
     os.nice(_NICENESS)
     answers = os.fdopen(os.dup(1), "wb", buffering=0)
-    os.dup2(2, 1)  # libraries print
+    os.dup2(2, 1)  # keeps what libraries print out of the answers
     requests: queue.Queue[Any] = queue.Queue()
     threading.Thread(target=_listen, args=(requests,), daemon=True).start()
     try:
         answer = start(*requests.get())
         for request in iter(requests.get, None):
             pickle.dump(answer(*request), answers)
-    except Exception as error:  # the coordinator says it, and goes on
+    except Exception as error:  # the coordinator reports it and carries on
         pickle.dump(gist(error), answers)
-        threading.Event().wait()  # until our input ends, so that the answer is read
+        threading.Event().wait()  # stay alive until stdin closes, so that the error is read
 
 
 def _listen(requests: "queue.Queue[Any]") -> None:
-    """The input also ends when the coordinator is killed, and then no work is worth finishing."""
+    """Queues requests from stdin, and exits at once when it closes, as it does if the coordinator is killed."""
     with suppress(EOFError, pickle.UnpicklingError):
         while True:
             requests.put(pickle.load(sys.stdin.buffer))

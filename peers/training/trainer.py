@@ -44,7 +44,7 @@ class Trainer:
         transformers.logging.disable_progress_bar()
         task = spec.pinned_task
         check_data_flag(task.data, options.data)
-        rng = random.Random()  # seeded by the system: no two peers, and no two launches, see the same
+        rng = random.Random()  # seeded by the OS, so the data order differs between peers and between launches
         self._peer = peer
         self._device = device
         self._objective = objective_of(task)
@@ -101,7 +101,7 @@ class Trainer:
             logger.warning("{}", warning)
 
     def _build_model(self, blueprint: Blueprint) -> dict[str, Any] | None:
-        """Returns the optimizer's state, if there is a checkpoint."""
+        """Builds the model, from the latest checkpoint if there is one, and returns that one's optimizer state."""
         choice = blueprint.task.model
         saved = None if choice.lora else self._checkpoints.load()
         self._base = saved[0] if saved else blueprint.base(base_dtype(choice, self._dtype))
@@ -120,7 +120,7 @@ class Trainer:
 
     def _use_checkpointing(self) -> None:
         if self._micro_batch.checkpointing and self._base.supports_gradient_checkpointing:
-            with warnings.catch_warnings(action="ignore"):  # its new name is not in every release that we take
+            with warnings.catch_warnings(action="ignore"):  # some supported releases lack the method's new name
                 self._base.gradient_checkpointing_enable({"use_reentrant": False})
             logger.info("To save memory, activations are computed twice (gradient checkpointing).")
 
@@ -143,19 +143,19 @@ class Trainer:
         before = account.computed
         self._scaler.step(self._optimizer, batch_size=samples)
         self._scaler.update()
-        if account.computed == before:  # the scaler has skipped an overflow
+        if account.computed == before:  # the scaler skipped the step because the gradients overflowed
             account.compute(samples)
             account.drop(samples, "non_finite")
 
     def _backward(self, batch: Sequence[Sample]) -> torch.Tensor | None:
-        """None if the batch did not fit."""
+        """The loss, after the forward and backward pass. If memory runs out, shrinks the batch and returns None."""
         assert self._peer.spec is not None
         began = time.monotonic()
         try:
             with torch.autocast(self._device.type, self._dtype) if self._dtype != torch.float32 else nullcontext():
                 loss = self._objective.loss(self._model, batch, self._device)
             self._scaler.scale(loss).backward()
-            loss = loss.detach().cpu()  # which waits for the device, as the optimizer's step is about to
+            loss = loss.detach().cpu()  # waits for the device, as the optimizer's step would anyway
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise

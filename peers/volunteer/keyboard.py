@@ -7,14 +7,14 @@ from typing import Any
 
 
 def in_foreground(descriptor: int) -> bool:
-    """Whether that is a terminal which we may use. In the background, or after setsid, the shell has it."""
+    """Whether the descriptor is a terminal with this process in its foreground: false after `bg` or `setsid`."""
     with suppress(OSError):
         return os.tcgetpgrp(descriptor) == os.getpgrp()
     return False
 
 
 class Keyboard:
-    """It reads nothing in the background, for which the system would stop us."""
+    """Reads keys without blocking. It reads nothing in the background, where that would suspend the process."""
 
     def __init__(self) -> None:
         self._saved: list[Any] | None = None

@@ -19,17 +19,17 @@ from swarmpulse.swarm.runtime.progress_bar import showing_progress_through
 from swarmpulse.swarm.runtime.worker import Worker
 
 _PERIOD = 0.5
-_SPEED_OVER = 40  # periods
+_SPEED_OVER = 40  # traffic speeds are averaged over this many periods
 
 
 def is_terminal() -> bool:
-    """One on which a panel can be redrawn. Whoever asks for more of the log wants to read it."""
+    """Whether to show the panel: stderr is a terminal that can redraw it, and debug logging is off."""
     wants_log = os.environ.get("LOGURU_LEVEL", "").upper() in ("TRACE", "DEBUG")
     return os.name == "posix" and in_foreground(2) and not Console(stderr=True).is_dumb_terminal and not wants_log
 
 
 class LiveView:
-    """Warnings, the join line and the receipt are still printed, above it. Set `peer` once there is one."""
+    """The live panel. Warnings, the join line and the receipt are printed above it. Set `peer` once there is one."""
 
     def __init__(self) -> None:
         self.peer: Peer | None = None
@@ -40,7 +40,7 @@ class LiveView:
         console = Console(stderr=True, soft_wrap=True)  # so that the join line can be copied as one
         self._live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=sys.stdout.isatty())
         stack.enter_context(self._live)
-        console.show_cursor()  # a process that is killed could not bring it back
+        console.show_cursor()  # a process that is killed could not restore a hidden cursor
         stack.enter_context(diverting_routine_lines(self._tell))
         stack.enter_context(showing_progress_through(self._tell))
         self._worker = Worker("live view", self._turn)
@@ -51,7 +51,7 @@ class LiveView:
         self._stack.close()
 
     def give_back_keyboard(self) -> None:
-        """For a signal handler that is about to end the process."""
+        """Restores the terminal's input mode, for a signal handler that is about to end the process."""
         self._worker.close()
         self._keyboard.close()
 
@@ -64,7 +64,7 @@ class LiveView:
             return _PERIOD
         news, told_at = self._news
         moment = Moment(news, time.monotonic() - told_at, keys="Ctrl-C leaves")
-        if (peer := self.peer) is not None:  # only now is a signal sure to let us give the keyboard back
+        if (peer := self.peer) is not None:  # before that, a signal might leave the terminal unrestored
             if "p" in self._keyboard.pressed().lower():
                 flip(peer.state_dir, paused=not is_paused(peer.state_dir))
             moment = self._with_peer(moment, peer)
@@ -72,7 +72,7 @@ class LiveView:
         return _PERIOD
 
     def _give_way_to_plain_lines(self) -> None:
-        """After Ctrl-Z and bg. Even taking the panel down would erase lines that are now the shell's."""
+        """Returns to plain logging after Ctrl-Z and `bg`. The panel is not erased: those lines are now the shell's."""
         self._worker.closing = True
         self._live.console.file = io.StringIO()
         self._stack.close()
@@ -97,7 +97,7 @@ class LiveView:
 
 
 def _leave_the_panel_to_the_parent() -> None:
-    """A forked child would draw a stale copy of it, or wait for a lock that nobody is left to release."""
+    """Restores a forked child's plain streams, or it would draw a stale panel or wait for a lock that nobody frees."""
     sys.stdout = getattr(sys.stdout, "rich_proxied_file", sys.stdout)
     sys.stderr = getattr(sys.stderr, "rich_proxied_file", sys.stderr)
 

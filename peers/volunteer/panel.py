@@ -17,7 +17,7 @@ _DOING = {"waiting": "waiting for the swarm", "transferring": "transferring", "r
 
 
 class Moment(NamedTuple):
-    """All that the panel is drawn from."""
+    """A snapshot of everything that the panel shows."""
 
     news: str
     """The last line of the log."""

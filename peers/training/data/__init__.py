@@ -1,1 +1,1 @@
-"""From the files that people have to sequences of tokens."""
+"""Reading data files and hub data sets, and turning them into sequences of tokens."""

@@ -1,4 +1,4 @@
-"""A chat's common spellings, brought into the one that chat templates take."""
+"""Converts the common chat formats into the one that chat templates take."""
 
 from typing import Any, NamedTuple
 
@@ -30,11 +30,11 @@ _NO = (0, "0", "0.0", "false", "False", "FALSE")
 
 
 class Chat(NamedTuple):
-    """Each message has a `role` and a `content`. An answer may also have `reasoning` and `tool_calls`."""
+    """A normalised chat. Each message has `role` and `content`. An answer may have `reasoning` and `tool_calls` too."""
 
     messages: list[Message]
     answers: list[int]
-    """The places of the messages that are learnt. The last message is one of them."""
+    """The indices of the messages that the model learns. The last message is one of them."""
     tools: list[Any]
 
 
@@ -44,12 +44,12 @@ def role_of(turn: object) -> str:
 
 
 def as_context(turns: list[Any]) -> list[Any]:
-    """The same messages, to be read and not learnt."""
+    """Copies of the messages with weight 0, so that the model reads them but does not learn them."""
     return [fields_of(turn) | {"weight": 0} for turn in turns]
 
 
 def chat_of(turns: list[Any], tools: object = None) -> Chat:
-    """Raises `Skip`."""
+    """The normalised chat for a list of messages in any known format. Raises `Skip`."""
     if len(turns) > MOST_MESSAGES:
         raise Skip(f"with over {MOST_MESSAGES:,} messages")
     if not all(map(is_message, turns)):
@@ -58,7 +58,7 @@ def chat_of(turns: list[Any], tools: object = None) -> Chat:
     answers = []
     for turn in map(fields_of, turns):
         message = _message(turn)
-        if messages and is_only_calls(message) and "tool_calls" in messages[-1]:  # calls in parallel are one turn
+        if messages and is_only_calls(message) and "tool_calls" in messages[-1]:  # parallel tool calls are one turn
             messages[-1]["tool_calls"] += message["tool_calls"]
             continue
         says_something = not is_blank(message["content"]) or "tool_calls" in message
@@ -76,7 +76,7 @@ def is_only_calls(message: Message) -> bool:
 
 
 def content_of(value: object) -> str:
-    """Text, the text in a list of typed parts, or else JSON. Raises `Skip`."""
+    """A message's content as text. A list of typed parts gives its text parts, and other values JSON. Raises `Skip`."""
     if isinstance(value, str):
         return as_text(value)
     if isinstance(value, bytes):
@@ -97,7 +97,7 @@ def _is_masked(turn: Fields) -> bool:
 
 
 def _parts(value: object) -> list[Fields]:
-    """Nothing, if the value is not a list of typed parts."""
+    """The value as a list of typed content parts, or an empty list if it is not one."""
     if isinstance(value, str):
         return []
     parts: list[Any] = value if isinstance(value, list) else [value]
@@ -152,7 +152,7 @@ def _tools(given: object) -> list[Any]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object the keys of all the others, with nulls."""
+    """Drops null entries at any depth. Parquet adds them, to give each object the keys of all the others."""
     if isinstance(value, dict):
         return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -1,4 +1,4 @@
-"""The names of the columns that mean something, and the values of their cells."""
+"""The column names that are recognised in data files, and functions that read their cells."""
 
 import ast
 import json
@@ -36,12 +36,12 @@ Fields = dict[str, Any]
 _GOOD = ("true", "1", "1.0", "yes", "good", "correct", "right", "accepted", "chosen", "desirable")
 _BAD = ("false", "0", "0.0", "-1", "no", "bad", "incorrect", "wrong", "rejected", "undesirable", "unsafe")
 _SWITCHES = ("true", "false", "on", "off", "none", "low", "medium", "high")
-_LONGEST_LITERAL = 2**20  # Python's parser takes a hundred times a text's size
+_LONGEST_LITERAL = 2**20  # Python's parser needs a hundred times a text's size in memory
 
 
 @lru_cache(maxsize=1024)
 def column_name(key: object) -> str:
-    """In any case, and with spaces for underscores."""
+    """A column's name, normalised to lower case and with underscores for spaces."""
     return str(key).strip().lower().replace(" ", "_")
 
 
@@ -51,7 +51,7 @@ def fields_of(row: object) -> Fields:
 
 
 def first_of(fields: Mapping[str, Any], names: Iterable[str]) -> Any:
-    """The first of these cells that is not blank, or None."""
+    """The value of the first of the columns `names` that is not blank, or None."""
     for name in names:
         if name in fields and not is_blank(fields[name]):
             return fields[name]
@@ -59,19 +59,19 @@ def first_of(fields: Mapping[str, Any], names: Iterable[str]) -> Any:
 
 
 def collection_in(fields: Mapping[str, Any], names: Iterable[str]) -> Any:
-    """The same for a list or an object, which a table writes as text even if it is empty."""
+    """Like `first_of`, for a list or an object. An empty one that a table has written as text gives None."""
     value = first_of(fields, names)
     return None if value in ("[]", "{}", "null", "None") else value
 
 
 def reasoning_in(fields: Mapping[str, Any]) -> Any:
-    """Some sets have a switch under that name."""
+    """The row's reasoning text, or None. Some data sets have a setting such as "on" or "high" in that column."""
     reasoning = first_of(fields, REASONING)
     return None if isinstance(reasoning, str | bool) and str(reasoning).lower() in _SWITCHES else reasoning
 
 
 def rating_in(fields: Mapping[str, Any]) -> tuple[str, bool | None] | None:
-    """Its column, and whether it is good. A number that is neither gives None. Any other word there is a topic."""
+    """A rating's column and whether it is good: None for a number that says neither. An unknown word is no rating."""
     key = next((key for key in VERDICT if key in fields and not is_blank(fields[key])), None)
     if key is None:
         return None
@@ -82,14 +82,14 @@ def rating_in(fields: Mapping[str, Any]) -> tuple[str, bool | None] | None:
 
 
 def is_blank(value: object) -> bool:
-    """0 and false are not. NaN is how pandas writes an empty cell."""
+    """Whether a cell is empty. NaN is, since pandas writes an empty cell that way. 0 and false are not."""
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or value in ([], {}) or (isinstance(value, float) and math.isnan(value))
 
 
 def is_message(row: object) -> bool:
-    """A text beside a role that is somebody's job is none."""
+    """Whether the row is a chat message. `text` beside a `role` that is no chat role, such as a job title, is not."""
     if isinstance(row, dict) and "role" in row and "content" in row:
         return True
     fields = fields_of(row)
@@ -105,7 +105,7 @@ def is_header(cells: list[str], text_field: str | None) -> bool:
 
 
 def parsed(value: object) -> object:
-    """A table holds a list or an object as JSON or, if pandas wrote it, as Python."""
+    """The list or object that a cell holds as JSON or, from pandas, as a Python literal. Other values are unchanged."""
     if isinstance(value, str) and re.match(r"\s*[\[{]", value):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
@@ -115,7 +115,7 @@ def parsed(value: object) -> object:
 
 
 def as_text(value: object) -> str:
-    """Anything but a string is written as JSON. Halves of surrogate pairs and Windows' line ends are replaced."""
+    """A value as text, as JSON unless it is a string. Lone surrogates and Windows line endings are replaced."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
     return text.encode(errors="replace").decode().replace("\r\n", "\n")
 

@@ -1,4 +1,4 @@
-"""The file inside a compressed one, through fsspec, as datasets opens it."""
+"""Opens compressed files through fsspec, as the datasets library does."""
 
 import io
 from contextlib import suppress
@@ -11,7 +11,7 @@ from fsspec.utils import infer_compression
 
 
 def plain_name(path: Path) -> Path:
-    """A zip knows the name of its file."""
+    """The path without its compression suffix. For a zip, the name of the file inside."""
     if path.suffix.lower() == ".zip":
         with suppress(OSError, ValueError, BadZipFile), ZipFile(path) as archive:
             if (name := Path(_only_file(archive))).suffix:
@@ -32,7 +32,7 @@ def open_plain(path: Path) -> IO[bytes]:
 
 
 def _only_file(archive: ZipFile) -> str:
-    """macOS adds hidden ones."""
+    """The name of the archive's one file, not counting the hidden files that macOS adds."""
     names = [each.filename for each in archive.infolist() if not each.is_dir()]
     names = [name for name in names if not Path(name).name.startswith(".")]
     if len(names) != 1:

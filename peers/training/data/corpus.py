@@ -14,7 +14,7 @@ from swarmpulse.swarm.protocol.blobs import BlobStore
 from swarmpulse.swarm.sync.weight_sync import Sample
 
 SHARD_TOKENS = 2**15  # about 60 kB, so a slow peer fetches little that it does not use
-_POOL_TOKENS = 2**23  # a shard is a random sample of so many, so that a batch mixes documents
+_POOL_TOKENS = 2**23  # shards are drawn at random from a pool of this size, so that a batch mixes documents
 
 
 def prepare_corpus(reading: Reading, task: Task, store: BlobStore) -> Corpus:
@@ -52,7 +52,7 @@ def prepare_corpus(reading: Reading, task: Task, store: BlobStore) -> Corpus:
 
 
 def _shuffled_shards(groups: Iterable[list[Sample]], per_shard: int, task: Task) -> Iterator[list[Sample]]:
-    """Only the last may be short."""
+    """The samples, shuffled one pool at a time, in shards of `per_shard`. Only the last shard may be smaller."""
     rng = np.random.default_rng(task.seed)
     pool: list[Sample] = []
     for group in groups:
@@ -61,6 +61,6 @@ def _shuffled_shards(groups: Iterable[list[Sample]], per_shard: int, task: Task)
             pool = [pool[each] for each in rng.permutation(len(pool))]
             whole = len(pool) - len(pool) % per_shard
             yield from (pool[start : start + per_shard] for start in range(0, whole, per_shard))
-            pool = copy.deepcopy(pool[whole:])  # or each would keep its whole group in memory
+            pool = copy.deepcopy(pool[whole:])  # a sample can be a view, which keeps its whole group in memory
     pool = [pool[each] for each in rng.permutation(len(pool))]
     yield from (pool[start : start + per_shard] for start in range(0, len(pool), per_shard))

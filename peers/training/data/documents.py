@@ -1,4 +1,4 @@
-"""The documents of a file, with a note of its row types and of the rows that are none."""
+"""Turns a file's rows into documents, and records its row types and the rows that are skipped."""
 
 import itertools
 from collections import Counter
@@ -15,13 +15,13 @@ from swarmpulse.peers.training.data.threads import chats_in_turn, chats_of_trees
 from swarmpulse.schemas.text import printable
 from swarmpulse.swarm.runtime.errors import ConfigError
 
-_LOOKED_AT = 100  # messages, for one that has a parent
-_PATIENCE = 10_000  # rows without a single document
-_OF_A_KNOWN_TYPE = ("empty", "without an answer", "marked as bad", WITH_MEDIA)  # a file of those is only skipped
+_LOOKED_AT = 100  # messages searched for a parent id, which shows that the file holds trees
+_PATIENCE = 10_000  # rows without a single document, after which a file is given up
+_OF_A_KNOWN_TYPE = ("empty", "without an answer", "marked as bad", WITH_MEDIA)  # a file of these is no error
 
 
 def read_documents(files: Iterable[Path], text_field: str | None, findings: Findings) -> Iterator[Document]:
-    """Raises `ConfigError` for a file whose rows are of no type that a language model learns from."""
+    """The documents in the files. Raises `ConfigError` for a file whose rows are all of no type that can be learnt."""
     for path in files:
         yield from documents_in(read_rows(path, text_field), str(path), text_field, findings)
 

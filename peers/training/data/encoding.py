@@ -20,7 +20,7 @@ from swarmpulse.swarm.sync.weight_sync import Sample
 
 TEXT_AT_ONCE = 2**20
 _LEAST_PIECE = 4096
-_CHARACTERS_A_TOKEN = 32  # at most, over a whole sequence
+_CHARACTERS_A_TOKEN = 32  # an upper bound on the average over a whole sequence
 
 
 class Piece(NamedTuple):
@@ -28,7 +28,7 @@ class Piece(NamedTuple):
 
     text: str
     answers: tuple[tuple[int, int], ...] = ()
-    """In a chat, the characters that are learnt."""
+    """In a chat, the (start, stop) character spans that the model learns."""
     is_first: bool = True
     is_last: bool = True
     group: int | None = None
@@ -36,7 +36,7 @@ class Piece(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """A part of an example."""
+    """A span of a decoded sample that is either all learnt or all context."""
 
     text: str
     is_learnt: bool
@@ -52,7 +52,7 @@ class Encoder(ABC):
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast, length: int, vocabulary: int, findings: Findings) -> None:
-        """`vocabulary` is the model's, which may lack the tokenizer's last tokens."""
+        """`vocabulary` is the size of the model's embedding table, which may lack the tokenizer's last tokens."""
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # or it warns at each fork; no child of ours uses it
         self.length = length
         self.tokens = self.longest = self.chats = self.cut_chats = self.chats_without_room = 0
@@ -68,7 +68,7 @@ class Encoder(ABC):
         return ChatTemplate(with_a_template(self.tokenizer))
 
     def pieces(self, documents: Iterable[tuple[Document, int | None]]) -> Iterator[Piece]:
-        """Each document comes with its group."""
+        """Cuts texts and renders chats into pieces. Each document is paired with its `Piece.group`."""
         is_first = True
         for document, group in documents:
             try:
@@ -88,23 +88,23 @@ class Encoder(ABC):
         return True
 
     def lengths(self, pieces: list[Piece]) -> list[int]:
-        """In tokens."""
+        """Each piece's length in tokens."""
         return [len(encoding) for _, encoding in self._tokenized(pieces)]
 
     @abstractmethod
     def samples(self, pieces: Iterable[Piece], skip: int = 0, at_once: int = TEXT_AT_ONCE) -> Iterator[list[Sample]]:
-        """From about `at_once` characters at a time, which all cores share. `skip` shifts the cuts in text."""
+        """Yields samples for about `at_once` characters at a time, on all cores. `skip` drops text's first tokens."""
 
     @abstractmethod
     def pack(self, samples: Sequence[Sample]) -> bytes:
-        """A shard, which the objective's `unpack` reads."""
+        """The samples as a shard, which the objective's `unpack` reads."""
 
     @abstractmethod
     def stretches(self, sample: Sample) -> list[Stretch]:
         """A sample as the model will read it, for people to look at."""
 
     def _cut(self, document: Text, is_first: bool) -> Iterator[Piece]:
-        """Before a line's or a word's end where there is one, so that the tokens are those of the whole."""
+        """Splits a text into pieces, before a newline or a space if possible, so that it tokenizes as if whole."""
         text = self._embeddable(document.text)
         size = self._piece_size
         start = 0
@@ -130,14 +130,14 @@ class Encoder(ABC):
         return text
 
     def _tokenized(self, pieces: list[Piece]) -> Tokenized:
-        """Only chats need to know where each token lies, which takes time."""
+        """Pairs each piece with its encoding. Token offsets are slow to compute, and only chats need them."""
         backend = self.tokenizer.backend_tokenizer
         encode = backend.encode_batch if any(each.answers for each in pieces) else backend.encode_batch_fast
         return list(zip(pieces, encode([each.text for each in pieces], add_special_tokens=False), strict=True))
 
 
 def in_groups(pieces: Iterable[Piece], characters: int) -> Iterator[list[Piece]]:
-    """Each piece counts as some length, since a short chat takes a whole sequence."""
+    """The pieces in lists of about `characters`. A short one counts for more, as a chat takes a whole sequence."""
     group: list[Piece] = []
     size = 0
     for piece in pieces:

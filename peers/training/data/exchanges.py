@@ -22,11 +22,11 @@ from swarmpulse.peers.training.data.findings import Skip
 _LIST_OF_OBJECTS = re.compile(r"\[\s*\{")
 _LIST_OF_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']""")
 _CLOSING_TOKENS = re.compile(r"\s*(<[^<>]*>\s*)*")
-_COMPARED = 2**16  # characters
+_COMPARED = 2**16  # compared, at most, when looking for a question in its passage
 
 
 def messages_in(value: object) -> list[Any]:
-    """Nothing, if the cell holds no messages."""
+    """The chat messages in a cell, or an empty list if it holds something else."""
     if isinstance(value, str) and _LIST_OF_OBJECTS.match(value):
         value = parsed(value)
     if isinstance(value, str) and _LIST_OF_MESSAGES.match(value):
@@ -35,7 +35,7 @@ def messages_in(value: object) -> list[Any]:
 
 
 def question_of(given: Fields) -> list[Any]:
-    """With the turns before it."""
+    """The row's prompt as messages: any earlier turns, and then the question."""
     history = parsed(given.get("history", []))
     preface, earlier = (as_text(history), []) if isinstance(history, str) else ("", _earlier_turns(history))
     key = next(key for key in (*columns.QUESTION, columns.TEXT) if key in given)
@@ -71,7 +71,7 @@ def ends_in_its_answer(given: Fields) -> bool:
 
 
 def has_alternatives(given: Fields, key: str) -> bool:
-    """Question-answering sets list every right answer."""
+    """Whether the answer is a list of acceptable answers, as in question-answering data sets."""
     answer = given[key]
     is_listed = isinstance(answer, list) and bool(answer) and all(isinstance(each, str) for each in answer)
     return is_listed and key in ("answer", "target")
@@ -88,9 +88,9 @@ def _squeezed(text: str) -> str:
 
 
 def _sequel(given: Fields, key: str) -> str:
-    """What follows an instruction or a prompt. A prompt that holds the other is a template which has been filled in."""
+    """A second question column's text, to follow the first. Empty if `prompt` is a template that holds the other."""
     asked = _paragraphs(given[key])
-    user = given.get("user") if "assistant" in given else None  # otherwise it is a name
+    user = given.get("user") if "assistant" in given else None  # without "assistant", "user" is a person's name
     question = _paragraphs(given.get("question", given.get("query", user)))
     match key, given.get("prompt"):
         case "instruction", str(prompt) if not question and asked not in as_text(prompt):
@@ -103,7 +103,7 @@ def _sequel(given: Fields, key: str) -> str:
 
 
 def _choices(given: Fields) -> str:
-    """An answer that is a small number may count them from 0 or from 1, or be the text of one."""
+    """The choices as a lettered list. Skips a row whose answer is a number: it may be 0-based, 1-based or a choice."""
     choices = parsed(collection_in(given, columns.CHOICES))
     if not isinstance(choices, list) or len(choices) > len(ascii_uppercase):
         return content_of(choices)
@@ -115,7 +115,7 @@ def _choices(given: Fields) -> str:
 
 
 def _earlier_turns(history: object) -> list[Any]:
-    """From messages, pairs, texts that alternate, or objects with a question and an answer."""
+    """A `history` cell as messages. It may hold messages, pairs, alternating texts or question-answer objects."""
     if isinstance(history, list):
         if all(map(is_message, history)):
             return history

@@ -1,4 +1,4 @@
-"""What each file was taken for, in words."""
+"""Describes to the user how each data file was read: its row types, its unused columns and its split."""
 
 import os
 from collections import Counter, defaultdict

@@ -20,12 +20,12 @@ _ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_info
 
 
 def format_of(path: Path) -> str:
-    """The suffix under any compression's."""
+    """The file's suffix in lower case, ignoring any compression suffix."""
     return plain_name(path).suffix.lower()
 
 
 class Splits(NamedTuple):
-    """Files by their use. Those of `test` are never read."""
+    """Data files by split. The `test` files are never read."""
 
     train: list[Path]
     validation: list[Path]
@@ -33,9 +33,9 @@ class Splits(NamedTuple):
 
 
 def find_splits(patterns: Iterable[Path], validation: Iterable[Path] = ()) -> Splits:
-    """Each file once, in a fixed order. Raises `ConfigError` for a pattern that finds none.
+    """The patterns' files by split, each once and in a fixed order. Raises `ConfigError` for a pattern with none.
 
-    What a folder or a glob finds is sorted by its name. A file that is named outright is for what it is named for.
+    A file found by a folder or a glob gets its split from its name. One named outright keeps the split it is given for.
     """
     found = [_splits_of(pattern) for pattern in patterns]
     own = dict.fromkeys(file for pattern in validation for file in _matches(pattern)[1])
@@ -48,7 +48,7 @@ def find_splits(patterns: Iterable[Path], validation: Iterable[Path] = ()) -> Sp
 
 
 def split_by_name(files: list[Path], root: Path) -> Splits:
-    """With the words of datasets. Unlike there, a file with none of them is trained on, and so is a lone split.
+    """Splits files by the datasets library's keywords. Unlike there, unmarked files and a lone split are trained on.
 
     A folder's name decides, unless its files name several splits, as in training_data/{train,test}.jsonl.
     """
@@ -69,7 +69,7 @@ def split_by_name(files: list[Path], root: Path) -> Splits:
 
 
 def _split_in(name: str) -> str | None:
-    from datasets.data_files import NON_WORDS_CHARS, SPLIT_KEYWORDS  # which takes a second
+    from datasets.data_files import NON_WORDS_CHARS, SPLIT_KEYWORDS  # slow to import
 
     splits = {word: str(split) for split, words in SPLIT_KEYWORDS.items() for word in words}
     return next((splits[word] for word in re.split(f"[{NON_WORDS_CHARS}/]", name.lower()) if word in splits), None)
@@ -81,7 +81,7 @@ def _splits_of(pattern: Path) -> Splits:
 
 
 def _matches(pattern: Path) -> tuple[Path, list[Path]]:
-    """The part of the pattern that exists, which is no glob whatever brackets it has, and the files."""
+    """The longest part of the pattern that exists, taken literally even if it has brackets, and the matching files."""
     root = next(each for each in (pattern, *pattern.parents) if each.exists())
     matches = [""] if root == pattern else glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)
     found = [file for match in sorted(matches) for file in _files_in(root / match)]

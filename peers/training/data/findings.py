@@ -1,4 +1,4 @@
-"""What a reading has made of each file, and what it has left out."""
+"""What a pass over the data has found: each file's row types, and what was left out."""
 
 from collections import Counter
 
@@ -6,11 +6,11 @@ from swarmpulse.schemas.text import printable
 
 
 class Skip(Exception):
-    """The row is left out, for this reason."""
+    """Raised to leave a row out. The message is the reason, by which skipped rows are counted."""
 
 
 class Tally:
-    """A count for each reason, and the place of its first row."""
+    """Counts rows by reason, and remembers where each reason first occurred."""
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
@@ -26,18 +26,18 @@ class Tally:
 
 
 class Findings:
-    """The readers move `place` along, and note what they find there."""
+    """A record of one pass over the data. Readers keep `place` at the current file and row, which notes refer to."""
 
     def __init__(self) -> None:
         self.place = ""
         self.skipped = Tally()
-        """Whole rows."""
+        """Rows that are left out entirely."""
         self.dropped = Tally()
         """Parts of rows that are otherwise trained on."""
         self.row_types: dict[str, Counter[str]] = {}
-        """For each file."""
+        """The number of rows of each type, by file name."""
         self.unused_columns: dict[str, list[str]] = {}
-        """For each file, those of its first usable row."""
+        """The ignored columns of each file's first usable row, by file name."""
 
     def skip(self, reason: str) -> None:
         self.skipped.add(reason, self.place)

@@ -30,7 +30,7 @@ _JSON_LINES = (".jsonl", ".ndjson")
 
 
 class Text(NamedTuple):
-    """A part of a text file, which is one document."""
+    """A block of plain text. Consecutive blocks, up to one that `is_last`, form one document."""
 
     text: str
     is_last: bool
@@ -43,7 +43,7 @@ class Unreadable(NamedTuple):
 
 
 def read_rows(path: Path, text_field: str | None) -> Iterator[object]:
-    """Each is a `Text`, an `Unreadable`, or what JSON can hold. Raises `ConfigError`."""
+    """A file's rows, each a `Text`, an `Unreadable` or a JSON value. Raises `ConfigError`."""
     try:
         if (suffix := format_of(path)) in (".parquet", ".arrow"):
             yield from _columnar(path, suffix)
@@ -73,8 +73,8 @@ def read_rows(path: Path, text_field: str | None) -> Iterator[object]:
 
 
 def _columnar(path: Path, suffix: str) -> Iterator[object]:
-    """Not through `load_dataset`, which reports each use to a server."""
-    from datasets import Dataset, IterableDataset  # which takes a second
+    """The rows of a Parquet or Arrow file. It avoids `load_dataset`, which reports each use to a server."""
+    from datasets import Dataset, IterableDataset  # slow to import
 
     with tempfile.TemporaryDirectory() as unused_cache:
         if suffix == ".arrow":
@@ -88,7 +88,7 @@ def _columnar(path: Path, suffix: str) -> Iterator[object]:
 
 
 def without_decoding(dataset: Any) -> Any:
-    """datasets would open each picture and sound, with libraries that may be missing, for rows that we skip."""
+    """Stops datasets from decoding images and audio, which we skip anyway and whose libraries may be missing."""
     return dataset.decode(False) if dataset.features else dataset
 
 
@@ -108,7 +108,7 @@ def _rows_of_stream(file: IO[str], start: str, suffix: str) -> Iterator[object]:
 
 
 def _is_wrapped(start: str) -> bool:
-    """Whether it breaks off among the rows of {"data": [...]}."""
+    """Whether the file's first characters, `start`, end inside the array of {"data": [...]}."""
     places = [""]
     with suppress(ijson.JSONError):
         places.extend(place for place, _, _ in ijson.parse(start.encode()))
@@ -128,7 +128,7 @@ def _values(file: IO[str], place: str) -> Iterator[object]:
 
 
 class _Utf8:
-    """Text as the bytes that ijson wants. It scans a string anew after each read, so those grow within a row."""
+    """A text file as UTF-8 bytes, for ijson. Reads grow within a row, since ijson rescans a string after each one."""
 
     def __init__(self, file: IO[str]) -> None:
         self.since_last_row = 0
@@ -143,7 +143,7 @@ class _Utf8:
 
 
 def _lines(file: IO[str], start: str) -> Iterator[object]:
-    """An odd line is skipped. If most are odd, it is a broken array, of which a line or two parse by chance."""
+    """The rows of JSON Lines. Raises if most first lines are not JSON, as in a broken array of which a few parse."""
     first_lines = [line.strip() for line in start.split("\n")[:-1] if line.strip()]
     odd = [line for line in first_lines if isinstance(_parsed(line), Unreadable)]
     if len(odd) > max(1, len(first_lines) / 2):

@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterable, Iterator
 
 from swarmpulse.peers.training.data.encoding import Piece
 
-_HELD_OUT_SHARE = 10  # one in so many, at most
+_HELD_OUT_SHARE = 10  # at most one group in this many is held out
 
 
 class HeldOutPieces:
-    """The groups with the lowest hashes, so the choice depends on no order, and no copy of one is trained on."""
+    """Holds out the groups with the lowest hashes, so order does not matter and no copy of one is trained on."""
 
     def __init__(self, most: int, length: int) -> None:
         self.pieces: list[Piece] = []
-        """Those to evaluate on, enough for `most` sequences. They are there once the training pieces have ended."""
+        """The pieces to evaluate on, enough for `most` sequences. Complete once all training pieces have been read."""
         self.documents = 0
-        """The whole ones that are not trained on."""
+        """The number of whole documents that are held out."""
         self._most = most
         self._length = length
         self._groups: dict[int, Counter[Piece]] = {}
@@ -25,7 +25,7 @@ class HeldOutPieces:
         self._groups_seen = 0
 
     def chosen_from(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
-        """Yields those to train on."""
+        """Holds out some of `pieces`, and yields the rest to train on."""
         for piece in pieces:
             yield from self._offer(piece, _key(piece)).elements() if self._most else [piece]
         total = self._groups_seen
@@ -41,7 +41,7 @@ class HeldOutPieces:
     def given(
         self, validation: Iterable[Piece], pieces: Iterable[Piece], on_copy: Callable[[Piece], None]
     ) -> Iterator[Piece]:
-        """Holds out the organiser's own choice, and yields those of `pieces` that are no copies of it."""
+        """Holds out the organiser's `validation` data, and yields the `pieces` that are not copies of it."""
         keys = set()
         for piece in validation:
             keys.add(key := _key(piece))
@@ -55,7 +55,7 @@ class HeldOutPieces:
                 yield piece
 
     def _offer(self, piece: Piece, key: int) -> Counter[Piece]:
-        """Returns a group for which there is no more room."""
+        """Adds a piece to the candidates. If they overflow, removes and returns the group with the highest hash."""
         if key not in self._groups:
             self._groups_seen += 1
             self._groups[key] = Counter()
@@ -64,7 +64,7 @@ class HeldOutPieces:
         return self._groups.pop(heapq.heappop(self._highest_first)) if len(self._groups) > self._most else Counter()
 
     def _keep(self, most_groups: int) -> list[Counter[Piece]]:
-        """Returns the groups that are not needed, in the order in which they came."""
+        """Fills `pieces` from the candidates with the lowest hashes. Returns the other groups, in order of arrival."""
         room = self._most
         spare, self._groups = self._groups, {}
         for key in sorted(spare, reverse=True)[:most_groups]:

@@ -1,4 +1,4 @@
-"""A data set on the Hugging Face hub. Its name comes from a stranger, so it must not lead to local files."""
+"""Data sets on the Hugging Face hub. Their names are untrusted, so they must not lead to local files."""
 
 import os
 import random
@@ -28,10 +28,10 @@ _LONGEST_OUTAGE = 900.0
 
 
 class HubDataset:
-    """Raises `ConfigError`."""
+    """Streams the rows of a hub data set. Its constructor and its methods raise `ConfigError`."""
 
     def __init__(self, choice: DataChoice) -> None:
-        import datasets  # which takes a second
+        import datasets  # slow to import
 
         assert choice.name is not None
         self._choice = choice
@@ -56,7 +56,7 @@ class HubDataset:
         next(documents_in(self.rows(), choice.name, choice.text_field, Findings()), None)
 
     def is_small(self) -> bool:
-        """Whether a coordinator should read all of it, and deal it out."""
+        """Whether the data set is small enough for a coordinator to read in full and deal out."""
         size = 0
         try:
             return all((size := size + HfFileSystem().size(file)) <= LARGEST_DEALT for file in self._files)
@@ -70,7 +70,7 @@ class HubDataset:
             raise self._failure(error) from None
 
     def sample_for_ever(self, rng: random.Random) -> Iterator[Document]:
-        """A stream cannot be entered in the middle, so peers that begin with the same file each keep other rows."""
+        """Endless shuffled documents. A stream cannot seek, so each peer keeps a random share to differ from others."""
         recent: deque[Document] = deque(maxlen=_SHUFFLE_BUFFER)
         worked_at = time.monotonic()
         while True:

@@ -1,4 +1,4 @@
-"""The sequences of a peer to which nobody deals any: endless, and in an order of its own."""
+"""Training data for a peer that reads its own, instead of being dealt sequences by the coordinator."""
 
 import copy
 import pickle
@@ -22,7 +22,7 @@ _MOST_EMPTY_GROUPS = 1000
 
 
 class OwnData:
-    """Files are read once into a nameless file in `folder`, and tokenized as they are needed."""
+    """Endless shuffled sequences. Files are read once into a temporary file in `folder`, and tokenized on demand."""
 
     def __init__(self, reading: Reading, folder: Path, rng: random.Random) -> None:
         self._reading = reading
@@ -52,7 +52,7 @@ class OwnData:
             empty = 0 if len(group) else empty + 1
             if empty > _MOST_EMPTY_GROUPS:
                 raise self._reading.nothing_fits()
-            yield from map(copy.copy, group)  # or each would keep its whole group in memory
+            yield from map(copy.copy, group)  # a sample can be a view, which keeps its whole group in memory
 
 
 def _shuffled_for_ever(pieces: Iterator[Piece], folder: Path, rng: random.Random) -> Iterator[Piece]:

@@ -1,4 +1,4 @@
-"""One pass over a task's data, from its files to the pieces that are trained on and those that are held out."""
+"""Reads a task's data, from its files to the pieces that are trained on and those that are held out."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -33,7 +33,7 @@ def built_in_documents() -> Iterator[Document]:
 
 
 class Reading:
-    """It raises `ConfigError`. Its counts are whole once `pieces` has ended."""
+    """One pass over a task's data. Its counts are complete once `pieces` is exhausted. Raises `ConfigError`."""
 
     def __init__(self, task: Task, files: Splits, make_encoder: Callable[[Findings], Encoder]) -> None:
         self.files = files
@@ -49,7 +49,7 @@ class Reading:
         )
 
     def pieces(self) -> Iterator[Piece]:
-        """Those that are trained on."""
+        """The pieces to train on. The held-out ones are collected in `held_out` along the way."""
         pieces = self._counted(self._without_repeats(self._training(self.findings)))
         if self._has_validation:
             validation = self._counted((each, None) for each in self._validation(self.findings))
@@ -62,16 +62,16 @@ class Reading:
             raise self._nothing_in("The data")
 
     def pieces_of_a_stream(self, documents: Iterable[Document] | None = None) -> Iterator[Piece]:
-        """Nothing is held out, and no chat is compared with another."""
+        """Like `pieces`, for data too large to read in full: nothing is held out, and chats are not deduplicated."""
         return self._counted((each, None) for each in documents or self._training(self.findings))
 
     def held_out_sequences(self) -> list[Sample]:
-        """Each piece by itself."""
+        """The samples to evaluate on. Each piece is encoded alone, so that none is packed with another."""
         rows = [row for piece in self.held_out.pieces for rows in self.encoder.samples([piece]) for row in rows]
         return rows[: self._samples]
 
     def tell_of_losses(self, *, is_sample: bool = False) -> None:
-        """`is_sample` says that the encoder has not had each chat once."""
+        """Warns of data that was skipped, dropped or cut. With `is_sample`, cut chats are given as a percentage."""
         encoder, findings = self.encoder, self.findings
         if findings.skipped.counts:
             logger.warning("Skipped {:,} rows: {}.", findings.skipped.counts.total(), findings.skipped)
@@ -119,7 +119,7 @@ class Reading:
 
     @cached_property
     def _shared_turns(self) -> SharedTurns:
-        """A pass of its own, which data without chats is spared. A chat that is not trained on can claim no answer."""
+        """Indexes shared answers in an extra pass, at the first chat. A chat that will be skipped claims no answer."""
         training, validation = (
             (each for each in split(Findings()) if isinstance(each, Chat))
             for split in (self._training, self._validation)
@@ -129,13 +129,13 @@ class Reading:
         )
 
     def _may_claim(self, chat: Chat) -> bool:
-        """Templates take turns that alternate, so only other chats are tried."""
+        """Whether the template accepts the chat. All accept plain alternating turns, so only others are rendered."""
         roles = [each["role"] for each in chat.messages if each["role"] != "system"]
         is_plain = not chat.tools and roles == ["user", "assistant"] * (len(roles) // 2)
         return (is_plain and not any("tool_calls" in each for each in chat.messages)) or self.encoder.takes(chat)
 
     def _without_repeats(self, documents: Iterator[Document]) -> Iterator[tuple[Document, int | None]]:
-        """Each with its group."""
+        """Each document with its `Piece.group`, less the answers that another chat or the validation data has."""
         for document in documents:
             if isinstance(document, Text):
                 yield document, None

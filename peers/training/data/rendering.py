@@ -1,7 +1,7 @@
-"""A chat as its model's template writes it, and the characters in that which the model must learn to write.
+"""Renders a chat with its model's template, and finds the characters that the model must learn to write.
 
-Few templates say where the answers are. So each message gets a tag at its end for the time of rendering. An answer
-begins where a prompt would end, after the message before it. A tag that is gone shows what the template has left out.
+Few templates mark the answers, so each message gets a temporary tag at its end before rendering. An answer begins
+where a prompt would end, after the previous message. A missing tag shows what the template has left out.
 """
 
 import os
@@ -13,7 +13,7 @@ from swarmpulse.peers.training.data.columns import as_text
 from swarmpulse.peers.training.data.findings import Skip
 from swarmpulse.peers.training.models.chat_template import ChatTemplate
 
-_OPEN, _CLOSE = "\ufdd0", "\ufdd1"  # Unicode keeps them out of all text, for uses like this
+_OPEN, _CLOSE = "\ufdd0", "\ufdd1"  # Unicode noncharacters, which are reserved for internal uses like this
 _TAG = re.compile(f"{_OPEN}([0-9]+[-+?]){_CLOSE}")
 _START, _END, _REASONING = "+", "-", "?"
 _END_OF_THOUGHT = re.compile(r"(?<=\S)(?<!<think>)(?=\s*</think>)")
@@ -24,13 +24,13 @@ _WITH_TOOLS = "with tools, which the model's chat template does not take"
 class Rendered(NamedTuple):
     text: str
     answers: tuple[tuple[int, int], ...]
-    """Each from its first character to before the token that ends its turn."""
+    """Each answer's character span, which stops before the token that ends its turn."""
     lacks_reasoning: bool
-    """The template has left out that of an answer."""
+    """Whether the template has left out the reasoning of an answer."""
 
 
 def render(template: ChatTemplate, chat: Chat, limit: int) -> Rendered:
-    """Text beyond `limit` characters is cut off, and answers may lie there. Raises `Skip`."""
+    """The chat's text, cut at `limit` characters, and its answers' spans, which may lie past the cut. Raises `Skip`."""
     if chat.tools and not template.takes_tools:
         raise Skip(_WITH_TOOLS)
     chat = _cut(chat if template.takes_system else _without_system(chat), limit)
@@ -52,7 +52,7 @@ def render(template: ChatTemplate, chat: Chat, limit: int) -> Rendered:
 
 
 def _without_system(chat: Chat) -> Chat:
-    """The system message opens the first question instead, as Gemma 3's template has it."""
+    """Moves the system message to the start of the first user message, as Gemma 3's template does."""
     match chat.messages:
         case [{"role": "system", "content": orders}, {"role": "user", "content": asked} as question, *rest]:
             question = question | {"content": "\n\n".join(filter(None, [orders, asked]))}
@@ -61,7 +61,7 @@ def _without_system(chat: Chat) -> Chat:
 
 
 def _cut(chat: Chat, limit: int) -> Chat:
-    """A little over `limit` characters stay, and an answer, so that the cut is counted."""
+    """Shortens a chat to a little over `limit` characters and ends it on an answer, so that it still counts as cut."""
     messages: list[Message] = []
     room = limit + 1
     for place, message in enumerate(chat.messages):
@@ -79,7 +79,7 @@ def _tagged(template: ChatTemplate, messages: list[Message], place: int) -> Mess
 
     message = dict(messages[place])
     content = message["content"].replace(_OPEN, "")
-    if message["role"] == "tool" and "</tool_response>" in template.leads.get("tool", ""):  # it adds them itself
+    if message["role"] == "tool" and "</tool_response>" in template.leads.get("tool", ""):  # the template adds these
         content = content.strip().removeprefix("<tool_response>").removesuffix("</tool_response>").strip()
     if message["role"] == "assistant":
         if "</think>" in content:
@@ -94,7 +94,7 @@ def _tagged(template: ChatTemplate, messages: list[Message], place: int) -> Mess
 
 
 def _ending_in(text: str, tag: str) -> str:
-    """Inside any white space, which templates trim."""
+    """Appends the tag before any trailing white space, which templates trim."""
     end = len(text.rstrip())
     return text[:end] + tag + text[end:]
 
@@ -104,7 +104,7 @@ def _with_arguments_as_text(call: Message) -> Message:
 
 
 def _untagged(tagged: str) -> tuple[str, dict[str, int]]:
-    """The text, and where each tag first was."""
+    """The text without its tags, and the offset at which each tag first stood."""
     parts = _TAG.split(as_text(tagged))
     tags: dict[str, int] = {}
     length = 0
@@ -135,7 +135,7 @@ def _span(
 
 
 def _after(lead: str, text: str, end_of_message: int) -> int:
-    """A prompt may open a block that this answer lacks. The two then part before a "<", and not after it."""
+    """Where an answer begins: after as much of the prompt's `lead` as the text has, but never inside a "<...>" tag."""
     at = end_of_message
     while text[at : at + 1].isspace():
         at += 1

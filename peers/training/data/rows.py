@@ -38,11 +38,11 @@ class Row(NamedTuple):
     type: RowType
     document: Document
     dropped: str | None = None
-    """A part that is not in the document."""
+    """The reason to report if a part of the row is missing from the document."""
 
 
 def read_row(row: object, text_field: str | None) -> Row:
-    """A `text_field` that the organiser has named makes the row plain text, whatever else it has. Raises `Skip`."""
+    """A row's type and document. A `text_field` makes the row plain text, whatever else it has. Raises `Skip`."""
     if isinstance(row, Unreadable):
         raise Skip(row.reason)
     if isinstance(row, Text | str):
@@ -56,7 +56,7 @@ def read_row(row: object, text_field: str | None) -> Row:
     if collection_in(given, given.keys() & columns.MEDIA) is not None:
         raise Skip(WITH_MEDIA)
     if found := _conversation(given):
-        if collection_in(given, given.keys() & columns.LINKS_TO_MEDIA) is not None:  # an article makes sense without
+        if collection_in(given, given.keys() & columns.LINKS_TO_MEDIA) is not None:  # plain text needs no media
             raise Skip(WITH_MEDIA)
         return _rated(given, found)
     is_exchange = fields.keys() & columns.QUESTION and fields.keys() & columns.ANSWER
@@ -79,7 +79,7 @@ def unused_columns(row: object, row_type: RowType, text_field: str | None) -> li
 
 
 def unwrapped(row: object, text_field: str | None, kind: type) -> list[object]:
-    """The rows in {"data": [...]}, if they are of that kind."""
+    """The rows inside a {"data": [...]} wrapper if the first is an instance of `kind`, or else just `row`."""
     match row:
         case {"data": [first, *_] as rows} if isinstance(first, kind):
             if not fields_of(row).keys() & {(text_field or columns.TEXT).lower(), *columns.CHAT, *columns.ANSWER}:
@@ -95,7 +95,7 @@ def _text(text: Text | str) -> Row:
 
 
 def _is_empty_answer(key: str, value: object) -> bool:
-    """An empty list or object answers "extract all ...". An empty list of alternatives is no answer."""
+    """Whether a blank cell is a valid answer: [] or {} answers "extract all ...", unless it lists alternatives."""
     return isinstance(value, list | dict) and key in columns.ANSWER and key not in ("answer", "target")
 
 
@@ -118,7 +118,7 @@ def _conversation(given: Fields) -> Row | None:
 
 
 def _chosen(given: Fields, prompt: list[Any]) -> list[Any]:
-    """A pair's better answer, after its prompt. Its messages may begin with that prompt again."""
+    """A preference pair's prompt and chosen answer, as messages. `chosen` may already include the prompt."""
     chosen = given["chosen"]
     turns = [chosen] if columns.is_message(chosen) else answer_of(given, "chosen")
     if role_of(turns[0]) != "assistant":
@@ -136,7 +136,7 @@ def _chat(given: Fields, turns: list[Any]) -> Chat:
 
 
 def _rated(given: Fields, row: Row) -> Row:
-    """Raises `Skip` for a bad or a doubtful rating. A label that repeats the answer is a class."""
+    """Applies any rating: raises `Skip` for a bad or unclear one. A label that equals the answer is no rating."""
     rating = rating_in(given)
     if rating is None or row.type == "preference pair":
         return row

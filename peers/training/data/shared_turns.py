@@ -1,8 +1,8 @@
-"""Chats that begin with the same turns, as when a file repeats a conversation with each new one.
+"""Deduplicates chats that begin with the same turns, as when a file repeats a conversation with each new turn.
 
-An answer is known by a hash of itself and all that precedes it. It is learnt in one of the chats that have it, and all
-of them are on one side of the held-out split. An opening that many chats share is a greeting or a set of examples: it
-is learnt in each, and binds none.
+An answer is identified by a hash of itself and all that precedes it. It is learnt in one of the chats that have it, and
+all of them are on one side of the held-out split. An opening that many chats share is a greeting or few-shot examples:
+it is learnt in each, and does not tie them to one side.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ _MOST_BRANCHES = 8
 
 
 class SharedTurns:
-    """It reads all chats once, and keeps a few numbers for each answer that is not a chat's last."""
+    """An index of which chat learns each shared answer. It keeps a few numbers per answer that is not a chat's last."""
 
     def __init__(self, chats: Iterable[Chat], validation: Iterable[Chat]) -> None:
         held_out = [list(_hashes(chat).values()) for chat in validation]
@@ -44,19 +44,19 @@ class SharedTurns:
         self._learnt_in = chats_of[order[first]]
 
     def group_of(self, chat: Chat) -> int:
-        """The same for all chats that must be on one side."""
+        """A key that is equal for all chats that must be on the same side of the held-out split."""
         hashes = list(_hashes(chat).values())
         return next((each for each in hashes if each not in self._common), hashes[-1])
 
     def is_in_validation(self, chat: Chat) -> bool:
-        """Whether it is the start of one of those chats, or goes on from one."""
+        """Whether the chat is the start of a validation chat, or continues one."""
         if not self._held_out:
             return False
         *inner, last = _hashes(chat).values()
         return last in self._held_out or any(each in self._held_out_last and each not in self._common for each in inner)
 
     def without_repeats(self, chat: Chat) -> Chat | None:
-        """With just the answers that no other chat has a better claim to. None if there are none."""
+        """The chat with only the answers that no other chat has a better claim to, or None if none is left."""
         if not len(self._answers):
             return chat
         hashes = _hashes(chat)
@@ -76,7 +76,7 @@ class SharedTurns:
 
 
 def _hashes(chat: Chat) -> dict[int, int]:
-    """By the place of each answer, learnt or not. Reasoning is left out, as later rows often leave it out."""
+    """A hash of the chat up to each assistant message, by index. It omits reasoning, as later rows often do."""
     so_far = hashlib.blake2b(ascii(chat.tools).encode(), digest_size=8)
     hashes = {}
     for place, message in enumerate(chat.messages):

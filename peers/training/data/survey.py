@@ -1,4 +1,4 @@
-"""What a task's data holds, without storing any. All is read, and of much data only a sample is tokenized."""
+"""Measures a task's data without storing it. All of it is read, but of large data only a sample is tokenized."""
 
 import itertools
 import random
@@ -16,7 +16,7 @@ _AT_ONCE = 2**20  # characters
 
 
 class Survey(NamedTuple):
-    """How much data there is, with what is held out, and an example. Of a stream, only the start is counted."""
+    """The size of the data, held-out part included, and an example. Of a stream, only the start is counted."""
 
     documents: int
     held_out_documents: int
@@ -33,7 +33,7 @@ class Survey(NamedTuple):
 
 
 class Lengths(NamedTuple):
-    """Of what is trained on, in tokens."""
+    """The training data's size in tokens: the number of chats of each length, and the total of plain text."""
 
     chats: Counter[int]
     text: int
@@ -79,7 +79,7 @@ def survey(reading: Reading, *, is_endless: bool) -> Survey:
 
 
 def measure(reading: Reading) -> Lengths:
-    """Before a sequence length has been chosen."""
+    """The token lengths of the training data, from which a sequence length can be chosen."""
     chats: Counter[int] = Counter()
     text = 0
     for weight, sample in itertools.groupby(_thinned(reading.pieces(), _SAMPLE // 4), key=lambda each: each[0]):
@@ -94,7 +94,7 @@ def measure(reading: Reading) -> Lengths:
 
 
 def _thinned(pieces: Iterator[Piece], sample: int) -> Iterator[tuple[int, Piece]]:
-    """Each with the number of pieces that it stands for."""
+    """A random sample that gets sparser as it goes: each piece with the number of pieces that it stands for."""
     taken = 0
     rng = random.Random(0)
     for piece in pieces:

@@ -20,12 +20,12 @@ class _Layout(NamedTuple):
         return csv.reader(lines, delimiter=self.separator, skipinitialspace=is_spaced, strict=strict)
 
     def cells(self, line: str) -> list[str]:
-        """Those that are not empty."""
+        """The line's cells that are not empty."""
         return [cell for cell in next(self.reader([line.strip()], strict=False), []) if cell.strip()]
 
 
 def read_table(lines: Iterator[str], suffix: str, text_field: str | None) -> Iterator[object]:
-    """Raises `ValueError`."""
+    """Yields each row as a dict, by the header's column names. Raises `ValueError`."""
     head = list(itertools.islice(lines, _MOST_TITLE_LINES + 1))
     layout = _layout(head, "\t,;" if suffix == ".tsv" else ",;\t", text_field)
     reader = layout.reader(itertools.chain(head[layout.title_lines :], lines), strict=True)
@@ -48,7 +48,7 @@ def read_table(lines: Iterator[str], suffix: str, text_field: str | None) -> Ite
 
 
 def _layout(head: list[str], separators: str, text_field: str | None) -> _Layout:
-    """The header is the fullest line that names the columns of a row type below titles, or else the first of all."""
+    """Finds the header: the line with most cells that names a row type's columns below titles, or else the first."""
     layouts = [_Layout(line.strip(), number, max(separators, key=line.count)) for number, line in enumerate(head)]
     known = [each for each in layouts if is_header(each.cells(each.header), text_field) and _follows_titles(each, head)]
     first = next((each for each in layouts if each.header), _Layout("", 0, separators[0]))
@@ -56,7 +56,7 @@ def _layout(head: list[str], separators: str, text_field: str | None) -> _Layout
 
 
 def _follows_titles(layout: _Layout, head: list[str]) -> bool:
-    """Those are lines of one cell, or any that end in an empty one. A line within a quoted cell follows none."""
+    """Whether only titles precede the header: one-cell lines, or any up to a blank line, with no quote left open."""
     above = head[: layout.title_lines]
     if not above or any(line.count('"') % 2 for line in above):
         return not above
@@ -65,6 +65,6 @@ def _follows_titles(layout: _Layout, head: list[str]) -> bool:
 
 
 def _numbered_apart(names: list[str]) -> list[str]:
-    """Of columns with one name, the first keeps it."""
+    """Makes column names unique, by adding its index to each repeat of a name."""
     first = {name: place for place, name in reversed(list(enumerate(names)))}
     return [name if first[name] == place else f"{name}.{place}" for place, name in enumerate(names)]

@@ -1,4 +1,4 @@
-"""The chats of a file that has one message in each row, in turn or as trees of replies."""
+"""Assembles chats from a file that has one message in each row, either in order or as trees of replies."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ from swarmpulse.schemas.text import printable
 from swarmpulse.swarm.runtime.errors import ConfigError
 
 _CHAT_IDS = ("chat_id", "conversation_id", "dialog_id", "dialogue_id", "thread_id", "session_id")
-_PLACE = "Place"  # a column's name has no capitals
+_PLACE = "Place"  # cannot clash with a column, since those names are lower-cased
 _CHATS_REMEMBERED = 100_000
 
 
@@ -41,7 +41,7 @@ def chats_in_turn(rows: Iterator[Fields], name: str) -> Iterator[list[Fields]]:
 
 
 def chats_of_trees(rows: Iterator[Fields], findings: Findings) -> Iterator[list[Fields]]:
-    """One for each tree, along the replies with the lowest `rank`. A tree begins at a row without a parent."""
+    """One chat for each tree, along the replies with the lowest `rank`. A tree begins at a row without a parent."""
     tree: list[Fields] = []
     ids: set[str] = set()
     for row in rows:
@@ -88,6 +88,6 @@ def _own_id(row: Fields) -> str:
 
 
 def _id(row: Fields, names: tuple[str, ...]) -> str:
-    """pandas writes whole numbers as floats in a column that has empty cells."""
+    """An id cell as text, without the ".0" that pandas adds to integers in a column that has empty cells."""
     value = first_of(row, names)
     return "" if value is None else str(value).removesuffix(".0")

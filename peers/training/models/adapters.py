@@ -1,4 +1,4 @@
-"""LoRA, through peft: the adapters that are trained, under the names that its files give them."""
+"""LoRA adapters, through peft. Their tensors are named as in peft's saved files."""
 
 import re
 import warnings
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 
 def add_adapters(base: PreTrainedModel, choice: ModelChoice, seed: int) -> "PeftModel":
-    """They are float32, whatever the base is."""
-    import peft  # which takes a second
+    """Wraps `base` in seeded LoRA adapters, which are float32 whatever its dtype is."""
+    import peft  # slow to import
 
     assert choice.lora is not None
     config = peft.LoraConfig(
@@ -31,7 +31,7 @@ def add_adapters(base: PreTrainedModel, choice: ModelChoice, seed: int) -> "Peft
         task_type="CAUSAL_LM",
     )
     try:
-        with warnings.catch_warnings(action="ignore"):  # of settings that it corrects itself
+        with warnings.catch_warnings(action="ignore"):  # peft warns of settings that it corrects itself
             model = peft.get_peft_model(base, config)
     except Exception as error:  # peft raises several kinds
         raise ConfigError(f"The task's adapters cannot be built: {gist(error)} Correct task.model.lora.") from None
@@ -39,7 +39,7 @@ def add_adapters(base: PreTrainedModel, choice: ModelChoice, seed: int) -> "Peft
     if tied := _tied_target(model):
         raise ConfigError(f"{tied} Name only other layers in task.model.lora.target_modules.")
     torch.default_generator.manual_seed(seed)
-    for layer in model.modules():  # they have been rounded to the base's type, in which peers differ
+    for layer in model.modules():  # initialise again: peft rounded them to the base's dtype, which varies by peer
         if isinstance(layer, peft.tuners.lora.LoraLayer):
             layer.reset_lora_parameters("default", True)  # type: ignore[no-untyped-call]
     saved = model.peft_config["default"]
@@ -49,7 +49,7 @@ def add_adapters(base: PreTrainedModel, choice: ModelChoice, seed: int) -> "Peft
 
 
 def shared_part(model: torch.nn.Module, choice: ModelChoice) -> torch.nn.Module:
-    """What the swarm keeps equal. With LoRA that is the adapters, and the base only if the hub does not have it."""
+    """The part of the model that peers keep in sync: with LoRA, the adapters, and the base if it is not on the hub."""
     if choice.lora is None:
         return model
     shared = torch.nn.Module()
@@ -62,7 +62,7 @@ def shared_part(model: torch.nn.Module, choice: ModelChoice) -> torch.nn.Module:
 
 
 def load_adapters(shared: torch.nn.Module, folder: Path) -> bool:
-    """Whether the folder's adapters are of this model's shapes, and so have been loaded."""
+    """Loads the folder's adapters into `shared`. Returns False, and loads nothing, if names or shapes differ."""
     try:
         saved = load_file(folder / ADAPTER_FILE)
     except SafetensorError as error:

@@ -1,4 +1,4 @@
-"""A task's model config, built from data alone."""
+"""A task's model config, built from data files without running any code from the hub."""
 
 import inspect
 import json
@@ -31,7 +31,7 @@ _GENERATION_FILE = "generation_config.json"
 def load_config(task: Task, tokenizer: PreTrainedTokenizerFast) -> PretrainedConfig:
     config = _build(task, _from_hub(task.model), len(tokenizer), tokenizer.eos_token_id)
     rows = config.get_text_config(decoder=True).vocab_size
-    if max(tokenizer.vocab_size, 1 + (tokenizer.eos_token_id or 0)) > rows:  # Gemma 3 adds one for pictures only
+    if max(tokenizer.vocab_size, 1 + (tokenizer.eos_token_id or 0)) > rows:  # not len(): Gemma 3 adds an image token
         raise ConfigError(f"The task's tokenizer has {len(tokenizer)} tokens, but its model only {rows}.")
     if (most := longest_sequence(config)) and most < task.sequence_length:
         raise ConfigError(f"task.sequence_length is {task.sequence_length}, but the model takes {most} at most.")
@@ -39,7 +39,7 @@ def load_config(task: Task, tokenizer: PreTrainedTokenizerFast) -> PretrainedCon
 
 
 def longest_sequence(config: PretrainedConfig) -> int | None:
-    """None if the model has no limit."""
+    """The model's context length in tokens, or None if it has no limit."""
     text = config.get_text_config(decoder=True)
     limits = (getattr(text, name, None) for name in _POSITIONS)
     return next((each for each in limits if isinstance(each, int) and each > 0), None)
@@ -52,7 +52,7 @@ def hub_commit(choice: ModelChoice) -> str | None:
 def generation_settings(
     choice: ModelChoice, config: PretrainedConfig, end_of_turn: int | None = None
 ) -> GenerationConfig:
-    """A base model stops only at the end of a text, which one that has learnt chats never writes."""
+    """The generation config, with `end_of_turn` as a stop token: a model tuned on chats never ends the whole text."""
     settings = _own_generation_settings(choice, config)
     ends = settings.eos_token_id
     ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
@@ -63,11 +63,11 @@ def generation_settings(
 
 
 def _own_generation_settings(choice: ModelChoice, config: PretrainedConfig) -> GenerationConfig:
-    """The hub model's own, unless transformers would refuse to save them."""
+    """The hub model's generation config, or the default if it has none or transformers would refuse to save it."""
     if choice.name is not None:
         folder = hub.fetch(choice.name, choice.revision, "config.json", _GENERATION_FILE)
         if given := _without_loader_keys(hub.read_json(folder / _GENERATION_FILE)):
-            for change in {}, {"do_sample": True}:  # many name a temperature, and forget that
+            for change in {}, {"do_sample": True}:  # many set a temperature and forget do_sample
                 with suppress(ValueError, TypeError):
                     settings = GenerationConfig(**given | change)
                     settings.validate(strict=True)
@@ -76,7 +76,7 @@ def _own_generation_settings(choice: ModelChoice, config: PretrainedConfig) -> G
 
 
 def empty_model(config: PretrainedConfig) -> PreTrainedModel:
-    """It has shapes and no values, so it costs no memory."""
+    """The model on the meta device, where tensors have shapes but take no memory."""
     try:
         with torch.device("meta"):
             model: PreTrainedModel = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
@@ -119,10 +119,10 @@ def _build(task: Task, from_hub: dict[str, Any], vocabulary: int, end_of_text: i
     values |= {config_class.attribute_map.get(key, key): value for key, value in task.model.config.items()}
     if _most_layers(values) > _MAX_LAYERS:
         raise ConfigError(f"The task's model has more than {_MAX_LAYERS} layers. The organiser must make it smaller.")
-    if "is_decoder" in known:  # BERT and its kin look ahead without it
+    if "is_decoder" in known:  # without it, BERT-like models attend to later tokens
         values |= {"is_decoder": task.model.config.get("is_decoder", True)}
     try:
-        with tempfile.TemporaryDirectory() as folder:  # transformers reads a file otherwise than keywords
+        with tempfile.TemporaryDirectory() as folder:  # transformers treats a file differently from keywords
             Path(folder, "config.json").write_text(json.dumps(values))
             config: PretrainedConfig = config_class.from_pretrained(folder)
     except Exception as error:  # as above

@@ -1,4 +1,4 @@
-"""A task's model before it has weights: its tokenizer, its config and its size."""
+"""A task's model before it has weights."""
 
 import copy
 import tempfile
@@ -20,7 +20,7 @@ from swarmpulse.schemas.task import Task
 
 
 class Blueprint:
-    """Raises `ConfigError` for a model that no peer could build. It fetches only small files until `base`."""
+    """A model's tokenizer, config and size, without weights. Raises `ConfigError` if no peer could build it."""
 
     def __init__(self, task: Task, start: Start | None = None) -> None:
         require_transformers_5()
@@ -31,9 +31,9 @@ class Blueprint:
         self.tokenizer = load_tokenizer(task.model, for_chats=self._may_have_chats)
         self.longest_sequence = corpus.longest if corpus else task.sequence_length
         self.unreachable_end: str | None = None
-        """An end of turn that it cannot learn to write. Only a coordinator looks for one, in the weights."""
+        """An end-of-turn token that the model cannot learn to write. Only a coordinator sets it, from the weights."""
         self.config = load_config(task, self.tokenizer)
-        with torch.random.fork_rng(devices=[]):  # the caller's seed stays
+        with torch.random.fork_rng(devices=[]):  # keeps the caller's random state
             empty = empty_model(copy.deepcopy(self.config))
             self.parameters = sum(each.numel() for each in empty.parameters())
             self._model_config = empty.config
@@ -44,7 +44,7 @@ class Blueprint:
 
     @property
     def vocabulary(self) -> int:
-        """The rows of its embeddings."""
+        """The number of rows in the model's embedding table."""
         return int(self.config.get_text_config(decoder=True).vocab_size)
 
     @property
@@ -53,28 +53,28 @@ class Blueprint:
         return self._start.own_weights
 
     def base(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
-        """With its starting weights."""
+        """The model with its starting weights and no adapters. This is the only method that downloads large files."""
         return initial_model(self.task, self.config, dtype)
 
     def with_adapters(self, base: PreTrainedModel) -> torch.nn.Module:
         return add_adapters(base, self.task.model, self.task.seed) if self.task.model.lora else base
 
     def files(self) -> dict[str, bytes]:
-        """With these beside the weights, `from_pretrained` opens a folder. They come from the spec, never a peer."""
+        """The files that `from_pretrained` needs beside the weights. They come from the spec, never from a peer."""
         choice = self.task.model
         with tempfile.TemporaryDirectory() as folder:
             self.tokenizer.save_pretrained(folder)
             generation_settings(choice, self.config, self._end_of_turn()).save_pretrained(folder)
             if choice.lora:
                 self._empty.peft_config["default"].save_pretrained(folder)
-            if not choice.lora or not choice.has_hub_weights:  # or else it would be taken for a whole model
+            if not choice.lora or not choice.has_hub_weights:  # config.json makes a folder pass for a full model
                 self._model_config.dtype = torch.float32
                 self._model_config.save_pretrained(folder)
             make_portable(Path(folder))
             return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
 
     def _end_of_turn(self) -> int | None:
-        """A volunteer to whom the data is dealt runs no template."""
+        """The end-of-turn token's id. With dealt data the corpus names it, so a volunteer runs no chat template."""
         if corpus := self._start.corpus:
             token = corpus.end_of_turn
         else:

@@ -1,4 +1,4 @@
-"""What a model's chat template takes and how it writes a turn, found by trying it on a few chats."""
+"""What a model's chat template supports and how it writes a turn, found by rendering a few probe chats."""
 
 import json
 import re
@@ -22,7 +22,7 @@ _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class ChatTemplate:
-    """The template is a stranger's, and runs in Jinja's sandbox."""
+    """Renders and probes a tokenizer's chat template. The template is untrusted, and runs in Jinja's sandbox."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
         self._tokenizer = tokenizer
@@ -30,7 +30,7 @@ class ChatTemplate:
         self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, *, as_prompt: bool = False) -> str:
-        """Empty if the template refuses."""
+        """The messages as the template writes them, or an empty string if it raises an error."""
         try:
             text = self._tokenizer.apply_chat_template(
                 messages, tools=tools or None, tokenize=False, add_generation_prompt=as_prompt
@@ -49,14 +49,14 @@ class ChatTemplate:
 
     @cached_property
     def reasoning_key(self) -> str | None:
-        """Where in an answer it looks for the reasoning."""
+        """The key of an assistant message under which the template reads the reasoning, if any."""
         return next(
             (key for key in _REASONING_KEYS if _THOUGHT in self.render([USER, ASSISTANT | {key: _THOUGHT}])), None
         )
 
     @cached_property
     def wants_arguments_as_text(self) -> bool:
-        """Most take an object. Some refuse one, or print it as Python."""
+        """Whether tool arguments must be a JSON string. Some templates refuse a dict, or print it as Python."""
         text = self.render([USER, _call({"key": _VALUE})], _TOOLS)
         return _VALUE not in text or "{'key'" in text
 
@@ -71,20 +71,20 @@ class ChatTemplate:
 
     @cached_property
     def end_of_calls(self) -> str | None:
-        """The same for a turn of tool calls."""
+        """The special token that ends a turn of tool calls."""
         closing = self._special.findall(self.render([USER, self._call], _TOOLS).rpartition(_VALUE)[2])
         opening = self._special.findall(self.render([USER, self._call, _RESULT], _TOOLS).rpartition(_VALUE)[2])
         return next(iter([*closing[-1:], *opening]), None)
 
     @cached_property
     def leads(self) -> dict[str, str]:
-        """By a message's role, all that a prompt has after its content. The model writes whatever comes next."""
+        """For each role, the text between that role's last message and the point where the model starts to write."""
         leads = {}
         for messages in [USER], [SYSTEM], [USER, self._call, _RESULT]:
             last = messages[-1]
             tools = _TOOLS if last is _RESULT else None
             prompt = self.render(messages, tools, as_prompt=True)
-            if prompt == self.render(messages, tools):  # it knows no prompts, or they are complete without
+            if prompt == self.render(messages, tools):  # the template ignores add_generation_prompt
                 prompt = self.render([*messages, ASSISTANT], tools).partition(ANSWERED)[0]
             if last["content"] in prompt:
                 leads[last["role"]] = prompt.rpartition(last["content"])[2].lstrip()

@@ -6,14 +6,14 @@ from transformers import PreTrainedModel
 from swarmpulse.peers.training.models.blueprint import Blueprint
 from swarmpulse.peers.training.models.chat_template import ChatTemplate
 
-_ALIKE = 0.999  # a cosine
+_ALIKE = 0.999  # the cosine similarity above which two rows count as equal
 
 
 @torch.no_grad()
 def unreachable_end(blueprint: Blueprint, base: PreTrainedModel) -> str | None:
-    """The template's end token, if pretraining never saw it and the output layer is frozen.
+    """The template's end-of-turn token, if pretraining never saw it and the output layer is frozen.
 
-    Its row there is then zero, or the same as those of other unused tokens, so no adapter can single it out.
+    Its row in that layer is then zero, or equal to those of other unused tokens, so no adapter can single it out.
     """
     lora, tokenizer, head = blueprint.task.model.lora, blueprint.tokenizer, base.get_output_embeddings()
     if lora is None or "lm_head" in (lora.target_modules or ()) or head is None or not tokenizer.chat_template:

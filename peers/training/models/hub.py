@@ -19,7 +19,7 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 
 
 def fetch(name: str, revision: str | None, wanted: str, *also: str) -> Path:
-    """A folder that holds `wanted`, and those of `also` that exist. Its name is the commit's."""
+    """Downloads `wanted`, and those of `also` that exist. Returns their folder, which is named after the commit."""
     folder = _download(name, revision, [wanted, *also], quiet=True)
     if not (folder / wanted).is_file():
         raise ConfigError(f"{name} on the hub has no {wanted}. The organiser must choose one that does.")
@@ -54,7 +54,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _shard_names(folder: Path) -> list[str]:
-    """An index can point anywhere, so only safetensors files within its repository count."""
+    """The weight files that the folder's index lists. It is untrusted, so only safetensors within the folder count."""
     listed = read_json(folder / WEIGHTS_INDEX).get("weight_map")
     names = set(map(str, listed.values())) if isinstance(listed, dict) else set()
     return sorted(
@@ -63,7 +63,7 @@ def _shard_names(folder: Path) -> list[str]:
 
 
 def _download(name: str, revision: str | None, patterns: list[str], *, quiet: bool = False) -> Path:
-    """The hub's client uses its cache when there is no connection, but not when a proxy is at fault."""
+    """Downloads the matching files, with the cache as a fallback, which the hub's client omits when a proxy fails."""
     try:
         with disable_progress_bars() if quiet else nullcontext():
             bar: Any = None if quiet else library_bar(f"Downloading {name}")

@@ -1,4 +1,4 @@
-"""A model in a folder of the organiser's. Volunteers cannot read that, so it is a run's start and never its name."""
+"""A model in the organiser's local folder. Volunteers cannot read it, so it can be `init_from` but not `model.name`."""
 
 import json
 import os
@@ -15,13 +15,13 @@ _ORIGINS = {ADAPTER_CONFIG_FILE: "base_model_name_or_path", "config.json": "_nam
 
 
 def model_folder(name: str, base: Path) -> Path | None:
-    """The folder that this name means from `base` or from here, if it holds a model."""
+    """The model folder that `name` refers to, relative to `base` or the working directory, if there is one."""
     folders = (each / os.path.expanduser(name) for each in (base, Path()))
     return next((each for each in folders if any(os.path.isfile(each / file) for file in _ORIGINS)), None)
 
 
 def hub_origin(folder: Path) -> str | None:
-    """The model on the hub from which its files or its card say that it was made."""
+    """The hub model that the folder's model was derived from, according to its config files or its model card."""
     names = []
     for file, key in _ORIGINS.items():
         with suppress(OSError, ValueError, KeyError, TypeError):
@@ -33,7 +33,7 @@ def hub_origin(folder: Path) -> str | None:
 
 
 def refuse_a_folder(name: str, base: Path) -> None:
-    """Raises `ConfigError` with the settings that start a run from it."""
+    """Raises `ConfigError` if `name` is a local model folder, and explains how to start a run from it."""
     if (folder := model_folder(name, base)) is not None:
         origin = hub_origin(folder) or "OWNER/NAME"
         raise ConfigError(

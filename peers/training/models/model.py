@@ -20,7 +20,7 @@ _TRIAL_LENGTH = 8
 
 
 def initial_model(task: Task, config: PretrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
-    """The same on every peer, so that even those who cannot download the swarm's weights start alike."""
+    """The task's starting model, seeded so that all peers start alike even if they cannot get the swarm's weights."""
     torch.default_generator.manual_seed(task.seed)
     choice = task.model
     if choice.name is not None and choice.pretrained:
@@ -36,10 +36,10 @@ def initial_model(task: Task, config: PretrainedConfig, dtype: torch.dtype = tor
 def load_weights(
     files: list[Path], name: str, config: PretrainedConfig, dtype: torch.dtype, *, may_lack: bool = False
 ) -> PreTrainedModel:
-    """Through a folder of our own, because another's index and adapter files can point the loader anywhere."""
+    """Loads a model from links to `files` in a new folder, since foreign index and adapter files can point anywhere."""
     transformers.logging.disable_progress_bar()
     verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # we say what matters of its report
+    transformers.logging.set_verbosity_error()  # what matters in its loading report is reported below
     try:
         with tempfile.TemporaryDirectory() as folder:
             _link_shards(files, Path(folder))
@@ -86,7 +86,7 @@ def _link_shards(files: list[Path], folder: Path) -> None:
 
 @torch.no_grad()
 def _require_causal(model: PreTrainedModel, length: int) -> None:
-    """A model that sees later tokens learns to copy them, and its loss means nothing."""
+    """Raises if the model sees later tokens: it would learn to copy them, and its loss would mean nothing."""
     size = model.config.get_text_config(decoder=True).vocab_size
     one = torch.arange(length) + min(size // 2, size - 2 * length)
     other = torch.cat([one[: length // 2], one[length // 2 :] + length])

@@ -17,11 +17,11 @@ _NOT_SCALING = ("rope_theta", "partial_rotary_factor")
 
 
 def make_portable(folder: Path) -> None:
-    """A file that needs no change keeps its bytes."""
+    """Rewrites a model folder's configs in place. A file that needs no change is left untouched."""
     template = folder / "chat_template.jinja"
     edit_json(folder / "config.json", _for_models)
     edit_json(folder / "tokenizer_config.json", _for_tokenizers)
-    if template.exists():  # Ollama looks for it only there
+    if template.exists():  # Ollama looks for it only in tokenizer_config.json
         text = template.read_text(encoding="utf-8", errors="replace")
         edit_json(folder / "tokenizer_config.json", lambda settings: settings.update(chat_template=text))
 
@@ -35,7 +35,7 @@ def edit_json(path: Path, edit: Callable[[Settings], None]) -> None:
 
 
 def _for_models(config: Settings) -> None:
-    """Version 4 ignores `rope_parameters` and the keys that have been renamed, and would take its own defaults."""
+    """Adds the keys that transformers 4 reads. It ignores `rope_parameters` and renamed keys, and uses defaults."""
     for key in _NAMING_CODE:
         config.pop(key, None)
     for key, part in config.items():

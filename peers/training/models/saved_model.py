@@ -18,13 +18,13 @@ _LORA_VARIANTS = ("use_rslora", "use_dora", "alpha_pattern", "rank_pattern")
 
 
 class SavedModel(NamedTuple):
-    """It holds whole weights, or adapters for a model on the hub, or both."""
+    """A checkpoint folder that holds full weights, or LoRA adapters for a model on the hub, or both."""
 
     folder: Path
 
     @classmethod
     def find(cls, path: Path) -> "SavedModel":
-        """A run's state folder stands for its latest checkpoint."""
+        """The checkpoint at `path`. For a run's state folder, that is its latest checkpoint."""
         for folder in path.parent if path.is_file() else path, path / "checkpoints/latest", path / "latest":
             if (saved := cls(folder.resolve())).has_weights or saved.has_adapters:
                 return saved
@@ -50,10 +50,10 @@ class SavedModel(NamedTuple):
         return has_base and is_alike and not any(map(saved.get, _LORA_VARIANTS))
 
     def require_vocabulary(self, tokenizer: PreTrainedTokenizerFast) -> None:
-        """Weights of the right shapes load without a word, even if their rows stand for other tokens."""
+        """Raises if the saved tokenizer is not the task's: weights of the right shape would load without an error."""
         try:
             own = Tokenizer.from_file(str(self.folder / "tokenizer.json")).get_vocab()
-        except Exception:  # it need not have one, and tokenizers raises no narrower class
+        except Exception:  # the file is optional, and tokenizers raises no narrower class
             return
         if differing := own.items() - tokenizer.get_vocab().items():
             raise ConfigError(

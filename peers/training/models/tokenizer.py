@@ -1,4 +1,4 @@
-"""A task's tokenizer, built from data alone."""
+"""A task's tokenizer, built from data files without running any code from the hub."""
 
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ _PLAIN_TEMPLATE = (
 
 
 def load_tokenizer(choice: ModelChoice, *, for_chats: bool = False) -> PreTrainedTokenizerFast:
-    """`for_chats` gives it a plain chat template if it has none."""
+    """The task's tokenizer. With `for_chats`, it gets a plain chat template if it has none."""
     name = choice.tokenizer or choice.name or BYTE_TOKENIZER
     tokenizer = (
         _of_bytes() if name == BYTE_TOKENIZER else _from_hub(name, choice.revision if name == choice.name else None)
@@ -31,14 +31,14 @@ def load_tokenizer(choice: ModelChoice, *, for_chats: bool = False) -> PreTraine
 
 
 def with_a_template(tokenizer: PreTrainedTokenizerFast) -> PreTrainedTokenizerFast:
-    """The same one, which gets a plain chat template if it has none."""
+    """Gives the tokenizer a plain chat template, in place, if it has none."""
     if not tokenizer.chat_template:
         tokenizer.chat_template = "{{ bos_token }}" * bool(opening_tokens(tokenizer)) + _PLAIN_TEMPLATE
     return tokenizer
 
 
 def opening_tokens(tokenizer: PreTrainedTokenizerFast) -> list[int]:
-    """The one that it puts before every text, if any."""
+    """The BOS token's id if the tokenizer puts it before every text, or else an empty list."""
     return [each for each in tokenizer("").input_ids[:1] if each == tokenizer.bos_token_id]
 
 
@@ -51,7 +51,7 @@ def _of_bytes() -> PreTrainedTokenizerFast:
 
 
 def _from_hub(name: str, revision: str | None) -> PreTrainedTokenizerFast:
-    """Its settings are picked one by one, because others can name classes and local paths."""
+    """A hub model's tokenizer. Only known settings are copied, because others can name classes and local paths."""
     folder = hub.fetch(name, revision, "tokenizer.json", _TEMPLATE, *_SETTINGS)
     try:
         backend = Tokenizer.from_file(str(folder / "tokenizer.json"))

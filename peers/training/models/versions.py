@@ -1,4 +1,4 @@
-"""Callbacks work with an engineer's transformers 4. Building a run's task does not."""
+"""The version check for transformers: the callbacks work with version 4, but building a run's task needs 5."""
 
 from importlib.metadata import version
 

@@ -1,4 +1,4 @@
-"""What an objective must do. It alone knows what a sample is: all other code only counts and passes them on."""
+"""The protocol of training objectives. Only an objective looks inside a sample; other code counts and passes them."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -12,13 +12,13 @@ from swarmpulse.swarm.sync.weight_sync import Sample
 
 
 class Objective(Protocol):
-    """It is made from a `Task`."""
+    """A training objective: how documents become samples, and the loss on those. Its constructor takes a `Task`."""
 
     def encoder(self, tokenizer: PreTrainedTokenizerFast, vocabulary: int, findings: Findings) -> Encoder:
-        """What turns the task's documents into samples, and those into shards."""
+        """The encoder that turns the task's documents into samples, and packs those into shards."""
 
     def unpack(self, shard: bytes) -> Sequence[Sample]:
-        """Raises `SwarmpulseError` for bytes that its encoder has not packed."""
+        """The samples in a shard. Raises `SwarmpulseError` for bytes that this objective's encoder did not pack."""
 
     def count_tokens(self, batch: Sequence[Sample]) -> int: ...
 

@@ -15,7 +15,7 @@ _EVALUATED_AT_ONCE = 512  # tokens
 
 
 class NextToken:
-    """An `Objective`. It computes the loss itself, because some models do not shift their labels."""
+    """The next-token `Objective`. It computes the loss itself, because some models do not shift their labels."""
 
     def __init__(self, task: Task) -> None:
         self._length = task.sequence_length
@@ -30,9 +30,9 @@ class NextToken:
         return int((np.asarray(batch) != PADDING).sum())
 
     def loss(self, model: Any, batch: Sequence[Row], device: torch.device) -> torch.Tensor:
-        """A mixture of experts also gets the gradient of its load-balancing loss.
+        """The mean of each sequence's mean cross-entropy. A mixture of experts adds its load-balancing loss.
 
-        The value leaves that out, so that it can be compared with the held-out loss.
+        That term enters only the gradient, so that the value can be compared with the held-out loss.
         """
         coded = _on_device(batch, device)
         config = model.config.get_text_config(decoder=True)
@@ -47,7 +47,7 @@ class NextToken:
         return total
 
     def held_out_loss(self, model: torch.nn.Module, samples: Sequence[Row], device: torch.device) -> float:
-        """The mean over all tokens that are learnt."""
+        """The mean cross-entropy over all target tokens."""
         rows = sorted(samples, key=lambda row: int((row != PADDING).sum()))  # so that batches need little padding
         size = max(1, _EVALUATED_AT_ONCE // self._length)
         total = tokens = 0.0
@@ -66,7 +66,7 @@ def _on_device(batch: Sequence[Row], device: torch.device) -> torch.Tensor:
 
 
 def _forward(model: torch.nn.Module, coded: torch.Tensor, **wishes: bool) -> Any:
-    """Padding comes last, where a causal model does not look, so it needs no mask."""
+    """Runs the model on token rows. It needs no mask: padding comes last, where a causal model does not look."""
     tokens = torch.where(coded >= 0, coded, ~coded).masked_fill(coded == PADDING, 0)
     return model(input_ids=tokens, use_cache=False, **wishes)
 
@@ -78,7 +78,7 @@ def _cross_entropies(logits: torch.Tensor, coded: torch.Tensor) -> tuple[torch.T
 
 
 def _imbalance(router_logits: tuple[torch.Tensor, ...], chosen: int, is_token: torch.Tensor) -> torch.Tensor:
-    """The Switch Transformer's loss, as transformers has it, for each sequence by itself and without its padding."""
+    """The Switch Transformer's load-balancing loss, as in transformers, but per sequence and without padding."""
     shares = is_token[..., None] / (len(router_logits) * is_token.sum(dim=1)[:, None, None])
     routed = wanted = torch.zeros((), device=is_token.device)
     for logits in router_logits:

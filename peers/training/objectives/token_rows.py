@@ -38,7 +38,7 @@ def unpack_rows(shard: bytes, length: int) -> list[Row]:
 
 
 class RowEncoder(Encoder):
-    """Makes the rows, and marks in a chat the tokens that are learnt."""
+    """Encodes text and chats as token rows. In a chat, only the answers' tokens are marked as targets."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast, length: int, vocabulary: int, findings: Findings) -> None:
         super().__init__(tokenizer, length, vocabulary, findings)
@@ -64,7 +64,7 @@ class RowEncoder(Encoder):
         return pack_rows(samples)
 
     def stretches(self, sample: Row) -> list[Stretch]:
-        """Each is decoded with all before it, since a token's text depends on its neighbours."""
+        """A row as text. Each stretch is decoded with all before it, as a token's text depends on its neighbours."""
         row = sample[sample != PADDING]
         ids = np.where(row >= 0, row, ~row).tolist()
         stretches = []
@@ -77,7 +77,7 @@ class RowEncoder(Encoder):
         return stretches
 
     def _texts(self, texts: Tokenized) -> list[Row]:
-        """Text that a template has written has its first and last tokens already."""
+        """The token ids of plain texts, with BOS and EOS added unless a template has already written them."""
         rows = []
         for piece, encoding in texts:
             ids = encoding.ids
@@ -98,7 +98,7 @@ class RowEncoder(Encoder):
         return self._padded([row[: self.length] for _, row in kept])
 
     def _masked(self, piece: Piece, encoding: Encoding) -> Row:
-        """An answer is learnt with the token that ends its turn, or the model would never stop."""
+        """A chat's ids, flipped outside its answers. An answer includes its end token, or the model would not stop."""
         ids = np.array(encoding.ids, np.int32)
         starts, stops = np.fromiter(itertools.chain.from_iterable(encoding.offsets), np.int64).reshape(-1, 2).T
         learnt = np.zeros(len(ids), bool)
@@ -119,7 +119,7 @@ class RowEncoder(Encoder):
 
 
 def _one_ahead(tokenize: Callable[[list[Piece]], Tokenized], groups: Iterator[list[Piece]]) -> Iterator[Tokenized]:
-    """The tokenizer needs no interpreter, so it works on one group while the next is read."""
+    """Tokenizes each group in a thread while the next is being read. The tokenizer releases the GIL."""
     with ThreadPoolExecutor(1, "tokenizer") as pool:
         busy = None
         for group in groups:
