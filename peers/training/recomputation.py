@@ -27,10 +27,10 @@ from swarmpulse.swarm.rounds.dealing.dealer import locate
 from swarmpulse.swarm.rounds.dealing.shards import shard_digests
 from swarmpulse.swarm.sync.weight_sync import Sample
 
-_NEEDED = 1 / 3  # a witness must get this far from a guess's agreement towards an honest peer's
-_TELLING_AGREEMENT = 0.68
-_LEARNT = 1e-3  # below this loss, half precision rounds a gradient away
-_TELLING_SIZE = 64_000  # trained parameters. With fewer, the alignment is not measured
+_NEEDED_LEAD = 1 / 3  # a witness must get this far from a guess's agreement towards an honest peer's
+_LEAST_HONEST_AGREEMENT = 0.68
+_LEAST_CHECKED_LOSS = 1e-3  # below this loss, half precision rounds a gradient away
+_LEAST_PARAMETERS = 64_000  # with fewer trained ones, the alignment is not measured
 
 
 class Recomputation:
@@ -69,9 +69,9 @@ class Recomputation:
         loss, signs = self._backward(sequence, sample.position, noisy=False)
         if not math.isfinite(loss):
             return None
-        if loss < _LEARNT:
+        if loss < _LEAST_CHECKED_LOSS:
             return Check(witnessed=True, alignment=None)
-        alignment = self._alignment(sample.gradients) if self._size >= _TELLING_SIZE else None
+        alignment = self._alignment(sample.gradients) if self._size >= _LEAST_PARAMETERS else None
         norm = float(torch.nn.utils.get_total_norm([each.grad for each in self._trained if each.grad is not None]))
         return Check(self._is_witnessed(sample, sequence, signs), alignment, norm if math.isfinite(norm) else None)
 
@@ -105,10 +105,10 @@ class Recomputation:
     def _is_witnessed(self, sample: SpotCheck, sequence: Sample, signs: bytes) -> bool:
         """Whether the peer's witness matches ours. A poor match fails only if our own noisy pass does far better."""
         lead = agreement(signs, sample.signs) - 0.5
-        if lead >= _NEEDED * 0.5:
+        if lead >= _NEEDED_LEAD * 0.5:
             return True
         ours = agreement(signs, self._backward(sequence, sample.position, noisy=True)[1])
-        return ours < _TELLING_AGREEMENT or lead >= _NEEDED * (ours - 0.5)
+        return ours < _LEAST_HONEST_AGREEMENT or lead >= _NEEDED_LEAD * (ours - 0.5)
 
     def _alignment(self, gradients: bytes) -> float | None:
         """The recomputed gradient's normalised dot product with the update's signs, so its scale does not matter."""

@@ -129,14 +129,14 @@ class Trainer:
             return
         loss = self._backward(batch)
         if loss is not None:
-            self._hand_in(len(batch))
+            self._step_optimizer(len(batch))
         self._optimizer.zero_grad()
         if loss is not None:
             counts = {"samples": len(batch), "tokens": self._objective.count_tokens(batch)}
             loss = None if self._driver.skipped_in_a_row else loss  # one bad batch is not divergence, but many are
             self._peer.report(step=self._optimizer.local_epoch, loss=loss, scaler=self._scaler, **counts)
 
-    def _hand_in(self, samples: int) -> None:
+    def _step_optimizer(self, samples: int) -> None:
         if self._dealt and self._inputs:
             self._dealt.witness(self._inputs.take_signs)
         account = self._driver.account

@@ -46,7 +46,7 @@ def question_of(given: Fields) -> list[Any]:
     parts = [
         preface,
         asked,
-        _sequel(given, key),
+        _second_question(given, key),
         *(_paragraphs(given.get(each)) for each in columns.CONTEXT),
         "" if _squeezed(asked) in _squeezed(passage) or ends_in_its_answer(given) else passage,
         _choices(given),
@@ -87,7 +87,7 @@ def _squeezed(text: str) -> str:
     return re.sub(r"\s+", " ", text[:_COMPARED]).strip()
 
 
-def _sequel(given: Fields, key: str) -> str:
+def _second_question(given: Fields, key: str) -> str:
     """A second question column's text, to follow the first. Empty if `prompt` is a template that holds the other."""
     asked = _paragraphs(given[key])
     user = given.get("user") if "assistant" in given else None  # without "assistant", "user" is a person's name

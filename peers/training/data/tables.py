@@ -34,7 +34,7 @@ def read_table(lines: Iterator[str], suffix: str, text_field: str | None) -> Ite
     try:
         for cells in reader:
             if not header:
-                header = _numbered_apart(cells) if "".join(cells).strip() else []
+                header = _unique_names(cells) if "".join(cells).strip() else []
             elif len(cells) > len(header):
                 raise ValueError(f"line {line:,} has more cells than {layout.header!r:.80}, which must be the header.")
             elif cells:
@@ -64,7 +64,7 @@ def _follows_titles(layout: _Layout, head: list[str]) -> bool:
     return sizes[-1] == 0 or max(sizes) == 1 < len(layout.cells(layout.header))
 
 
-def _numbered_apart(names: list[str]) -> list[str]:
+def _unique_names(names: list[str]) -> list[str]:
     """Makes column names unique, by adding its index to each repeat of a name."""
     first = {name: place for place, name in reversed(list(enumerate(names)))}
     return [name if first[name] == place else f"{name}.{place}" for place, name in enumerate(names)]
