@@ -31,7 +31,7 @@ def describe_files(findings: Findings, files: Splits) -> list[str]:
             or "no usable row"
         )
         ignored = f". Not used: the column{'s' * (len(unused) > 1)} {', '.join(unused):.200}" if unused else ""
-        lines.append(f"{_listed(names)}: {rows or 'no usable row'}{', held out' * is_held_out}{ignored}")
+        lines.append(f"{_listed(names)}: {rows}{', held out' * is_held_out}{ignored}")
     if files.test:
         lines.append(f"{_listed(list(map(str, files.test)))}: left alone, by the name of the split")
     return list(map(printable, lines))
