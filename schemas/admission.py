@@ -1,4 +1,4 @@
-"""How a node shows that it was invited, and whose it is."""
+"""The proofs that a node shows: that it was invited, and which volunteer it belongs to."""
 
 from typing import Annotated
 
@@ -24,14 +24,14 @@ class Grant(Message):
 
 
 class Pass(Message):
-    """A grant, and its key's signature over one peer ID. It is of no use to any other peer, so it is no secret."""
+    """Proof of an invitation: its grant, and its key's signature over one peer ID. Useless to others, so no secret."""
 
     grant: Grant
     binding: _Signature
 
 
 class VolunteerProof(Message):
-    """The signature, over one peer ID, of a key that all of a person's machines hold."""
+    """Proof that a peer is a volunteer's: its peer ID, signed with the key that all of that person's machines hold."""
 
     id: SignerId
     signature: _Signature

@@ -15,7 +15,7 @@ STRICT = ConfigDict(strict=True, extra="ignore", allow_inf_nan=False, ser_json_b
 
 
 class Message(BaseModel):
-    """Unknown fields are ignored, so that a newer writer may add some."""
+    """The immutable base of all messages. Unknown fields are ignored, so that a newer writer may add some."""
 
     model_config = STRICT | {"frozen": True}
 

@@ -1,4 +1,4 @@
-"""The calls that swarmpulse nodes answer beside the DHT's own. The protocol's version is part of their names."""
+"""The RPCs that swarmpulse nodes answer beside the DHT's own. Their names include the protocol's version."""
 
 import math
 from typing import Annotated, Literal
@@ -35,7 +35,7 @@ class Request(Message):
 
 
 class Offer(Message):
-    """A run that a node follows. A peer that obeys nobody names no owner."""
+    """A run that a node follows. `owner` is None if the node obeys no coordinator."""
 
     run_id: RunId
     owner: PeerId | None = None
@@ -47,7 +47,7 @@ class Hello(Message):
     protocol: Count = 0
     runs: Annotated[list[Offer], Field(max_length=MAX_OFFERS)] = []
     spec_needed: Annotated[list[Offer], Field(max_length=MAX_OFFERS)] = []
-    """Those of the runs in which a peer cannot train until it has the spec."""
+    """The `runs` in which a peer cannot train until it has the spec."""
     offers: list[Offer] = [Offer(run_id="none.this-run-is-newer"), Offer(run_id="none.upgrade-swarmpulse-to-join-it")]
     """Releases before protocol 3 look for runs here. Offered two, they print both names and refuse to join."""
     address: Annotated[str, Field(max_length=512)] | None = None
@@ -81,9 +81,9 @@ class Watch(Request):
 
     known: Annotated[list[tuple[bytes, Timestamp]], Field(max_length=32)]
     serves: bool = False
-    """The caller answers such calls too."""
+    """Whether the caller answers `Watch` calls too."""
     insists: bool = False
-    """The nodes to which it was referred have no room."""
+    """Whether the caller was already referred to other nodes, and found them full."""
 
 
 class News(Message):
@@ -92,17 +92,17 @@ class News(Message):
     records: Annotated[list[tuple[bytes, bytes]], Field(max_length=32)] = []
     """Pairs of key and signed record."""
     ask_instead: Annotated[list[PeerId], Field(max_length=8)] | None = None
-    """The node has no room for the caller. These listen to it."""
+    """Set if the node has no room for the caller: some of its own listeners, to watch instead."""
 
 
 class Since(Request):
-    """Asks for the reports that came under each key after its mark."""
+    """Asks a replica for the reports stored under each key after the given mark, a sequence number of its store."""
 
     store_id: Token | None = None
-    """Drawn at each start of that node. With another one, the marks mean nothing."""
+    """The store that issued the marks. A replica draws a new ID at each start, which voids older marks."""
     marks: Annotated[list[tuple[bytes, Count]], Field(max_length=32)]
     have: bytes = b""
-    """The digests of reports to leave out, one after another."""
+    """The concatenated digests of reports that the caller already has, so that the reply omits them."""
 
 
 class Shard(Message):
@@ -112,13 +112,13 @@ class Shard(Message):
     mark: Count
     records: list[bytes]
     more: bool = False
-    """The reply had no room for the rest."""
+    """Whether more reports follow that did not fit in this reply."""
     full: bool = False
-    """The node has lately turned a report away."""
+    """Whether the node has recently refused a report under this key for lack of room."""
 
 
 class Changes(Message):
-    """It is large, so it travels as MessagePack."""
+    """The answer to a `Since`. It is large, so it travels as MessagePack."""
 
     store_id: Token
     shards: Annotated[list[Shard], Field(max_length=32)]
@@ -136,13 +136,13 @@ class Layout(Message):
 
     shapes: dict[Annotated[str, Field(max_length=512)], Annotated[list[Count], Field(max_length=16)]]
     prefix: Annotated[str, Field(max_length=128)]
-    """The namespace of the handler that serves them."""
+    """The RPC namespace of the handler that serves the parameters."""
     of_task: bool = False
     """Whether the model is the one that the spec's task describes."""
     initial: Token | None = None
-    """The fingerprint of the weights with which it began, if that was at step 0."""
+    """The fingerprint of the peer's starting weights, if it started at step 0."""
     instance: Token | None = None
-    """Of the run that it is in."""
+    """The `RunSpec.instance` of the peer's run."""
 
     @property
     def parameters(self) -> int:

@@ -15,7 +15,7 @@ MAX_SPANS = 1024
 MAX_WITNESSES = 2**16
 
 Spans = tuple[tuple[Count, Count], ...]
-"""Positions in the order of dealing, each from the first number to before the second."""
+"""Half-open ranges `[start, end)` of positions in the order in which the coordinator deals sequences."""
 Shape = Annotated[list[Count], Field(max_length=16)]
 
 
@@ -31,30 +31,30 @@ class Payload(Message):
 
 
 class Corpus(Message):
-    """Sequences of tokens that a coordinator deals out. They lie in shards, which are blobs."""
+    """The tokenized sequences that a coordinator deals out to peers. They are stored in shards, which are blobs."""
 
     format: Literal[1] = 1
     sequences: Positive
     per_shard: Positive
-    """In each but the last."""
+    """The number of sequences in each shard but the last."""
     shards: Payload
-    """Their digests, 32 bytes each."""
+    """The shards' digests, 32 bytes each."""
     held_out: Payload | None = None
-    """One long shard, which is never dealt."""
+    """The evaluation sequences, as one long shard that is never dealt."""
     longest: Positive
-    """In tokens, without padding."""
+    """The length of the longest sequence, in tokens and without padding."""
     has_chats: bool = False
     end_of_turn: Annotated[str, Field(max_length=256)] | None = None
     """The token that ends the chats' answers, at which the model must stop."""
 
 
 class Start(Message):
-    """What the owner settled when it made step 0 of the task's model."""
+    """The starting point of the task's model and data, which the owner fixed when it made step 0."""
 
     commit: Word | None = None
-    """Of the model on the hub, whose branches may move."""
+    """The model's commit on the hub. It is pinned because branches may move."""
     own_weights: bool = False
-    """The starting weights are not the hub's, so they come from the coordinator."""
+    """Whether the starting weights come from the coordinator instead of the hub."""
     corpus: Corpus | None = None
 
     def pin(self, task: Task) -> Task:
@@ -73,13 +73,13 @@ class TensorInfo(Message):
     dtype: str
     learning_rate: Rate | None = None
     weight_decay: Rate | None = None
-    """Both are those that a parameter group has given it."""
+    """This and `learning_rate` are set if the optimizer's parameter group gives the tensor its own."""
     rate_factor: Rate = 1.0
-    """That learning rate over the task's at the start, so that the schedule and a tuning move all rates alike."""
+    """The ratio of `learning_rate` to the task's at the start, so the schedule and tuning scale all rates alike."""
 
     @property
     def own_decay(self) -> float | None:
-        """None if it has the task's. Norms and biases do not."""
+        """The tensor's weight decay, or None if the task's applies. Norms and biases default to 0."""
         return 0.0 if self.weight_decay is None and len(self.shape) <= 1 else self.weight_decay
 
     @property
@@ -91,19 +91,19 @@ class ModelInfo(Message):
     """All that it takes to turn a sparse run's vector of weights into a checkpoint."""
 
     parameters: list[TensorInfo]
-    """Those that are trained, in the vector's order."""
+    """The trained tensors, in the vector's order."""
     buffers: list[TensorInfo]
-    """Those that travel with each step, such as batch norm's."""
+    """The buffers that are sent with each step, such as batch norm's statistics."""
     frozen: list[TensorInfo]
     """The rest of the `state_dict`, which no step changes."""
     frozen_digest: Digest
     constants: Payload
-    """A safetensors file with those."""
+    """A safetensors file with the `frozen` tensors."""
     files: dict[Annotated[str, Field(pattern=r"^[a-z_]{1,64}\.(json|jinja)$")], Payload] = {}
-    """For the task's model: its config and tokenizer."""
+    """The config and tokenizer files, if this is the task's model."""
     task: Digest
     inputs: Digest | None = None
-    """Of the names, sizes and times of the organiser's files."""
+    """A digest of the names, sizes and modification times of the organiser's input files."""
     start: Start | None = None
 
     @property
@@ -120,7 +120,7 @@ class Step(Message):
     closed_at: Timestamp
     model: Digest
     weights: Digest
-    """Of the vector after this step, as little-endian float32."""
+    """The digest of the weight vector after this step, as little-endian float32."""
     change: Payload | None = None
     buffers: Payload
     credit: Payload | None = None
@@ -132,7 +132,7 @@ class Step(Message):
 
 
 class Snapshot(Message):
-    """The whole vector at one step."""
+    """The whole weight vector at one step."""
 
     step: Count
     head: Digest
@@ -146,24 +146,24 @@ class ModelCopy(Message):
 
     step: Count
     names: list[str] | None = None
-    """In the order of the optimizer's parameters, if that is known."""
+    """The tensors' names in the order of the optimizer's parameters, if that is known."""
     file: Payload
     of_task: bool = False
 
 
 class UpdateInfo(Message):
-    """What a peer signs when it sends gradients. Its buffers, its witnesses and the encoded sum follow."""
+    """The signed header of a peer's update. The buffers, the witnesses and the encoded sum of gradients follow it."""
 
     session: Token
-    """The coordinator's, so that an update cannot be replayed to another, or after a restart."""
+    """The coordinator's session, so that an update cannot be replayed to another coordinator, or after a restart."""
     nonce: Token
-    """It stays the same when the update is sent again."""
+    """Identifies the update, and stays the same when the update is sent again."""
     base: Digest
-    """The step whose weights its oldest sample was computed on."""
+    """The digest of the step on whose weights the oldest sample was computed."""
     samples: Positive
     content: Digest
     spans: Annotated[Spans, Field(max_length=MAX_SPANS)] = ()
-    """The dealt sequences that it was computed on."""
+    """The dealt sequences that the update was computed on."""
     witnesses: Annotated[Count, Field(le=MAX_WITNESSES)] = 0
-    """How many follow the buffers: one for each of the first positions of `spans`."""
+    """How many witnesses follow the buffers: one for each of the first positions of `spans`."""
     wish: OptimizerWish | None = None

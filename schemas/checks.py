@@ -25,17 +25,17 @@ EXPLANATIONS: dict[str, str] = {
 
 
 class Check(NamedTuple):
-    """One sequence of one update, recomputed."""
+    """The result of recomputing one sequence of one update."""
 
     witnessed: bool
-    """False if the peer has clearly not computed the same."""
+    """False if the peer's witness shows that it clearly did not compute the same gradient."""
     alignment: float | None
-    """How far the update points along that gradient. Noise gives a standard normal value. None if it is too small."""
+    """How far the update points along the recomputed gradient: standard normal for noise, None if too small to tell."""
     gradient_norm: float | None = None
 
 
 class CheckHistory(BaseModel):
-    """One peer's latest results, oldest first."""
+    """One peer's latest screening and recomputation results, oldest first, and the trust that follows from them."""
 
     screens: list[Fault | None] = []
     witnesses: list[bool] = []
@@ -46,6 +46,6 @@ class CheckHistory(BaseModel):
 
 
 class CheckHistories(Stored):
-    """As a run's database keeps them."""
+    """Every peer's `CheckHistory`, as a run's database stores them."""
 
     peers: dict[str, CheckHistory] = {}

@@ -16,7 +16,7 @@ class Decision(Message):
 
     instance: Token
     revision: Positive
-    """The revision of the spec under which it was taken."""
+    """The revision of the spec under which the decision was taken."""
     term: Count = 0
     """That spec's term. A stop ends only its own term."""
     number: Positive
@@ -30,7 +30,7 @@ class Decision(Message):
 
     @property
     def mark(self) -> str:
-        """Names it in a peer's report. Its number would not: coordinators that act apart use the same ones."""
+        """An ID for peers' reports. `number` is not unique: coordinators out of contact can use the same one."""
         return hashlib.sha256(f"{self.signer} {self.number} {self.issued_at!r}".encode()).hexdigest()[:16]
 
     @property
@@ -39,6 +39,6 @@ class Decision(Message):
 
 
 class Decisions(Message):
-    """All that stand, so that whoever missed some needs only the newest record. An unknown one hides no other."""
+    """All decisions in force, so a peer that missed some needs only the newest record. Invalid ones are skipped."""
 
     in_force: Annotated[list[OnErrorOmit[Decision]], Field(max_length=16)]

@@ -24,7 +24,7 @@ class Point(NamedTuple):
 
 
 class StepEntry(NamedTuple):
-    """A step as the chain holds it. Its signed document names the hash of its credit."""
+    """One step of a sparse run's chain. `document` is the signed `Step`, which names the hash of `credit`."""
 
     step: int
     digest: str
@@ -33,7 +33,7 @@ class StepEntry(NamedTuple):
 
 
 class MetricPoint(NamedTuple):
-    """A custom metric has taken a new value. With None, nobody reports it any more."""
+    """A new value of a custom metric. A `value` of None means that nobody reports the metric any more."""
 
     time: float
     step: int | None
@@ -54,7 +54,7 @@ class PeerPoint(NamedTuple):
 
 
 class Outage(NamedTuple):
-    """Nothing was recorded between these times."""
+    """A span of time in which the coordinator recorded nothing."""
 
     start: float
     end: float
@@ -75,5 +75,5 @@ class Event(Message):
     kind: EventKind
     text: str
     action: str | None = None
-    """For a decision."""
+    """The decision's action, if the event is a decision."""
     signer: str | None = None

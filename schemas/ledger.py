@@ -19,33 +19,33 @@ PAGE_SIZE = 500  # so many of the largest reports fit in one reply
 class Launch:
     """The newest report from one start of a peer's process, and what the earlier ones showed.
 
-    The pairs are for samples and for tokens. Every report makes one, so it is validated only when it is read in.
+    Rates are (samples, tokens) per second. One is built for every report, so only deserialising validates it.
     """
 
     peer_id: PeerId
     report: Report
     heard_at: Timestamp
     advanced_at: Timestamp | None = None
-    """When its counters last rose, by its own clock."""
+    """When the peer's counters last rose, by its own clock."""
     claimed_rates: tuple[Rate, Rate] = (0.0, 0.0)
-    """The highest that it has reported."""
+    """The highest rates that the peer has reported."""
     seen_rates: tuple[Rate, Rate] = (0.0, 0.0)
-    """The steepest rise of its counters."""
+    """The highest rates observed in the rise of its counters."""
     went_back: bool = False
     rested: bool = False
-    """It has rested or slept by itself and not trained since, so its step and loss are those of an earlier time."""
+    """Whether the peer has paused itself or slept and not trained since, so that its step and loss are stale."""
     losses: Annotated[tuple[Number, ...], Field(max_length=LOSSES_KEPT)] = ()
-    """Those of its last few reports that brought new work."""
+    """The mean losses of the last few reports that brought new work."""
 
 
 LAUNCH: TypeAdapter[Launch] = TypeAdapter(Launch)
 
 
 class Bookmark(Request):
-    """Asks a coordinator for the rows that follow these."""
+    """Asks a coordinator for the launches and decisions after these row numbers."""
 
     epoch: Token | None = None
-    """Drawn at each start of that coordinator. With another one, the numbers mean nothing."""
+    """Drawn at each start of that coordinator. The row numbers are valid only within the same epoch."""
     launches: Count = 0
     decisions: Count = 0
 
@@ -57,4 +57,4 @@ class Page(Message):
     launches: Annotated[list[OnErrorOmit[Launch]], Field(max_length=PAGE_SIZE)] = []
     decisions: Annotated[list[OnErrorOmit[Decision]], Field(max_length=PAGE_SIZE)] = []
     deciding: bool = False
-    """Whether the sender is up to its job, so that no standby need take over."""
+    """Whether the sender is able to take decisions, so that no standby need take over."""

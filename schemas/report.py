@@ -25,7 +25,7 @@ from swarmpulse.schemas.work import Work
 
 PeerState = Literal["syncing", "training", "paused", "stopping", "left"]
 
-# Why a peer's training ended: the cause of a stop, or something of its own.
+# Why a peer's training ended: the cause of the run's stop, or a reason of the peer's own.
 Ending = Cause | Literal["finished", "already_ended", "interrupted", "terminated", "disconnected", "shut_out", "failed"]
 RUN_PAUSED = "the run is paused"
 
@@ -39,7 +39,7 @@ UserMetrics = Annotated[dict[MetricName, Number], Field(max_length=MAX_USER_METR
 
 
 def perplexity_of(loss: float) -> float | None:
-    """None where it would overflow."""
+    """`exp(loss)`, or None where that would overflow."""
     return math.exp(loss) if loss < 700 else None
 
 
@@ -50,7 +50,7 @@ class LocalMetrics(Message):
     samples_per_second: Rate
     samples_accumulated: Count
     loss: Number
-    """The sum over `mini_steps`, not the mean."""
+    """The sum of the losses of `mini_steps` batches, not their mean."""
     mini_steps: Count
 
     @property
@@ -84,7 +84,7 @@ class Sketch(Message):
 
 
 class CopyOffer(Message):
-    """A peer that is leaving serves the `ModelCopy` with this digest, also if it is a client."""
+    """A departing peer's offer to serve the `ModelCopy` with this digest, even if the peer is a client."""
 
     node: PeerId
     digest: Digest
@@ -92,41 +92,41 @@ class CopyOffer(Message):
 
 
 class Rewind(Message):
-    """The peer found no weights of the run's step."""
+    """A peer's notice that it could not get the weights of the run's current step."""
 
     run_step: Count
     from_step: Count | None = None
-    """Where it trains from instead. None if it does not train."""
+    """The step that the peer trains from instead. None if it does not train."""
 
 
 class Averaging(Message):
-    """What a peer that averages weights adds."""
+    """The part of a report that only peers which share weights send."""
 
     contact: PeerId | None = None
-    """The node from which its weights can be downloaded. A client has none."""
+    """The node from which the peer's weights can be downloaded. A client has none."""
     parameters: Count = 0
     learning_rate: Number | None = None
-    """In all-reduce, that of its optimizer's first group, before any schedule."""
+    """In all-reduce, the learning rate of the optimizer's first parameter group, before any schedule."""
     failed_rounds: Count = 0
     failing: bool = False
     """Whether the last round failed."""
     sketches: Annotated[list[Sketch], Field(max_length=4)] = []
     final: Token | None = None
-    """The exact fingerprint of the weights with which it ended."""
+    """The exact fingerprint of the peer's final weights."""
     offer: CopyOffer | None = None
     rewind: Rewind | None = None
     apart: bool = False
-    """It does not average under the plain run ID."""
+    """Whether the peer stays out of the averaging under the plain run ID, as with `RunSpec.apart` or sparse rounds."""
 
 
 class Usage(Message):
-    """Where the training thread's time has lately gone, and what the peer holds now."""
+    """How the training thread has recently split its time, and the peer's present memory use and GPU temperature."""
 
     activity: Activity | None = None
     computing: Share | None = None
     waiting: Share | None = None
     transferring: Share | None = None
-    """Waiting while its own bytes travel. Those that travel while it computes cost it no time."""
+    """The share spent waiting for the peer's own transfers. Transfers that overlap with computing do not count."""
     resting: Share | None = None
     memory_bytes: Count | None = None
     gpu_memory_bytes: Count | None = None
@@ -144,7 +144,7 @@ class Report(Message):
     state: PeerState
     pause_reason: Label | None = None
     rested: bool = False
-    """It has paused for a reason of its own, and not trained since."""
+    """Whether the peer has paused for a reason of its own, and not trained since."""
     instance: Token | None = None
     """The `RunSpec.instance` that the peer follows, if it has a spec."""
     name: Label | None = None
@@ -152,7 +152,7 @@ class Report(Message):
     admission: Pass | None = None
     averaging: Averaging | None = None
     stock_id: PeerId | None = None
-    """The signer of its records in hivemind's stock formats, which are therefore not another peer."""
+    """The ID that signs this peer's records in hivemind's stock formats, so that they do not count as a second peer."""
     metrics: LocalMetrics | None = None
     samples_total: Count = 0
     tokens_total: Count | None = None
@@ -171,9 +171,9 @@ class Report(Message):
     obeyed: Count = 0
     """The number of the last decision that the peer obeyed."""
     follows: Token | None = None
-    """The `mark` of the decision that it is following. Numbers repeat when coordinators act apart."""
+    """The `mark` of the decision that the peer follows. Numbers can repeat when coordinators are out of contact."""
     saved: Count = 0
-    """The number of the last request for a checkpoint that it has met."""
+    """The number of the last checkpoint decision that the peer has carried out."""
     ending: Ending | None = None
     failure: Sentence | None = None
-    """What went wrong, if that is why it ended."""
+    """The error, if the peer ended because of one."""

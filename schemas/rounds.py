@@ -8,10 +8,10 @@ from swarmpulse.schemas.base import Count, Digest, Label, Message, PeerId, Posit
 from swarmpulse.schemas.calls import Request
 from swarmpulse.schemas.chain import MAX_SPANS, Spans
 
-MAX_HELD_SPANS = 4 * MAX_SPANS  # an update on its way, the next one, and what is ready
+MAX_HELD_SPANS = 4 * MAX_SPANS  # covers the update in flight, the next one, and the sequences not yet used
 
 CoordinatorMode = Literal["leading", "paused", "closing", "standing_by", "final"]
-"""While `closing`, the run has ended, and what peers hold goes into a last step. With `final`, that is the head."""
+"""`closing`: the run has ended, and peers' remaining work goes into a last step. `final`: that step is the head."""
 TAKES_UPDATES = ("leading", "paused", "closing")
 
 
@@ -31,22 +31,22 @@ class RoundState(Message):
 
     session: Token
     version: Count
-    """It rises whenever the head, the mode, `full` or `call` changes."""
+    """A counter that rises whenever the head, the mode, `full` or `call` changes."""
     head: Head
     mode: CoordinatorMode
     full: bool = False
-    """The samples that have been called for are enough for the step."""
+    """Whether the samples that peers have promised or are sending are enough for the step."""
     call: Count = 0
-    """When it rises, each peer sends what it has."""
+    """A counter of calls for updates. When it rises, each peer sends the gradients that it has."""
     missing: Count = 0
-    """The samples that nobody has promised yet."""
+    """How many samples the step lacks beyond those that peers have promised."""
     interval: Rate = 0.0
     """How often to report progress, in seconds."""
     mirrors: Annotated[list[PeerId], Field(max_length=4)] = []
     room: Count | None = None
-    """For a newcomer: how many samples to compute before it waits for a call. With 0, it answers none."""
+    """For a newcomer: how many samples to compute before it waits for a call. With 0, it answers no call."""
     left_out: Label | None = None
-    """Why the caller's updates go into no step. It is never called, and sends one now and then to be checked."""
+    """Why the caller's updates are excluded. It is never called, but sends an update now and then to be checked."""
     anyone_works: bool = True
 
 
@@ -59,15 +59,15 @@ class RoundPoll(Request):
     pending: Count | None = None
     """The samples that the caller has computed and not sent."""
     has_work: bool = False
-    """It has samples that have had no verdict."""
+    """Whether the caller has samples that have had no verdict yet."""
     finished: bool = False
-    """Its data has run out, and it waits for a step with its work."""
+    """Whether the caller's data has run out, so that it only waits for a step that includes its work."""
     holds: Digest | None = None
-    """From another coordinator: the head that it has on disk."""
+    """If the caller is another coordinator: the head that it has on disk."""
 
 
 class UploadPart(Request):
-    """It is followed by a newline and the bytes at `offset` of an update."""
+    """The header of one part of an update. A newline follows it, and then the update's bytes from `offset`."""
 
     upload: Token
     size: Positive
@@ -82,14 +82,14 @@ class UploadState(Message):
     verdict: Label | None = None
     """`accepted`, or the reason for refusing. It comes once the whole update has been judged."""
     counted: Count = 0
-    """The samples that have been taken. If some have not, `verdict` names the cause."""
+    """How many of the update's samples were accepted. If not all were, `verdict` names the cause."""
 
 
 class DealRequest(Request):
-    """Asks for sequences, and renews the caller's claim to those that it has."""
+    """Asks to be dealt `wanted` more sequences, and renews the caller's claim to those that it holds."""
 
     holding: Annotated[Spans, Field(max_length=MAX_HELD_SPANS)]
-    """What it has been dealt and not yet had a verdict on. The rest of its assignment is dealt again."""
+    """The caller's dealt sequences that have had no verdict yet. The rest of its assignment is dealt again."""
     wanted: Count
 
 
@@ -97,4 +97,4 @@ class Deal(Message):
     """A coordinator's answer to a `DealRequest`."""
 
     assigned: Spans
-    """All that is the caller's now."""
+    """All the sequences that are now assigned to the caller."""

@@ -26,12 +26,12 @@ from swarmpulse.schemas.task import Method, ObjectiveName, OptimizerChoice, Opti
 FEATURES = frozenset(name for kind in (Method, ObjectiveName, OptimizerName) for name in get_args(kind))
 DEFAULT_REPORT_PERIOD = 10.0
 DEFAULT_SPEED_RATIO = 200.0
-_REPORTS_PER_SECOND = 256  # 16 for each shard
+_REPORTS_PER_SECOND = 256  # 16 for each DHT shard of reports
 _LONGEST_PERIOD = 300.0
 MAX_STANDBYS = 4
 MAX_OPERATORS = 4
 MAX_BANS = 400
-MAX_REVOKED = 500  # with the largest task, these fill one record
+MAX_REVOKED = 500  # these lists, at their limits and with the largest task, fill one record
 
 
 class Rollback(Message):
@@ -49,13 +49,13 @@ class RunSpec(Message):
     """Drawn when the run is created. It keeps apart runs that reuse a run id."""
     revision: Positive
     term: Count = 0
-    """Only `extend` raises it, and that reopens an ended run."""
+    """How often an ended run has been reopened. Only `extend` raises it."""
     started_at: Timestamp
     revised_at: Timestamp | None = None
     change: Sentence | None = None
     """What this revision changed, and why."""
     contact: PeerId | None = None
-    """The coordinator's network ID, if it is not the owner's ID: so it is with an RSA identity file."""
+    """The coordinator's network ID if it differs from the owner's ID, as it does with an RSA identity file."""
     max_steps: Positive | None = None
     epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
     """Passes over the data that the coordinator deals."""
@@ -71,28 +71,28 @@ class RunSpec(Message):
     report_period: Period = DEFAULT_REPORT_PERIOD
     refresh_period: Period = 5.0
     crowd: Count = 0
-    """For how many peers the load is spread out. It is 0 in a small swarm."""
+    """The number of peers for which periods and quotas are scaled, to spread the load. It is 0 in a small swarm."""
     max_speed_ratio: Annotated[Rate, Field(ge=2)] = DEFAULT_SPEED_RATIO
     checkpoint_every: Positive | None = None
     invite_only: bool = False
     key_mark: Token | None = None
-    """Of the key in the join line. A public or an invite-only run has none."""
+    """The `RunKey.mark` of the key in the join line. A public or an invite-only run has none."""
     standbys: Annotated[list[SignerId], Field(max_length=MAX_STANDBYS)] = []
     operators: Annotated[list[SignerId], Field(max_length=MAX_OPERATORS)] = []
     """Keys with which the run may be steered from other machines."""
     banned: Annotated[list[PeerId], Field(max_length=MAX_BANS)] = []
     revoked: Annotated[list[Token], Field(max_length=MAX_REVOKED)] = []
-    """The IDs of invitations."""
+    """The IDs of revoked invitations."""
     task: Task = Task()
     left_open: dict[Setting, WeightDecay | None] = {}
-    """The optimizer's settings that the organiser has not chosen, each with what a peer's script has, if any."""
+    """The optimizer settings that the organiser left unset, each with the value from a peer's script, if any."""
     schedule_end: Positive | None = None
-    """It replaces the task's `total_steps` once `max_steps` has been raised beyond that."""
+    """The schedule's last step. It replaces the task's `total_steps` once `max_steps` has been raised beyond that."""
     own_model: bool = False
-    """The owner has given its sparse run a model of its own, in place of the task's."""
+    """Whether the owner has given its sparse run a model of its own, in place of the task's."""
     start: Start | None = None
     apart: bool = False
-    """Another run with this ID is in the swarm, so peers average under a `namespace` of their own."""
+    """Whether another run in the swarm has this ID, so that peers must average under their own `namespace`."""
     rollback: Rollback | None = None
 
     @property
@@ -101,7 +101,7 @@ class RunSpec(Message):
 
     @property
     def optimizer(self) -> OptimizerChoice:
-        """The task's, as it holds now."""
+        """The optimizer settings in force: the task's, overridden by `schedule_end` and `left_open`."""
         changes = {"total_steps": self.schedule_end, **{str(name): value for name, value in self.left_open.items()}}
         return self.task.optimizer.model_copy(update={name: each for name, each in changes.items() if each is not None})
 
@@ -113,12 +113,12 @@ class RunSpec(Message):
         return self.epochs is not None and passes is not None and passes >= self.epochs
 
     def passes_after(self, samples: int) -> float | None:
-        """For so many dealt sequences. None if none are dealt."""
+        """How many passes over the corpus `samples` sequences make. None if the coordinator deals no data."""
         return samples / self.corpus.sequences if self.corpus else None
 
     @property
     def namespace(self) -> str | None:
-        """What hivemind's optimizer takes for its `run_id`, if that is not the run's."""
+        """The `run_id` to give hivemind's optimizer, or None if the run's own ID will do."""
         return f"{self.run_id.replace('.', '_')}_{self.instance}" if self.apart else None
 
     @property
@@ -138,11 +138,11 @@ class RunSpec(Message):
 
     @property
     def longest_turn(self) -> float:
-        """A coordinator that has not looked for this long was asleep or cut off."""
+        """The longest normal gap between refreshes. After a longer one, the coordinator was asleep or cut off."""
         return 2 * self.refresh_period + self.report_period
 
     def chosen(self, names: Container[str]) -> Self:
-        """The organiser has now set these settings of the optimizer."""
+        """A copy in which the optimizer settings `names` count as set by the organiser, and not as `left_open`."""
         return self.model_copy(update={"left_open": {k: v for k, v in self.left_open.items() if k not in names}})
 
     def revised(self, change: str, now: float) -> Self:
@@ -153,7 +153,7 @@ class Requirements(Message):
     """The part of a `PublishedSpec` that every later release can read."""
 
     features: Annotated[list[Label], Field(max_length=32)]
-    """A peer that lacks one must not train. Unknown keys of the spec are ignored, so they could not tell it that."""
+    """What a peer must support in order to train. New keys in the spec could not say so, since readers ignore them."""
 
 
 class PublishedSpec(Requirements):

@@ -14,7 +14,7 @@ RunState = Literal["running", "paused", "stopped", "timed_out"]
 @with_config(STRICT)
 @dataclass(slots=True, kw_only=True)
 class PeerStatus:
-    """There is one for every peer in every status, so it is a plain dataclass. Do not change it: statuses share it."""
+    """One peer's row in a `RunStatus`. A plain dataclass, for speed. Do not mutate it: statuses share rows."""
 
     id: PeerId
     name: Label | None = None
@@ -39,7 +39,7 @@ class PeerStatus:
     bytes_sent: int | None = None
     bytes_received: int | None = None
     rested: bool = False
-    """Its step and loss are from before a rest or a sleep of its own."""
+    """Whether the step and loss are stale: from before the peer paused itself or slept."""
     follows: Token | None = None
     user_metrics: dict[MetricName, float] | None = None
     activity: Activity | None = None
@@ -54,9 +54,9 @@ class PeerStatus:
     connection: Connection | None = None
     failure: Sentence | None = None
     volunteer: PeerId | None = None
-    """Peers with the same one have proved that they are one person's."""
+    """The volunteer's ID. Peers that share one have proved that they belong to the same person."""
     samples_delivered: int | None = None
-    """Those that it says a coordinator or an all-reduce step has taken."""
+    """The samples that, by the peer's own account, a coordinator or an all-reduce step has taken."""
     samples_pending: int | None = None
     samples_dropped: dict[Label, int] | None = None
 
@@ -66,7 +66,7 @@ class PeerStatus:
 
     @property
     def credit(self) -> int:
-        """The samples that went into the model, or where that is not known, those that it has reported."""
+        """The peer's samples that went into the model or, where that is not known, the samples that it has reported."""
         return self.samples_total if self.samples_accepted is None else self.samples_accepted
 
 
@@ -94,7 +94,7 @@ class OpenRound(Message):
     """The first few peers whose updates have been called for and have not come."""
     awaited_count: int = 0
     lacks_data: bool = False
-    """Every shard is damaged."""
+    """Whether every shard of the run's data is damaged."""
 
 
 class RunStatus(Message):
@@ -105,13 +105,13 @@ class RunStatus(Message):
     reason: Sentence | None = None
     step: int | None = None
     model_step: int | None = None
-    """The step of the shared weights. Peers that only report have no say in it."""
+    """The step of the shared weights. Peers that report without sharing weights do not affect it."""
     loss: float | None = None
     eval_loss: float | None = None
     eval_perplexity: float | None = None
     held_out: HeldOut | None = None
     passes: float | None = None
-    """Over the data that the coordinator deals, counting what has gone into steps."""
+    """Passes over the data that the coordinator deals, counting only what has gone into steps."""
     user_metrics: dict[MetricName, float] = {}
     steps_per_second: float | None = None
     samples_per_second: float | None = None
@@ -119,24 +119,24 @@ class RunStatus(Message):
     samples_total: int = 0
     tokens_total: int | None = None
     samples_accepted: int | None = None
-    """Those in a sparse run's steps."""
+    """The samples in a sparse run's steps."""
     tokens_accepted: int | None = None
-    """Estimated from those, and from how many tokens each peer reports for a sample."""
+    """Estimated from `samples_accepted`, and from the tokens per sample that each peer reports."""
     samples_pending: int | None = None
-    """Computed and on their way into a step: with their peers, or in the open step."""
+    """The samples that are computed but in no closed step yet: still with their peers, or in the open step."""
     samples_dropped: dict[Label, int] = {}
-    """By cause."""
+    """The samples that went into no step, by cause (see `DROP_CAUSES`)."""
     totals_estimated: bool = False
     progress: float | None = None
     eta_seconds: float | None = None
     eta_range: tuple[float, float] | None = None
     expected_rates: dict[Label, float] = {}
-    """The rate behind the ETA, under the name of the present one."""
+    """The forecast rate on which the ETA rests, keyed by the rate's field name, such as `steps_per_second`."""
     open_round: OpenRound | None = None
     bottleneck: str | None = None
     """One sentence: what the step waits for, and what limits the run."""
     alerts: list[Sentence] = []
-    """Those that have begun and not ended."""
+    """The alerts that are firing now."""
     warnings: list[Sentence] = []
     """What the coordinator has found wrong with the run's files or its peers' updates."""
     deadline: float | None = None
@@ -149,13 +149,13 @@ class RunStatus(Message):
     rejected: dict[Label, int] = {}
     coordinator_alive: bool = True
     duplicate_coordinator: bool = False
-    """Another one runs with the same key."""
+    """Whether a second coordinator is running with the same key."""
     updated_at: float
     peers: list[PeerStatus] = []
 
     @property
     def credit(self) -> int:
-        """The samples that count towards `max_samples`, and that shares are of."""
+        """The samples that count towards `max_samples`, and the total from which peers' shares are computed."""
         return self.samples_total if self.samples_accepted is None else self.samples_accepted
 
     @property
@@ -170,7 +170,7 @@ class Standing(Message):
     sent_at: float
     samples_total: int | None = None
     samples_accepted: int | None = None
-    """In a sparse run, `share` and `rank` follow from it."""
+    """The peer's samples in a sparse run's steps. There, `share` and `rank` are based on them."""
     share: float | None = None
     rank: int | None = None
     contributors: int
@@ -181,19 +181,19 @@ class Standing(Message):
     eta_seconds: float | None = None
     flags: list[Label] = []
     wants_weights: bool = False
-    """The coordinator has yet to download the run's final weights."""
+    """Whether the coordinator has yet to download the run's final weights."""
     model_step: int | None = None
     holders: int = 0
-    """How many other peers of an all-reduce run train, and can send their weights."""
+    """How many other peers of an all-reduce run are training and can send their weights."""
     other_trainers: int = 0
-    """The same, with those that cannot."""
+    """How many other peers of an all-reduce run are training, whether or not they can send their weights."""
     seen_stopping: bool = False
     """Whether the coordinator knows that this peer is about to leave."""
     offer_settled: bool = False
-    """It has taken this peer's copy of the model, or will not."""
+    """Whether the coordinator has downloaded the copy of the model that this peer offers, or has declined it."""
     kept_copy: CopyOffer | None = None
     machines: int = 1
-    """With several, `share` and `rank` are those of their shared row."""
+    """How many machines this peer's volunteer has. `share` and `rank` are for all of them together."""
 
 
 class Summary(Message):

@@ -10,7 +10,7 @@ from swarmpulse.schemas.text import printable
 
 
 class SentOrder(Request):
-    """`flags` are those of the command, as they were typed."""
+    """A command that an operator sends to the run's owner, with its `flags` as they were typed."""
 
     run_id: RunId
     command: Label

@@ -16,40 +16,40 @@ ADAPTER_CONFIG_FILE = "adapter_config.json"
 
 
 class Stored(Message):
-    """`format` rises when an older swarmpulse could no longer use the file correctly."""
+    """The base of stored documents. `format` rises when an older swarmpulse could no longer use the file correctly."""
 
     format: int = 1
 
 
 class Memory(Stored):
-    """What a node needs to come back as itself."""
+    """The contents of `node.json`: what a node needs to restart with the same identity, addresses and run."""
 
     identity_path: str | None = None
     host_maddrs: list[str] = []
     announce_maddrs: list[str] = []
     join_line: str | None = None
-    """Without the run's key, since the dashboard reads it."""
+    """The join line without the run's key, since the dashboard reads this file."""
     run_key: str | None = None
-    """Of a standby or a bootstrap node."""
+    """The run's key, if this node is a standby or a bootstrap node."""
     initial_peers: list[str] = []
     neighbours: list[str] = []
     owners: dict[RunId, PeerId] = {}
     standby: bool = False
     birthmark: str | None = None
     edition: Count = 0
-    """The last of the database's that was published. With `birthmark`, it shows that a backup has been restored."""
+    """The database's last published edition. With `birthmark`, it reveals that a backup has been restored."""
 
 
 class CheckpointInfo(Stored):
-    """What lies beside the weights in a checkpoint."""
+    """The metadata that is stored beside the weights in a checkpoint."""
 
     run_id: RunId
     step: Count
     fingerprint: str
     source: PeerId | None = None
-    """The peer from which a coordinator downloaded it."""
+    """The peer from which a coordinator downloaded the weights."""
     names: list[str] | None = None
-    """The averaged parameters, in that peer's order."""
+    """The names of the averaged parameters, in that peer's order."""
 
 
 class ChainState(Stored):
@@ -63,11 +63,11 @@ class ChainState(Stored):
 
 
 class TakenUpdate(Stored):
-    """How an update has gone into the open step. The update follows it."""
+    """The header of a journal entry: how an update went into the open step. The update's bytes follow it."""
 
     step: Count
     weights: Digest
-    """Both are those of the head that the open step follows."""
+    """This and `step` identify the head on which the open step builds."""
     counted: Count
     scale: Rate
     returned: Spans
@@ -90,4 +90,4 @@ class ChainHead(Stored):
 
     head: Digest
     snapshots: list[Digest]
-    """Oldest first."""
+    """The digests of the kept snapshots, oldest first."""

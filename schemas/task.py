@@ -41,7 +41,7 @@ def is_hub_name(name: str) -> bool:
 
 def steers_loading(key: str) -> bool:
     """Whether transformers takes this key of a model's config as a cue to fetch code or to open a file."""
-    if key == "__float__":  # its spelling of infinity
+    if key == "__float__":  # how transformers spells infinity in JSON
         return False
     return key.startswith("_") or key in _LOADER_KEYS or key.endswith(("_implementation", "_path", "_file"))
 
@@ -56,7 +56,7 @@ def _refuse_loader_keys(config: Any) -> Any:
 
 
 class LoraChoice(Message):
-    """Low-rank adapters beside a frozen model. Only they are trained, and only they travel."""
+    """Low-rank adapters beside a frozen model. Only the adapters are trained and sent between peers."""
 
     rank: Annotated[int, Field(ge=1, le=1024)] = 8
     alpha: Annotated[int, Field(ge=1, le=10**6)] | None = None
@@ -114,20 +114,20 @@ class DataChoice(Message):
 
 
 class EvaluationChoice(Message):
-    """The coordinator measures the shared weights on documents that nobody trains on."""
+    """How often the coordinator evaluates the shared weights, and on how much of the held-out data."""
 
     every: Positive = 10
     samples: Annotated[int, Field(ge=1, le=10_000)] = 256
-    """At most, and from a tenth of the documents at most."""
+    """The most sequences to evaluate on. No more than a tenth of the documents is held out for them."""
 
 
 class OptimizerWish(Message):
-    """What a peer's own script has set. It holds where the organiser has set nothing."""
+    """The optimizer settings of a peer's own script. They apply where the organiser has set nothing."""
 
     learning_rate: LearningRate | None = None
     weight_decay: WeightDecay | None = None
     defaults: Annotated[list[Setting], Field(max_length=2)] = []
-    """Those that a framework has filled in. They give way to another script's choice."""
+    """The settings that are only a framework's defaults. They give way to another script's explicit choice."""
 
 
 class OptimizerChoice(Message):
@@ -136,7 +136,7 @@ class OptimizerChoice(Message):
     name: OptimizerName = "adamw"
     learning_rate: LearningRate = 1e-3
     weight_decay: WeightDecay = 0.01
-    """Norms and biases have none."""
+    """Not applied to norms and biases."""
     max_grad_norm: Annotated[float, Field(gt=0)] = 1.0
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: Count = 0
@@ -145,7 +145,7 @@ class OptimizerChoice(Message):
 
 
 class Timing(Message):
-    """hivemind's waits, in seconds. The defaults are its own, which suit the Internet."""
+    """hivemind's averaging timings, in seconds. The defaults are its own, which suit the Internet."""
 
     matchmaking_time: Seconds = 15.0
     averaging_timeout: Seconds = 60.0
@@ -178,7 +178,7 @@ class Task(Message):
     target_batch_size: Positive = 4096
     """Sequences per global step, over all peers."""
     compression: Literal["none", "float16", "uniform8bit"] = "none"
-    """Of all-reduce."""
+    """How all-reduce compresses the tensors that it sends."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
     @property
@@ -188,7 +188,7 @@ class Task(Message):
 
     @property
     def tunables(self) -> dict[str, float]:
-        """What may change while a sparse run trains."""
+        """The settings that may change while a sparse run trains, with their present values."""
         return {"learning_rate": self.optimizer.learning_rate, "target_batch_size": self.target_batch_size}
 
     def as_sparse(self) -> Self:

@@ -1,4 +1,4 @@
-"""A stranger's text stays text."""
+"""Sanitising text that is pasted or comes from other nodes, so that it cannot control a terminal or hide content."""
 
 import re
 import unicodedata
@@ -6,16 +6,16 @@ import unicodedata
 # Format characters that reorder the text around them. Joiners stay: scripts and emoji need them.
 _BIDI_CONTROLS = frozenset("\u061c\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 
-# As a terminal gets them, as pagers and logs spell them, and without their first character, which a paste may drop.
+# Colour codes match raw, as pagers and logs spell them, and without the escape character, which a paste may drop.
 _ESCAPE = r"(?:\x1b|\^\[|\\x1b|\\033|#033|\\e|\\u001b|\u241b|\ufffd)"
 _COLOUR_CODES = re.compile(rf"{_ESCAPE}(?:\[[0-9;:?]{{0,32}}[A-Za-z]|\(B)|\[[0-9][0-9;:]{{0,32}}m")
 _LINKS = re.compile(r"\x1b\]8;[^\x07\x1b]{0,2048}(?:\x07|\x1b\\)")
-_BLANKS = frozenset("\u034f\u115f\u1160\u17b4\u17b5\u2800\u3164\uffa0")  # letters and marks by their category
+_BLANKS = frozenset("\u034f\u115f\u1160\u17b4\u17b5\u2800\u3164\uffa0")  # invisible, whatever their category
 _UNUSUAL = re.compile(r"[^\s -~]")
 
 
 def visible(text: str) -> str:
-    """What people see of a text that they have copied: no colour codes, and no characters without a shape."""
+    """The visible part of a pasted text: no colour codes, terminal links or invisible characters."""
     plain = _COLOUR_CODES.sub("", _LINKS.sub("", text))
     return _UNUSUAL.sub(lambda found: "" if _is_invisible(found[0]) else found[0], plain)
 

@@ -26,12 +26,12 @@ class Work(Message):
     """A peer's own account of the samples that it has computed in one launch. Each is in exactly one field."""
 
     delivered: Count = 0
-    """A sparse run's coordinator has taken them, or an all-reduce step has."""
+    """The samples that a sparse run's coordinator, or an all-reduce step, has taken."""
     held: Count = 0
     dropped: Annotated[dict[Annotated[str, Field(pattern=r"^[a-z_]{1,16}$")], Count], Field(max_length=16)] = {}
 
 
 def causes_in_words(dropped: Mapping[str, int]) -> str:
-    """The largest first."""
+    """The counts of dropped samples with their causes, as one phrase, largest first."""
     causes = sorted(dropped, key=lambda cause: -dropped[cause])
     return "; ".join(f"{dropped[cause]:,} because {DROP_CAUSES.get(cause, cause)}" for cause in causes)
