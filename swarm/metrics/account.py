@@ -1,4 +1,4 @@
-"""One peer's launches, and what the figures need of them."""
+"""One peer's entry in the ledger: its launches, and the totals and status row derived from them."""
 
 from collections import Counter
 from typing import Literal
@@ -17,7 +17,7 @@ _NO_USAGE = Usage()
 
 
 def is_stock(peer_id: str) -> bool:
-    """Our peers' IDs hold an Ed25519 key. A stock trainer's is the hash of an RSA key."""
+    """Whether this is a stock hivemind trainer's ID: the hash of an RSA key, where ours hold an Ed25519 key."""
     return peer_id.startswith("Qm")
 
 
@@ -28,7 +28,7 @@ def higher(one: Pair, other: Pair) -> Pair:
 
 
 class Account:
-    """Every refresh reads every account, so what it needs is worked out here, once for each report."""
+    """One peer's launches, totals and status row. They are computed once per report, as every refresh reads them."""
 
     __slots__ = (
         *("claimed_rates", "heard_at", "id", "latest", "launches", "lost_row", "overclaims", "overdue_at", "row"),
@@ -45,7 +45,7 @@ class Account:
         self.claimed_rates = self.seen_rates = (0.0, 0.0)
         self.went_back = False
         self.delivered = self.held = 0
-        self.dropped: Counter[str] | None = None  # None until a report has given an account of its work
+        self.dropped: Counter[str] | None = None  # None until a report has included `work`
 
     def state(self, now: float) -> PeerState | Literal["lost"]:
         return self.row.state if now <= self.overdue_at or self.row.state == "left" else "lost"
@@ -72,7 +72,7 @@ class Account:
             or launch.heard_at > latest.heard_at + CLOCK_TOLERANCE
         ):
             self.latest = launch
-        self._digest()
+        self._refresh_row()
 
     def _count_work(self, report: Report, sign: int) -> None:
         if (work := report.work) is None:
@@ -84,7 +84,7 @@ class Account:
         for cause, samples in work.dropped.items():
             self.dropped[cause] += sign * samples
 
-    def _digest(self) -> None:
+    def _refresh_row(self) -> None:
         report = self.latest.report
         self.heard_at = self.latest.heard_at
         metrics = report.metrics
@@ -93,14 +93,14 @@ class Account:
         usage = report.usage or _NO_USAGE
         user_metrics = report.user_metrics
         self.overdue_at = self.heard_at + MISSED_REPORTS * report.period + _DELIVERY_TIME
-        # A peer that reports no sample counts weighs by its batches.
+        # The weight in the run's mean loss: samples or, for a peer that reports none, batches.
         self.weight = metrics.samples_accumulated or metrics.mini_steps if metrics else 0
         self.overclaims = metrics is not None and metrics.samples_accumulated > report.samples_total
         self.steps_per_second = report.steps_per_second
         self.tokens_per_second = report.tokens_per_second
         self.unusual = bool(averaging or report.evaluation or user_metrics)
         self.lost_row: PeerStatus | None = None
-        self.row = PeerStatus(  # as it is while the peer is neither lost nor flagged
+        self.row = PeerStatus(  # the row to show while the peer is neither lost nor flagged
             id=self.id,
             name=report.name,
             state=state,
@@ -137,7 +137,7 @@ class Account:
             volunteer=report.volunteer.id if report.volunteer else None,
             flags=STOCK_FLAGS * is_stock(self.id),
         )
-        if self.dropped is not None:  # in the peer's own words: `with_work` settles them
+        if self.dropped is not None:  # these are the peer's own claims, which `with_work` reconciles
             self.row.samples_delivered = self.delivered
             self.row.samples_pending = report.work.held if report.work else 0
             self.row.samples_dropped = dict(self.dropped + Counter(left=self.held - self.row.samples_pending))

@@ -1,4 +1,4 @@
-"""An organiser's alert rules, and the built-in one for a loss spike. Each is told once as it begins and as it ends."""
+"""An organiser's alert rules, and the built-in one for a loss spike. Each alert is announced as it begins and ends."""
 
 import difflib
 import operator
@@ -40,7 +40,7 @@ FIGURES: dict[str, Callable[[RunStatus], float | None]] = {
 
 @dataclass(frozen=True)
 class Rule:
-    """Such as `active_peers < 3 for 10m`. A name that is none of `FIGURES` is a custom metric's."""
+    """An alert rule, such as `active_peers < 3 for 10m`. A name that is not in `FIGURES` means a custom metric."""
 
     text: str
     name: str
@@ -68,7 +68,7 @@ class Rule:
         return status.user_metrics.get(self.name, status.user_metrics.get(self.name.removeprefix(USER_PREFIX)))
 
     def _stands_still(self, status: RunStatus) -> bool:
-        """A peer that trains without a rate has either just begun or hangs. Only a rule that waits can tell."""
+        """Whether an unknown rate counts as 0. A training peer may be just starting, so that needs a `for` duration."""
         has_begun = status.tokens_total if self.name == "tokens_per_second" else status.samples_total
         is_clear = self.seconds or not any(peer.state == "training" for peer in status.peers)
         return status.state == "running" and bool(has_begun and is_clear)
@@ -78,7 +78,7 @@ class Rule:
 
 
 class Change(NamedTuple):
-    """An alert has begun or ended."""
+    """The beginning or the end of an alert."""
 
     name: str
     began: bool
@@ -86,7 +86,7 @@ class Change(NamedTuple):
 
 
 class Alerts:
-    """`firing` maps each alert that has begun to the figure's level before it. Store it, and a restart repeats none."""
+    """Tracks alerts. Store `firing`, each active one's threshold or usual loss, so that a restart repeats none."""
 
     def __init__(self, rules: Iterable[Rule], firing: Mapping[str, float]) -> None:
         self._rules = list(dict.fromkeys(rules))
@@ -99,7 +99,7 @@ class Alerts:
         self._work: tuple[int | None, int] | None = None
 
     def review(self, status: RunStatus) -> list[Change]:
-        """A figure that is unknown changes nothing. Nor does the end of a run, at which all peers leave."""
+        """The alerts that begin or end now. Unknown figures change none, nor does the run's end, when all leave."""
         if status.state not in ("running", "paused"):
             return []
         return list(filter(None, [*(self._review_rule(rule, status) for rule in self._rules), self._spike(status)]))
@@ -120,7 +120,7 @@ class Alerts:
         return Change(rule.text, True, detail)
 
     def _spike(self, status: RunStatus) -> Change | None:
-        """Only a refresh that brings new work is a reading."""
+        """The start or end of a loss spike, if any. Only a refresh that brings new work counts as a reading."""
         loss = status.loss
         if loss is None or self._work == (status.step, status.samples_total):
             return None
@@ -137,7 +137,7 @@ class Alerts:
         return None
 
     def _end_of_spike(self, loss: float) -> Change | None:
-        """A loss that swings up and down is one spike, and not a message for each swing."""
+        """End the spike only after several calm readings in a row, so that a swinging loss raises one alert."""
         usual = self.firing[LOSS_SPIKE]
         self._readings_in_spike += 1
         is_calm = loss <= usual + self._least_rise(usual) / 2

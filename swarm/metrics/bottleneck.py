@@ -13,11 +13,11 @@ from swarmpulse.swarm.metrics.progress import GONE
 _DOUBTS = {*IMPLAUSIBLE_FLAGS, "speed_outlier", "failed_checks"}
 _BUSY = 0.75
 _NOTABLE = 0.2
-_MANY = 4  # of so many that are held up by their links, no single one matters
+_MANY = 4  # from this many peers on, one slow link is blamed only if transfers outweigh waits overall
 
 
 class _Split(NamedTuple):
-    """Of a peer's time, rests aside."""
+    """The shares of a peer's time, with rests left out."""
 
     peer: PeerStatus
     computing: float
@@ -103,7 +103,7 @@ def _limit(training: list[PeerStatus], *, sparse: bool) -> str | None:
 
 
 def _awaited_by_the_rest(splits: Sequence[_Split]) -> str | None:
-    """All-reduce waits for every peer. The one that it waits for is the one that does not wait itself."""
+    """A clause that names the peer who holds up all-reduce, if any: the one that waits far less than the others."""
     averaging = [each for each in splits if each.peer.failed_rounds is not None and each.computing < 1]
     if len(averaging) < 2:
         return None

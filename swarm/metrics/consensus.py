@@ -15,7 +15,7 @@ def reached_by_majority(values: Sequence[Value]) -> Value | None:
 
 
 def far_above(values: Mapping[str, Value], ratio: float, floor: float = 0) -> set[str]:
-    """Those more than `ratio` times both the median and `floor`."""
+    """The peers whose values exceed `ratio` times both the median and `floor`."""
     if len(values) < QUORUM or max(values.values()) <= ratio * max(min(values.values()), floor):
         return set()
     ceiling = ratio * max(median(values.values()), floor)

@@ -1,4 +1,4 @@
-"""A sparse run's figures by the work that went into its steps, and not by what peers say."""
+"""Credit in a sparse run, which counts the work that went into its steps instead of what peers report."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -10,7 +10,7 @@ from swarmpulse.schemas.status import PeerStatus, RunStatus
 from swarmpulse.swarm.metrics.progress import by_contribution
 
 _REPLACED_FLAGS = ("straggler", FAILED_CHECKS)
-_LONGER_SAMPLES = 2  # than the median sample, so many times at most
+_LONGER_SAMPLES = 2  # a peer's tokens per sample are capped at this multiple of the median
 
 
 def with_credit(status: RunStatus, spec: RunSpec, accepted: Mapping[str, int], left_out: Collection[str]) -> RunStatus:
@@ -25,7 +25,7 @@ def with_credit(status: RunStatus, spec: RunSpec, accepted: Mapping[str, int], l
 
 
 def with_failed_checks(status: RunStatus, left_out: Collection[str]) -> RunStatus:
-    """Such a peer rests between its batches, so it is no straggler."""
+    """Flag the peers that the checks exclude. They rest between batches, so they lose any `straggler` flag."""
     if not left_out:
         return status
     peers = [
@@ -40,7 +40,7 @@ def with_failed_checks(status: RunStatus, left_out: Collection[str]) -> RunStatu
 
 
 def _tokens(peers: list[PeerStatus], samples: int, longest: int | None) -> int | None:
-    """A peer that reports no tokens is taken to have the median sample."""
+    """Estimate the tokens in the accepted `samples`. A peer that reports no tokens gets the median sample length."""
     lengths = sorted(
         (peer.tokens_total / peer.samples_total, peer.credit)
         for peer in peers

@@ -27,7 +27,7 @@ class Goal(NamedTuple):
 
 
 def progress_and_eta(orders: Orders, status: RunStatus) -> tuple[float | None, float | None]:
-    """The run ends at its first target, so the furthest fraction and the nearest finish count.
+    """The fraction done and the seconds left. The run ends at its first goal, so each takes the most advanced one.
 
     The time limit stands in only when no amount of work is set: an ETA past the deadline is worth seeing.
     """
@@ -43,7 +43,7 @@ def progress_and_eta(orders: Orders, status: RunStatus) -> tuple[float | None, f
 
 
 def nearest_goal(orders: Orders, status: RunStatus) -> Goal | None:
-    """None while no goal comes nearer."""
+    """The goal that will be reached first, or None while there is no progress towards any."""
     goals = [goal for goal in _goals(orders, status) if goal.seconds_left < _NEVER]
     return min(goals, key=lambda goal: goal.seconds_left, default=None)
 

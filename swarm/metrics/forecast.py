@@ -21,18 +21,18 @@ _SHORTEST_LOOK_BACK = 600.0
 _MARGIN = 0.05
 _MOST_CORRECTION = 1.25
 _PRIOR_SECONDS = 120.0
-_PRIOR_COUNT = 100  # steps are few and whole
+_PRIOR_COUNT = 100  # steps are few and discrete, so their early counts are noisy
 
 
 class Forecast:
-    """Remembers a coordinator's readings of each rate. After a restart it begins again with the present pace."""
+    """Forecasts the ETA from a coordinator's readings of each rate. A restart begins again with the present pace."""
 
     def __init__(self) -> None:
         self._series: dict[str, _Series] = defaultdict(_Series)
         self._calibrations: dict[str, _Calibration] = defaultdict(_Calibration)
 
     def add_to(self, status: RunStatus, orders: Orders) -> RunStatus:
-        """With the ETA for the nearest target, its range, and the rate that `with_orders` needs to repeat it."""
+        """Add the ETA for the nearest goal, its range, and the rate from which `with_orders` recomputes that ETA."""
         for name, counter in _COUNTERS.items():
             rate = getattr(status, name)
             self._calibrations[name].add(status.updated_at, rate, getattr(status, counter))
@@ -53,7 +53,7 @@ class Forecast:
 
 
 class _Calibration:
-    """Rates promise more than arrives: a peer that vanishes is counted until it has missed three reports."""
+    """Corrects the rates by the work that arrived. They overstate: a vanished peer counts for three more reports."""
 
     def __init__(self) -> None:
         self.factor = 1.0
@@ -104,14 +104,14 @@ class _Series:
         return mean + share * (self._present - mean)
 
     def extremes(self, seconds: float) -> tuple[float, float]:
-        """The 10th and the 90th percentile of the last `seconds`."""
+        """The 10th and the 90th percentile of the rate over the last `seconds`."""
         count = math.ceil(seconds / self._spacing) if self._spacing else 1
         ordered = sorted([*self._rates[-count:], self._present])
         return ordered[len(ordered) // 10], ordered[-1 - len(ordered) // 10]
 
 
 def _since_last_change(rates: Sequence[float]) -> Sequence[float]:
-    """Binary segmentation: cut where two means fit best, for as long as they are far apart."""
+    """The rates since the last lasting change, by binary segmentation: cut while the two means are far apart."""
     while (count := len(rates)) > 2:
         mean = fmean(rates)
         sums = accumulate(rate - mean for rate in rates[:-1])
@@ -124,7 +124,7 @@ def _since_last_change(rates: Sequence[float]) -> Sequence[float]:
 
 
 def _time_to_fade(rates: Sequence[float], mean: float) -> float:
-    """In readings: how long a swing lasts. It is half what their likeness suggests, since peers smooth rates."""
+    """How many readings a swing lasts: half what their autocorrelation suggests, since peers smooth their rates."""
     variance = sum((rate - mean) ** 2 for rate in rates)
     change = sum((later - earlier) ** 2 for earlier, later in pairwise(rates))
     return variance / change if change else 0.0

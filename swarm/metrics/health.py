@@ -9,7 +9,7 @@ from swarmpulse.schemas.report import Report, Sketch
 from swarmpulse.swarm.metrics.account import MISSED_REPORTS, Account
 
 _STEPS_OF_SLACK = 2
-_WEIGHTS_TOLERANCE = 1e-3  # of their size. Rounding stays far below it
+_WEIGHTS_TOLERANCE = 1e-3  # relative to the weights' norm. Rounding stays far below it
 _SKETCH_INTERVALS = (1, 4, 16, 64)
 
 
@@ -24,21 +24,21 @@ def troubled(training: list[Account], step: int | None, steps_per_second: float 
 
 
 def _lags(report: Report, step: int, pace: float) -> bool:
-    """By more than its report's age explains. A peer that counts its own steps must also be under half way."""
+    """Whether a peer lags more than its report's age explains and, if it shares no weights, is under half way."""
     if report.metrics is None or (report.averaging is None and report.metrics.step >= step / 2):
         return False
     return step - report.metrics.step > _STEPS_OF_SLACK + pace * MISSED_REPORTS * report.period
 
 
 def keep_sketch(kept: list[Sketch], new: Sketch) -> list[Sketch]:
-    """Peers report at different steps. Keeping the last multiple of each interval leaves them one in common."""
+    """Add `new`, and keep the latest sketch at a multiple of each interval, so that peers have a step in common."""
     earlier = [new, *(each for each in kept if each.step < new.step)]
     found = (next((each for each in earlier if each.step % interval == 0), None) for interval in _SKETCH_INTERVALS)
     return list({each.step: each for each in found if each}.values())
 
 
 def _odd_weights(sketches: Mapping[str, list[Sketch]]) -> set[str]:
-    """Each peer is judged at its newest step that more than half of them have sketched. Of two who differ, both are."""
+    """The peers far from the median sketch, at their newest step that most have. Two alone are both flagged."""
     by_step: dict[int, dict[str, Sketch]] = defaultdict(dict)
     for peer, own in sketches.items():
         for sketch in own:

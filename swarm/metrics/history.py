@@ -1,4 +1,4 @@
-"""A run's past, kept small."""
+"""A run's history: the points of its charts, thinned to stay small, and the events of its timeline."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from swarmpulse.swarm.metrics.account import STOCK_FLAGS
 from swarmpulse.swarm.metrics.progress import GONE, votes
 
 Changes = dict[tuple[EventKind, str], list[PeerStatus]]
-"""What has happened, and to whom."""
+"""The peers to whom something has happened, by the event's kind and text."""
 Row = TypeVar("Row", Point, MetricPoint, PeerPoint)
 
 CHARTED = ("loss", "eval_loss", "samples_per_second", "active_peers")
@@ -25,14 +25,14 @@ def point_of(status: RunStatus) -> Point:
 
 
 def peer_point_of(peer: PeerStatus, now: float) -> PeerPoint:
-    if peer.state in GONE:  # which breaks its curves
+    if peer.state in GONE:  # the Nones leave a gap in its curves
         return PeerPoint(now, peer.step, None, None, peer.credit, None, None)
     figures = peer.samples_per_second, peer.credit, peer.computing_share, peer.gpu_temperature
     return PeerPoint(now, peer.step, peer.loss if votes(peer) else None, *figures)
 
 
 def thin(points: Sequence[Row], spans: int, charted: Sequence[str] = CHARTED) -> list[Row]:
-    """Of each of so many equal spans of time, the last point and those where a charted figure is lowest and highest.
+    """Cut the time into `spans` equal parts, and keep each one's last point and its extremes of each charted figure.
 
     Nothing is averaged, so every point is one that was measured, and every spike stays.
     """
@@ -54,7 +54,7 @@ def thin(points: Sequence[Row], spans: int, charted: Sequence[str] = CHARTED) ->
 
 
 def without_undone(points: Sequence[Point], rollbacks: Sequence[Return]) -> list[Point]:
-    """Less those of steps that are no longer in the model."""
+    """The points without those of steps that a rollback has undone."""
     return [
         each for each in points if all(each.time >= back.time or (each.step or 0) <= back.step for back in rollbacks)
     ]

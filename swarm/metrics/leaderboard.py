@@ -8,7 +8,7 @@ from swarmpulse.swarm.metrics.progress import GONE
 
 
 class Row(NamedTuple):
-    """`machines` has the largest contributor first, and the row goes by its name."""
+    """One contributor on the leaderboard. `machines` has the largest first, whose name the row takes."""
 
     rank: int
     credit: int
@@ -31,7 +31,7 @@ class Row(NamedTuple):
 
 
 def leaderboard(peers: Sequence[PeerStatus], *, shared: bool = True) -> list[Row]:
-    """`peers` come largest first. Unless rows are `shared`, each has its own."""
+    """Rank `peers`, which must come sorted by credit. With `shared`, one volunteer's machines share a row."""
     if not shared or not any(peer.volunteer for peer in peers):
         return [Row(rank, peer.credit, [peer]) for rank, peer in enumerate(peers, 1)]
     groups: dict[tuple[bool, str], list[PeerStatus]] = {}

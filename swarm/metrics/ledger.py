@@ -30,11 +30,11 @@ class Ledger:
     def __init__(self, launches: Iterable[Launch] = ()) -> None:
         self._accounts: dict[str, Account] = {}
         self.stock_ids: set[str] = set()
-        """Signers of stock records who also write reports, and count by those alone."""
+        """The stock-format IDs of peers that also write our reports. They are skipped, so that no peer counts twice."""
         self._launches = 0
         self.overflowed = False
         self.turned_away = 0
-        """How many reports found no room."""
+        """How many reports were refused because a limit on peers or launches was reached."""
         self.merge_all(launches)
 
     def __iter__(self) -> Iterator[Account]:
@@ -57,7 +57,7 @@ class Ledger:
         if known is not None and report.sequence <= known.report.sequence:
             return None
         heard_at = now if known and watching else min(now, report.sent_at + CLOCK_TOLERANCE)
-        return self._enter(_follow(known, peer_id, report, heard_at))
+        return self._enter(_next_launch(known, peer_id, report, heard_at))
 
     def merge(self, theirs: Launch) -> Launch | None:
         """Enter what another coordinator knows of a launch, and return the launch if that was news."""
@@ -96,8 +96,8 @@ class Ledger:
         return launch
 
 
-def _follow(known: Launch | None, peer_id: str, report: Report, heard_at: float) -> Launch:
-    """Work comes in lumps, so a rise is spread over the time since the last one, and the horizon of a peer's rates."""
+def _next_launch(known: Launch | None, peer_id: str, report: Report, heard_at: float) -> Launch:
+    """`known`, updated by `report`. Work comes in lumps, so a rise is spread over its gap plus the rates' horizon."""
     samples = report.samples_total - (known.report.samples_total if known else 0)
     tokens = (report.tokens_total or 0) - ((known.report.tokens_total or 0) if known else 0)
     advanced_at = known.advanced_at if known else report.started_at
@@ -130,7 +130,7 @@ def _step(report: Report) -> int | None:
 
 
 def _still_rests(known: Launch, report: Report, worked: bool) -> bool:
-    """What the first report after a sleep shows was done before it. A stock trainer's sightings have no rhythm."""
+    """Whether the step and loss are stale, as in the first report after a sleep. Stock trainers' gaps mean nothing."""
     if _slept(known.report, report) and not is_stock(known.peer_id):
         return True
     is_back = worked and (report.state == "training" or _step(report) != _step(known.report))
@@ -138,6 +138,6 @@ def _still_rests(known: Launch, report: Report, worked: bool) -> bool:
 
 
 def _slept(before: Report, after: Report) -> bool:
-    """Its clock ran on while it wrote no reports. Those that we merely missed show in the sequence."""
+    """Whether the peer's clock ran on while it wrote no reports. Reports that we only missed show in `sequence`."""
     reports = after.sequence - before.sequence + MISSED_REPORTS
     return after.sent_at - before.sent_at > reports * max(before.period, after.period) + _LEAST_SLEEP

@@ -24,7 +24,7 @@ _LONGEST_WINDOW = 10  # report periods
 def training_loss(
     voters: Sequence[Account], step: int | None, unbelieved: Set[str], ratio: float
 ) -> tuple[float | None, set[str]]:
-    """The loss, and the peers to flag. The `unbelieved` only help to judge the others."""
+    """The run's loss, and the peers to flag. The `unbelieved` stay out of the mean, but help to judge the others."""
     losses = {each.id: loss for each in voters if (loss := each.row.loss) is not None}
     weights = {each.id: each.weight for each in voters if each.id in losses}
     heavy = far_above(weights, ratio)
@@ -37,7 +37,7 @@ def training_loss(
 
 
 def is_behind(own_step: int | None, step: int | None) -> bool:
-    """Under half way. Such a peer has a model of its own, or is not up to date, so its loss is no match for ours."""
+    """Whether a peer is under half the run's step. Its model is its own or stale, so its loss is not comparable."""
     return 2 * (own_step or 0) < (step or 0)
 
 
@@ -75,7 +75,7 @@ def _outweighs_its_rate(account: Account) -> bool:
 
 
 def _lastingly_high(voters: Sequence[Account]) -> list[Account]:
-    """Those whose lowest recent loss is far above the typical peer's highest."""
+    """The peers whose lowest recent loss is far above the typical peer's highest."""
     recent = [each.latest.losses for each in voters if each.latest.losses]
     if len(recent) < QUORUM:
         return []

@@ -8,7 +8,7 @@ from swarmpulse.schemas.spec import DEFAULT_REPORT_PERIOD
 from swarmpulse.swarm.metrics.pace import Pace
 
 HORIZON_IN_PERIODS = 6
-MAX_SKIPPED_BATCHES = 20  # in a row, for not being finite. A gradient scaler needs fewer to find its scale
+MAX_SKIPPED_BATCHES = 20  # non-finite batches in a row. A gradient scaler needs fewer to find its scale
 
 
 @dataclass(slots=True)
@@ -60,12 +60,12 @@ class Meter:
         self.steps.reset()
 
     def forget_pace(self) -> None:
-        """After a pause, whose length says nothing about speed either."""
+        """Reset the rates after a pause, whose length says nothing about speed."""
         for pace in self.steps, self.samples, self.tokens:
             pace.reset()
 
     def metrics(self, now: float) -> LocalMetrics | None:
-        """The batches since `close_window`. During a slow step there are none, and the window before is repeated."""
+        """The metrics of the batches since `close_window`. With none, as in a slow step, the last window repeats."""
         if not self._has_step:
             return None
         window = self._open if self._open.batches else self._closed

@@ -31,10 +31,10 @@ def add_history(seen: RunStatus, kept: RunStatus, banned: Container[str] = ()) -
     """Complete what the DHT shows now with the coordinator's totals, which include launches that have expired.
 
     Each is a lower bound on the truth, so the larger one is taken. But only the coordinator has watched the counters
-    rise, so whom it doubts we doubt too.
+    rise, so a peer that it flags as implausible keeps the coordinator's row.
     """
     peers = {peer.id: peer for peer in seen.peers}
-    barred = [old for old in kept.peers if old.id in banned]  # since the summary was signed
+    barred = [old for old in kept.peers if old.id in banned]  # banned since the summary was signed
     for old in kept.peers:
         if old.id in banned or set(old.flags) & set(IMPLAUSIBLE_FLAGS):
             peers |= {} if old.id in banned else {old.id: old}
@@ -72,7 +72,7 @@ def add_history(seen: RunStatus, kept: RunStatus, banned: Container[str] = ()) -
 
 
 def _ranked(peers: list[PeerStatus], *, by_steps: bool) -> list[PeerStatus]:
-    """A peer that the summary does not list has less in the steps than all who are listed, whatever it reports."""
+    """Sort by credit. With `by_steps`, peers that the summary omits come last: they have fewer accepted samples."""
     return sorted(by_contribution(peers), key=lambda peer: by_steps and peer.samples_accepted is None)
 
 

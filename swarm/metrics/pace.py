@@ -43,7 +43,7 @@ class Pace:
                 self._longest_gap = max(later[0] - earlier[0] for earlier, later in pairwise(marks))
 
     def per_second(self, now: float) -> float | None:
-        """None before two advances, and when the counter has stood still for much longer than it usually does."""
+        """The rate. None before two advances, and when the counter has stood still for much longer than usual."""
         if len(self._marks) < 2:
             return None
         (first_time, first) = self._marks[0]

@@ -1,4 +1,4 @@
-"""Whose counters are not believed.
+"""Finding the peers whose counters are implausible.
 
 A liar cannot be told from a fast peer, so all that can be done is to bound how fast a peer may be: `max_speed_ratio`
 times the median peer. The ledger keeps claims and this module judges them afresh each time, so a liar who came first is

@@ -30,7 +30,7 @@ def fold(ledger: Ledger, previous: RunStatus, orders: Orders, now: float) -> Run
     """The run's figures at `now`. Step and loss keep their `previous` values while nobody can vote on them."""
     spec = orders.spec
     banned, ratio = (set(spec.banned), spec.max_speed_ratio) if spec else (set(), DEFAULT_SPEED_RATIO)
-    if previous.banned != len(banned):  # they may have come from whoever is banned now
+    if previous.banned != len(banned):  # the previous figures may have come from a peer that is now banned
         previous = previous.model_copy(update=_UNKNOWN)
     accounts = [each for each in ledger if each.id not in banned] if banned else list(ledger)
     present = [each for each in accounts if now <= each.overdue_at and each.row.state != "left"]
@@ -52,7 +52,7 @@ def fold(ledger: Ledger, previous: RunStatus, orders: Orders, now: float) -> Run
     loss, flags["loss_outlier"] = training_loss(voters, step, unbelieved, ratio)
     loss = previous.loss if loss is None else loss
     if spec and spec.rollback and not present and any((each.row.step or 0) > (step or 0) for each in voters):
-        loss = None  # it is that of steps which have been undone
+        loss = None  # the last loss belongs to steps that the rollback has undone
     training = [each for each in candidates if each.row.state == "training"]
     rates, flags["speed_outlier"] = _rates(training, unbelieved, ratio)
     pace = rates["steps_per_second"]
@@ -109,7 +109,7 @@ def with_orders(status: RunStatus, orders: Orders, now: float) -> RunStatus:
 
 
 def by_contribution(peers: Iterable[PeerStatus]) -> list[PeerStatus]:
-    """Among equals, the one who came first."""
+    """The peers by credit, highest first. Ties keep their order."""
     return sorted(peers, key=attrgetter("credit"), reverse=True)
 
 
@@ -134,7 +134,7 @@ def _implausible(accounts: list[Account], spec: RunSpec | None, now: float) -> d
 
 
 def _candidates(accounts: list[Account], present: list[Account], orders: Orders, step: int | None) -> list[Account]:
-    """Those who train, or whom the run's own pause or stop has halted.
+    """The peers that may vote on step and loss: those who train, or whom the run's own pause or stop has halted.
 
     If all are gone, the last to leave vote: a run that ended unseen still gets its last step. Visitors who left
     far behind its `step` do not.
@@ -152,7 +152,7 @@ def _candidates(accounts: list[Account], present: list[Account], orders: Orders,
 
 
 def _step(accounts: list[Account], voters: list[Account], now: float) -> tuple[int | None, set[str]]:
-    """The step, and who is far beyond it."""
+    """The step that most voters have reached, and the peers whose steps are absurdly far beyond the others'."""
     # Judged by all who were here lately: a liar must not be believed for being the only one who is training.
     lately = {
         each.id: step for each in accounts if (step := each.row.step) is not None and now - each.heard_at <= LATELY
@@ -186,7 +186,7 @@ def _rates(training: list[Account], unbelieved: set[str], ratio: float) -> tuple
 
 
 def _evaluation(voters: dict[str, Report], ratio: float) -> dict[str, float | None]:
-    """Perplexity follows from the mean loss: a mean of perplexities would be another number."""
+    """The mean evaluation loss and its perplexity, which is not the mean of the peers' perplexities."""
     latest = {peer: report.evaluation for peer, report in voters.items() if report.evaluation}
     weights = {peer: each.samples or 1 for peer, each in latest.items()}
     losses = {peer: each.loss for peer, each in latest.items()}
@@ -195,7 +195,7 @@ def _evaluation(voters: dict[str, Report], ratio: float) -> dict[str, float | No
 
 
 def _user_metrics(voters: dict[str, Report]) -> dict[str, dict[str, float]]:
-    """The median of each of the most widely reported names: nothing is known about their scale."""
+    """The median of each of the most widely reported custom metrics. Their scale is unknown, so no mean is safe."""
     values = defaultdict(list)
     for report in voters.values():
         for name, value in (report.user_metrics or {}).items():
@@ -205,7 +205,7 @@ def _user_metrics(voters: dict[str, Report]) -> dict[str, dict[str, float]]:
 
 
 def _amended(account: Account, flags: dict[str, set[str]], believed: bool, now: float) -> PeerStatus:
-    """A lost peer stays so for long, so its row is made once."""
+    """The row of a lost or flagged peer. A lost peer's is cached, since it usually stays lost for long."""
     row = account.row
     if account.state(now) == "lost":
         row = account.lost_row = account.lost_row or replace(

@@ -16,12 +16,12 @@ class Sighting(NamedTuple):
 
     peer_id: str
     metrics: LocalMetrics | None
-    """None once it has said goodbye."""
+    """None once the trainer has said goodbye."""
     expires_at: float
 
 
 def record_sighting(ledger: Ledger, sighting: Sighting, now: float) -> Launch | None:
-    """As for the stock monitor, a trainer is alive until its record expires; for us, 15 minutes at most."""
+    """Enter a sighting as a report. The trainer counts as alive until its record expires, for 15 minutes at most."""
     last = ledger.latest_report(sighting.peer_id)
     if last is None and sighting.metrics is None:
         return None
@@ -40,7 +40,7 @@ def record_sighting(ledger: Ledger, sighting: Sighting, now: float) -> Launch | 
 
 
 def _samples_between(before: LocalMetrics | None, after: LocalMetrics | None) -> int:
-    """`samples_accumulated` starts again at each step. Steps that we did not see count like those that we did."""
+    """Estimate the samples between sightings. The count resets at each step, and unseen steps count like seen ones."""
     if after is None:
         return 0
     if before is None or after.step < before.step:
@@ -52,7 +52,7 @@ def _samples_between(before: LocalMetrics | None, after: LocalMetrics | None) ->
 
 
 def _pace(last: Report | None, after: LocalMetrics | None, now: float) -> float | None:
-    """A running mean of the steps between sightings, over about a minute."""
+    """Steps per second, as a running mean over about a minute of sightings."""
     if last is None or last.metrics is None or after is None or now - last.sent_at < 0.01:
         return last.steps_per_second if last else None
     gap = now - last.sent_at

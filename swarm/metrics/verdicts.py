@@ -46,7 +46,7 @@ def is_counted(peer: PeerStatus, spec: RunSpec) -> Verdict:
 def flags_in_words(
     peer: PeerStatus, account: Account, status: RunStatus, spec: RunSpec, fault: str | None
 ) -> list[FlagInWords]:
-    """`fault` is what the checks have found, if anything."""
+    """Explain each of the peer's flags and its effect. `fault` is what the checks have found, if anything."""
     rates = [each.samples_per_second for each in status.peers if each.samples_per_second]
     usual_rate = _figure(median(rates) if rates else None)
     ratio = f"{spec.max_speed_ratio:g}"

@@ -1,4 +1,4 @@
-"""Where each computed sample is: the peers' own accounts, squared with what the coordinator has taken.
+"""Where each computed sample is: the peers' own accounts, reconciled with what the coordinator has taken.
 
 A report is older than the coordinator's count, so it may list as held what has been taken since. And what it lists as
 delivered may have been undone.
@@ -15,7 +15,7 @@ from swarmpulse.swarm.metrics.progress import GONE
 
 
 def with_work(status: RunStatus, taken: Mapping[str, int] | None = None) -> RunStatus:
-    """`taken` is each peer's samples in a sparse run's steps, the open one included. Only the leader knows that."""
+    """Add pending and dropped samples. `taken`, from the leader, is each peer's samples in open and closed steps."""
     peers = [peer if peer.samples_delivered is None else _settled(peer, taken) for peer in status.peers]
     believed = [
         peer for peer in peers if peer.samples_pending is not None and set(peer.flags).isdisjoint(IMPLAUSIBLE_FLAGS)
@@ -38,6 +38,6 @@ def _settled(peer: PeerStatus, taken: Mapping[str, int] | None) -> PeerStatus:
     if peer.state in GONE or held < 0:  # what is still unexplained was sent by an earlier launch, as it was killed
         dropped["left"] += held
         held = 0
-    dropped["ended"] += min(0, dropped["left"])  # it wrote off an update whose verdict never reached it
+    dropped["ended"] += min(0, dropped["left"])  # the peer wrote off an update whose verdict never reached it
     dropped["undone"] += max(0, delivered - received)
     return replace(peer, samples_pending=held + received - in_steps, samples_dropped=dict(+dropped))

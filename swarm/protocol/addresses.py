@@ -31,13 +31,13 @@ class Reach(IntEnum):
 def parse_addresses(value: object, *, of_peers: bool) -> list[str]:
     """Addresses from a string or a list, however they are separated or quoted.
 
-    Those `of_peers` end in a peer ID, or in that and a run's key, which `split_keys` takes off.
+    With `of_peers`, each must end in a peer ID, optionally followed by a run's key, which `split_keys` takes off.
     """
     items = value if isinstance(value, list | tuple | set) else [value]
     text = " ".join(str(item) for item in items)
     if len(text) > MAX_ADDRESSES * _MAX_LENGTH:
         raise ValueError(f"it is too long; give at most {MAX_ADDRESSES} addresses")
-    text = visible(text).replace("/ipfs/", "/p2p/")  # the protocol's earlier name
+    text = visible(text).replace("/ipfs/", "/p2p/")  # libp2p's older name for /p2p/
     words = list(dict.fromkeys(word for word in _SEPARATORS.split(text) if word))
     if of_peers and any("/p2p/" in word for word in words):  # a whole line from a log or a chat
         if flags := [flag for flag in ("--run_id", "--coordinator", "--invitation") if flag in words]:
@@ -49,7 +49,7 @@ def parse_addresses(value: object, *, of_peers: bool) -> list[str]:
         raise ValueError(f"it has {len(words)} addresses; give at most {MAX_ADDRESSES}")
     parts = [word.rstrip("/.").partition(SEPARATOR) if SEPARATOR in word else (word, "", "") for word in words]
     addresses = [_check(address, of_peers) + separator + key for address, separator, key in parts]
-    split_keys(addresses)  # which checks the keys
+    split_keys(addresses)  # raises if a key is malformed
     return addresses
 
 
@@ -112,7 +112,7 @@ def port_of(address: str) -> int | None:
 
 
 def peer_id_in(address: str) -> str:
-    """The last ID. On a relay address the first one is the relay's."""
+    """The peer ID at the end of an address. A relay address has two, and the first is the relay's."""
     return address.partition(SEPARATOR)[0].rsplit("/", 1)[-1]
 
 
@@ -127,7 +127,7 @@ def reach_of(address: str) -> Reach:
 
 
 def most_reachable(addresses: Iterable[str]) -> str:
-    """Among equals, IPv4 and TCP pass through the most networks."""
+    """The address with the widest reach. Ties go to IPv4 and TCP, which pass through the most networks."""
     return min(addresses, key=lambda address: (reach_of(address), address.startswith("/ip6"), "/tcp/" not in address))
 
 

@@ -38,7 +38,7 @@ REFUSALS: dict[Refusal, str] = {
 
 @dataclass(frozen=True)
 class AdmissionPolicy:
-    """All that it takes to check a pass."""
+    """The facts about a run that a node needs in order to check a pass."""
 
     run_id: str
     instance: str
@@ -79,7 +79,7 @@ class Invitation:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """The error never quotes the text: a damaged invitation is still most of a secret."""
+        """Decode and verify a pasted invitation. No error quotes the text, which is still most of a secret."""
         text = "".join(visible(text[: 4 * _MAX_LENGTH]).split()).strip("'\"`<>.,")  # mail programs wrap long lines
         if text.startswith("swpl") and not text.startswith(PREFIX) and text[4:5].isdigit():
             raise ValueError("it was made by a newer swarmpulse. Upgrade swarmpulse")
@@ -116,7 +116,7 @@ def _public(secret: bytes) -> bytes:
     return bytes(SigningKey(secret).verify_key)
 
 
-# These begin differently from each other and from a record, so no signature can serve as another.
+# The signed messages below begin differently from each other and from a record, so no signature can serve as another.
 
 
 def _granting(run_id: str, instance: str, grant: Grant) -> bytes:

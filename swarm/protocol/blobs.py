@@ -21,7 +21,7 @@ Bytes = bytes | memoryview
 
 
 class MissingBlob(SwarmpulseError):
-    """It is not in this store, or its source does not have it."""
+    """A blob is missing from this store, or from the source that was asked for it."""
 
 
 def digest_of(pieces: Iterable[Bytes]) -> str:
@@ -34,7 +34,7 @@ def digest_of(pieces: Iterable[Bytes]) -> str:
 class BlobStore:
     """A folder of blobs. Several threads and processes may use it, since each file appears whole.
 
-    A damaged file is moved into `aside`. Without that the store is only a cache, and it is removed.
+    A damaged file is moved into `aside`. With no `aside`, the store is only a cache, and the file is deleted.
     """
 
     def __init__(self, folder: Path, aside: Path | None = None) -> None:
@@ -57,7 +57,7 @@ class BlobStore:
         return digest
 
     def get(self, digest: str) -> bytes:
-        """A damaged file, as a power cut leaves one, makes way, so that it can be fetched again."""
+        """The blob's verified bytes. A damaged file, as from a power cut, is moved or deleted to allow a new fetch."""
         with contextlib.suppress(FileNotFoundError):
             content = (self.folder / digest).read_bytes()
             if digest_of([content]) == digest:
@@ -93,7 +93,7 @@ class BlobStore:
         return payload.size * lacking // max(1, len(payload.parts))
 
     def flush(self, digests: Iterable[str]) -> None:
-        """After this they survive a power cut."""
+        """Sync these blobs to disk, so that they survive a power cut."""
         for digest in filter(self.__contains__, digests):
             flush_to_disk(self.folder / digest)
         flush_to_disk(self.folder)

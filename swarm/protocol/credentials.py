@@ -34,7 +34,7 @@ class Credentials:
         return identity
 
     def invitation(self, given: Invitation | None, initial_peers: list[str]) -> Invitation | None:
-        """The one that is given or else, if we are going back the same way, the one that got us in before."""
+        """The `given` invitation, or else the saved one unless `initial_peers` are all new to it."""
         path = self._folder.path / _INVITATION_FILE
         if given is not None or not path.exists():
             return given
@@ -48,7 +48,7 @@ class Credentials:
             raise ConfigError(f"{path} {problem}. It was left as it is.") from None
 
     def run_keys(self, given: list[RunKey]) -> list[RunKey]:
-        """Those that are given, and then the one that was of use before."""
+        """The `given` run keys, followed by the saved one, if any."""
         kept = self._folder.memory.run_key
         return [*given, *([RunKey(kept)] if kept else [])]
 
@@ -56,7 +56,7 @@ class Credentials:
         self._folder.remember(run_key=key and key.secret)
 
     def keep_join_line(self, line: str) -> None:
-        """The whole line is for the organiser. The dashboard, which may be published, gets it without the key."""
+        """Save the whole join line for the organiser, and one without the key for the possibly public dashboard."""
         path = self._folder.path / JOIN_LINE_FILE
         if not path.exists() or path.read_bytes() != line.encode() + b"\n":
             write_atomically(path, line.encode() + b"\n")

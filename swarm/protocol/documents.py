@@ -12,7 +12,7 @@ from swarmpulse.swarm.protocol.records import Rejected, encode, reason_for
 
 Document = TypeVar("Document", Step, UpdateInfo)
 
-# These begin differently from each other, a record and an invitation, so that no signature can serve as another.
+# The prefixes differ from each other and from a record's and an invitation's, so no signature can serve as another.
 _PREFIXES = {Step: b"step/2/", UpdateInfo: b"update/2/"}
 _KEY_SIZE = 32
 _SIGNATURE_SIZE = 64
@@ -23,7 +23,7 @@ def sign_document(identity: Identity, document: Step | UpdateInfo) -> bytes:
 
 
 def verify_document(raw: bytes, model: type[Document]) -> tuple[str, Document]:
-    """Its signer's ID and its content. Raises `Rejected`."""
+    """Verify a signed document, and return its signer's ID and its content. Raises `Rejected`."""
     key = raw[:_KEY_SIZE]
     signed = raw[_KEY_SIZE:]
     prefix = _PREFIXES[model]

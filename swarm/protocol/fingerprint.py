@@ -19,7 +19,7 @@ def fingerprint(tensors: Iterable[torch.Tensor]) -> str:
 
 
 class Sketcher:
-    """It reads a few values of each tensor, so it costs next to nothing, and unlike a hash it forgives rounding."""
+    """Makes a `Sketch` from a few values of each tensor. That is nearly free and, unlike a hash, tolerates rounding."""
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         self._tensors = list(tensors)
@@ -30,7 +30,7 @@ class Sketcher:
         self._signs = torch.tensor(signs, device="cpu").view(4, count)
 
     def sketch(self, step: int) -> Sketch | None:
-        """None if the weights are not finite."""
+        """A sketch of the present weights, or None if they are not finite."""
         sample = self._sample()
         norm, *values = (float(f"{value:.7g}") for value in [sample.norm(), *(self._signs.double() @ sample)])
         try:

@@ -31,10 +31,10 @@ class RecordStore:
     def __init__(self, on_change: Callable[[bytes], None] = lambda key: None, capacity: int = TOTAL_CAPACITY) -> None:
         self.rejected: Counter[str] = Counter()
         self.reserved: set[bytes] = set()
-        """The keys of the run that this node follows. Strangers who fill the store cannot crowd them out."""
+        """The keys of the run that this node follows. They are exempt from `capacity`, so nobody can crowd them out."""
         self.watched: set[bytes] = set()
         self.overheard: deque[Record] = deque(maxlen=_MOST_OVERHEARD)
-        """The genuine records that were offered under `watched` keys, also those that were not kept."""
+        """The verified records that were offered under `watched` keys, including those that were not kept."""
         self.report_quota: int | None = None
         self._on_change = on_change
         self._capacity = capacity
@@ -47,7 +47,7 @@ class RecordStore:
         self._turned_away_at: dict[bytes, float] = {}
 
     def offer(self, key: bytes, raw: bytes, now: float) -> bool:
-        """Whether the store now holds this record. Its subkey and expiry are the signed ones, whatever came with it."""
+        """Store a record if it is valid and newer, by its signed subkey and expiry. Returns whether it is now held."""
         try:
             record = verify(raw, key, now)
         except Rejected as rejection:
@@ -77,7 +77,7 @@ class RecordStore:
         return [record for _, record in self._records.get(key, {}).values() if record.expires_at > now]
 
     def changes(self, since: Since, now: float, room: float = REPLY_CAPACITY) -> Changes:
-        """It costs as much as there is news, however much the store holds."""
+        """The records stored after the caller's marks. The cost grows with their number, not with the store's size."""
         shards = []
         have = {since.have[at : at + DIGEST_SIZE] for at in range(0, len(since.have), DIGEST_SIZE)}
         for key, mark in since.marks:
@@ -114,7 +114,7 @@ class RecordStore:
         quota = self.report_quota
         if newcomer and record.kind == Kind.REPORT and quota is not None and self._reports[ours] >= quota:
             return False
-        # Those already on a full key may still grow a little, as counters gain digits.
+        # Records already under a full key may still grow a little, as their counters gain digits.
         key_capacity = KEY_CAPACITY if newcomer else KEY_CAPACITY + KEY_CAPACITY // 6
         fits_store = ours or self._total_weight + growth <= self._capacity
         return fits_store and self._weights[record.key] + growth <= key_capacity

@@ -55,7 +55,7 @@ MAX_LIFETIME = {
 
 
 class Rejected(Exception):
-    """The other side's mistake, which is counted and never raised into training."""
+    """Another node has sent something invalid. It is counted by `reason`, and never raised into training."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
@@ -117,7 +117,7 @@ def latest_expiry(kind: Kind, now: float) -> float:
 
 
 def claimed_place(raw: bytes) -> tuple[bytes, float]:
-    """The subkey and expiry that a record claims. That is enough to know that it is no news."""
+    """The subkey and expiry that an unverified record claims, which is enough to skip one that is already known."""
     if len(raw) <= _RUN_ID_OFFSET:
         return b"", math.inf
     expires_at, subkey = _PLACE.unpack_from(raw, _SIGNATURE_SIZE)

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from swarmpulse.schemas.report import Report
 from swarmpulse.swarm.protocol.records import MAX_SIZE, Kind
 
-_ALWAYS_KEPT = 8  # metrics
-_ROOM = MAX_SIZE[Kind.REPORT] - 192  # the signature, the header and the longest run id
+_ALWAYS_KEPT = 8  # custom metrics that are never dropped
+_ROOM = MAX_SIZE[Kind.REPORT] - 192  # less the signature, the header and the longest run id
 
 
 def encode_report(report: Report) -> tuple[bytes, list[str]]:
-    """Its body, and the names of any metrics that found no room."""
+    """The report's encoded body, and the names of any custom metrics that were dropped to make it fit."""
     for version in _ever_smaller(report):
         body = version.model_dump_json(exclude_defaults=True).encode()
         if len(body) <= _ROOM:

@@ -1,6 +1,6 @@
 """The secret in a run's join line, without which nobody gets its weights, its data or a say in its steps.
 
-It never travels. A node shows an HMAC of its own peer ID, which libp2p has proved, so overhearing one is of no use.
+The key is never sent. A node shows an HMAC of its own peer ID, which libp2p authenticates, so no other can reuse it.
 """
 
 import hashlib
@@ -19,25 +19,25 @@ _DIGITS = 32
 
 @dataclass(frozen=True)
 class RunKey:
-    """128 bits, in hexadecimal."""
+    """A run's shared secret: 128 bits, in hexadecimal."""
 
     secret: str = field(repr=False)
 
     @classmethod
     def of(cls, owner: Identity, instance: str) -> Self:
-        """It follows from the owner's key and the run's random instance, so a run that is recovered keeps it."""
+        """Derive the key from the owner's key and the run's random instance, so that a recovered run keeps it."""
         return cls(hashlib.sha256(owner.sign(f"run-key/1/{instance}".encode())).hexdigest()[:_DIGITS])
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """The error never quotes the text: a damaged key is still most of a secret."""
+        """Validate a pasted key. The error never quotes the text: a damaged key is still most of a secret."""
         if not re.fullmatch(f"[0-9a-f]{{{_DIGITS}}}", text.lower()):
             raise ValueError(f"the key after {SEPARATOR} is cut short or altered. Copy the whole join line again")
         return cls(text.lower())
 
     @property
     def mark(self) -> str:
-        """What the spec may say of it."""
+        """A public fingerprint of the key, which the spec can name without revealing it."""
         return self._tag("mark/1")[:16]
 
     def proof_for(self, holder: str) -> str:
@@ -62,14 +62,14 @@ def split_keys(addresses: Iterable[str]) -> tuple[list[str], list[RunKey]]:
 
 
 def key_for_run(spec: RunSpec | None, keys: Sequence[RunKey]) -> RunKey | None:
-    """The one that fits or else the first, which `key_problem` then names as wrong. A run without a key takes none."""
+    """The key that fits the spec, or else the first, for `key_problem` to report. None for a run without a key."""
     if not keys or (spec is not None and spec.key_mark is None):
         return None
     return next((key for key in keys if spec is not None and key.mark == spec.key_mark), keys[0])
 
 
 def key_problem(spec: RunSpec, key: RunKey | None) -> str | None:
-    """Why the holder of `key` can have no part in this run's model, if that is so."""
+    """Why the holder of `key` has no access to this run's model, or None if it has."""
     if spec.key_mark is None or (key is not None and key.mark == spec.key_mark):
         return None
     if key is None:

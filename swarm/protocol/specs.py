@@ -1,4 +1,4 @@
-"""A run's spec in its record. It comes with the features that it needs, so that no peer trains what it misreads."""
+"""Reading a run's spec from its record, which lists the features it needs so that no peer trains what it misreads."""
 
 from swarmpulse.schemas.spec import FEATURES, PublishedSpec, Requirements, RunSpec
 from swarmpulse.swarm.protocol.records import Record, Rejected
@@ -13,7 +13,7 @@ class MissingFeatures(Rejected):
 
 
 def open_spec(record: Record) -> RunSpec:
-    """Raises `Rejected`. The features are read first, since the rest may make no sense without them."""
+    """Parse a spec, or raise `Rejected`. The features are checked first, as the rest may be unreadable without them."""
     if missing := [each for each in record.parse(Requirements).features if each not in FEATURES]:
         raise MissingFeatures(record.run_id, missing)
     return record.parse(PublishedSpec).spec

@@ -22,7 +22,7 @@ class ModelFacts(NamedTuple):
 
 
 class Standings:
-    """One turn's table, from which each peer's answer is signed when it asks."""
+    """The leaderboard as of one refresh, from which a peer's `Standing` is built and signed when it asks."""
 
     def __init__(self, signer: Identity, status: RunStatus, model: ModelFacts) -> None:
         self._signer = signer

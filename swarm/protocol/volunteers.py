@@ -8,11 +8,11 @@ from nacl.signing import VerifyKey
 from swarmpulse.schemas.admission import VolunteerProof
 from swarmpulse.swarm.protocol.identity import Identity, public_key_of
 
-_PREFIX = b"volunteer/2/"  # nothing else that is signed begins so
+_PREFIX = b"volunteer/2/"  # no other signed message has this prefix
 
 
 def vouch_for(volunteer: Identity, peer_id: str) -> VolunteerProof:
-    """The proof serves no other peer, and that peer signs each report that shows it. So both have agreed."""
+    """Sign `peer_id` as the volunteer's. That peer alone can use the proof, in reports it signs, so both consent."""
     return VolunteerProof(id=volunteer.id, signature=volunteer.sign(_PREFIX + peer_id.encode())[:64])
 
 

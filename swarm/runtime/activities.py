@@ -11,7 +11,7 @@ from swarmpulse.schemas.report import Activity
 
 
 class Activities:
-    """Any thread says what is going on, and each moment counts towards one activity.
+    """Times a training loop's activities. Any thread may report one, and each moment counts towards exactly one.
 
     The loop computes unless it rests or waits. It is transferring only when it waits while its bytes travel.
     """
@@ -23,7 +23,7 @@ class Activities:
         self._counted_until: float | None = None
 
     def begin(self) -> None:
-        """Start-up is none of the four, so nothing counts before the first call."""
+        """Start timing. Nothing counts before the first call, since start-up is none of the four activities."""
         if self._counted_until is None:
             self._counted_until = time.monotonic()
 
@@ -46,7 +46,7 @@ class Activities:
             self.change(activity, -1)
 
     def change(self, activity: Activity, by: int) -> None:
-        """For what no block can enclose: 1 when it starts, and -1 when it ends."""
+        """Mark an activity's start (`by=1`) or end (`by=-1`), where a `during` block cannot enclose it."""
         with self._lock:
             self._count()
             self._going_on[activity] += by

@@ -1,10 +1,10 @@
-"""The swarm's time, which a laptop's own clock may leave at any moment."""
+"""The swarm's time, kept apart from the local wall clock, which may jump at any moment."""
 
 import time
 
 from swarmpulse.swarm.metrics.account import CLOCK_TOLERANCE
 
-# It runs on through sleep, and no one can set it. Linux's monotonic clock stops while a laptop sleeps.
+# CLOCK_BOOTTIME runs through sleep and cannot be set. Linux's monotonic clock stops while a laptop sleeps.
 _STEADY = getattr(time, "CLOCK_BOOTTIME", None) or getattr(time, "CLOCK_MONOTONIC", None)
 
 
@@ -13,7 +13,7 @@ def _steady() -> float:
 
 
 class SwarmClock:
-    """It starts from this machine's time, which the join checks, and from then on follows only other nodes."""
+    """A clock that starts from this machine's time, which is checked on joining, and then follows only other nodes."""
 
     def __init__(self) -> None:
         self._origin = time.time() - _steady()
@@ -22,7 +22,7 @@ class SwarmClock:
         return self._origin + _steady()
 
     def align(self, theirs: float, asked_at: float) -> None:
-        """`theirs` was read between `asked_at` and now."""
+        """Adopt another node's time, read between `asked_at` and now, if ours is off by more than the tolerance."""
         now = self.now()
         if not asked_at - CLOCK_TOLERANCE <= theirs <= now + CLOCK_TOLERANCE:
             self._origin += theirs - (asked_at + now) / 2

@@ -1,4 +1,4 @@
-"""Shutting down so that a hang names its culprit."""
+"""Closing things with log messages, so that a hang at shutdown shows what is hanging."""
 
 import contextlib
 import os
@@ -37,11 +37,11 @@ def logged_closing(thing: Thing, name: str, *, level: str = "INFO") -> Iterator[
 
 
 def quietly_closing(thing: Thing, name: str) -> contextlib.AbstractContextManager[Thing]:
-    """For our own parts: below loguru's default level, so that only a slow one is heard of."""
+    """`logged_closing` at TRACE level, for swarmpulse's own parts: by default only a slow close is logged."""
     return logged_closing(thing, name, level="TRACE")
 
 
 def before_exit(action: Callable[[], None]) -> None:
-    """Python joins hivemind's thread pools before it runs `atexit`, and they end only once `action` has run."""
+    """Run `action` at exit. `atexit` is too late: Python first joins hivemind's threads, which only `action` ends."""
     owner = os.getpid()  # every forked child, a data loader's too, inherits the registration
     threading._register_atexit(lambda: action() if os.getpid() == owner else None)  # type: ignore[attr-defined]

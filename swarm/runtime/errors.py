@@ -16,9 +16,9 @@ class ConfigError(SwarmpulseError, ValueError):
 
 
 class HubUnreachable(ConfigError):
-    """The hub gave no verdict, so others may still get the files, and so may a later start."""
+    """The Hugging Face Hub gave no definite answer, so other machines or a later start may still get the files."""
 
-    exit_code = 3  # a service manager does not start again after 2
+    exit_code = 3  # not 2, after which a service manager does not restart
 
 
 class JoinError(SwarmpulseError):

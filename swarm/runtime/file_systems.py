@@ -18,7 +18,7 @@ def is_on_network(folder: Path) -> bool:
 
 
 def require_shared_locks(folder: Path) -> None:
-    """Without them, a command on another machine would take a live coordinator for dead, and damage its database."""
+    """Refuse a mount whose locks other machines cannot see: they would take a live coordinator for dead."""
     kind, options = _mount_of(folder)
     local = sorted(options & _LOCAL_LOCK_OPTIONS) if kind in _WITH_LOCKS else []
     if local or kind in _WITHOUT_LOCKS:
@@ -29,7 +29,7 @@ def require_shared_locks(folder: Path) -> None:
 
 
 def _mount_of(folder: Path) -> tuple[str, set[str]]:
-    """The type and the options. Of two mounts at one place, the later hides the earlier."""
+    """The file system type and mount options of `folder`. Of two mounts at one place, the later hides the earlier."""
     folder = folder.resolve()
     mounts = [each for each in psutil.disk_partitions(all=True) if folder.is_relative_to(each.mountpoint)]
     nearest = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)

@@ -16,7 +16,7 @@ _LARGEST_STORED = 2**26  # a checkpoint names every contributor
 
 
 class NewerFormat(ConfigError):
-    """A later swarmpulse has written the file, so it is not damaged."""
+    """A stored file is not damaged, but in a format that only a later swarmpulse can read."""
 
 
 def read_text(path: Path, max_bytes: int) -> str:
@@ -41,7 +41,7 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Only its owner can read the file."""
+    """Replace the file's content atomically and durably. Only its owner can read the new file."""
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with os.fdopen(descriptor, "wb") as file:
@@ -62,7 +62,7 @@ def set_aside(path: Path, folder: Path) -> None:
 
 
 def point_link(link: Path, target: Path) -> None:
-    """Move a link to a folder beside it, in one step. A copy that followed links has made it a folder, which goes."""
+    """Atomically point `link` at its sibling `target`. If a copy has turned the link into a folder, that is deleted."""
     draft = link.with_name(f".{link.name}")
     copied = link.with_name(f".{link.name}-copied")
     for leftover in draft, copied:

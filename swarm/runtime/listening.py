@@ -28,7 +28,7 @@ Endpoint = Annotated[str, BeforeValidator(_parse)]
 
 
 def listen(endpoint: str | None) -> socket.socket:
-    """Without an `endpoint`, it takes the default port, or else any free one."""
+    """Open the dashboard's listening socket. Without an `endpoint`, try the default port and then any free one."""
     host, _, port = (endpoint or f"{DEFAULT_HOST}:{DEFAULT_PORT}").rpartition(":")
     family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
     try:
@@ -47,5 +47,5 @@ def endpoint_of(listener: socket.socket) -> str:
 
 
 def url_of(endpoint: str) -> str:
-    """One that works on this machine."""
+    """The dashboard's URL from this machine: a wildcard host becomes the loopback address."""
     return "http://" + re.sub(r"^0\.0\.0\.0", "127.0.0.1", endpoint.replace("[::]", "[::1]")) + "/"

@@ -57,9 +57,9 @@ def setup_command_logging() -> None:
 
 @contextmanager
 def diverting_routine_lines(take: Callable[[str], None]) -> Iterator[None]:
-    """In the block, `take` gets each message, except those bound as `periodic`, which are no news.
+    """Within the block, send log messages to `take`, except the repetitive ones that are bound as `periodic`.
 
-    Only warnings, and those bound as `lasting`, are printed too.
+    Only warnings, errors and messages bound as `lasting` are still printed.
     """
     _diversions.append(take)
     try:
@@ -69,7 +69,7 @@ def diverting_routine_lines(take: Callable[[str], None]) -> Iterator[None]:
 
 
 def adopt_library_logs() -> None:
-    """Call after importing a library: each installs a handler of its own."""
+    """Route the libraries' logs through loguru. Call it after importing one, as each installs its own handler."""
     if _bridge is not None:
         for name in _LIBRARIES:
             library = logging.getLogger(name)
@@ -93,7 +93,7 @@ def _start(level: str, layout: str, bridge: logging.Handler) -> None:
 
 
 def _shared_file(path: Path) -> logging.Handler:
-    """loguru's own file sink is safe only among a process's children, and torchrun's ranks are not that."""
+    """A rotating log file that torchrun's ranks can share. loguru's own is safe only among one process's children."""
     from concurrent_log_handler import ConcurrentRotatingFileHandler
 
     try:
@@ -113,7 +113,7 @@ def _for_this_rank(record: "Record") -> bool:
 
 @lru_cache(maxsize=1024)
 def _relative(path: str) -> str:
-    """From the nearest of the working folder and the import path's folders."""
+    """The shortest form of `path` relative to the working folder or to a folder on `sys.path`."""
     file = Path(path).absolute()
     roots = [Path(root).absolute() for root in ("", *sys.path)]
     return min((str(file.relative_to(root)) for root in roots if file.is_relative_to(root)), key=len, default=path)
@@ -134,7 +134,7 @@ def _write(line: "Message") -> None:
 
 
 class _Bridge(logging.Handler):
-    """`hush` is for our commands: hivemind warns of each hiccup that it retries, and we report those that matter."""
+    """Forwards `logging` to loguru. Commands `hush` INFO and hivemind, which warns of every retry, down to DEBUG."""
 
     def __init__(self, *, hush: bool) -> None:
         super().__init__()

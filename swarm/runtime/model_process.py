@@ -12,7 +12,7 @@ from swarmpulse.swarm.runtime.errors import SwarmpulseError
 
 
 class ModelProcess:
-    """It starts at the first question, and again after a failure. `module` calls `training.service.serve`."""
+    """A subprocess, started on demand and again after a failure. `module` must call `training.service.serve`."""
 
     def __init__(self, module: str, arguments: Callable[[], tuple[object, ...]]) -> None:
         self._module = module
@@ -22,7 +22,7 @@ class ModelProcess:
         self._closed = False
 
     def ask(self, *request: object) -> Any:
-        """From one thread. Raises `SwarmpulseError`."""
+        """Send a request and wait for its answer. Call it from one thread only. Raises `SwarmpulseError`."""
         requests = [request] if self._process else [self._arguments(), request]
         process = self._running()
         assert process.stdin is not None and process.stdout is not None
@@ -38,7 +38,7 @@ class ModelProcess:
         return answer
 
     def end(self) -> None:
-        """From any thread."""
+        """Kill the process, from any thread. The next `ask` starts a new one."""
         with self._lock:
             process, self._process = self._process, None
         if process is not None:
@@ -53,7 +53,7 @@ class ModelProcess:
         with self._lock:
             if self._closed:
                 raise SwarmpulseError("The coordinator is closing.")
-            if self._process is None:  # in a session of its own, it leaves Ctrl-C to us
+            if self._process is None:  # its own session keeps Ctrl-C from reaching it
                 command = [sys.executable, "-P", "-m", self._module]
                 self._process = subprocess.Popen(
                     command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True

@@ -35,7 +35,7 @@ class Options(BaseModel):
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], name_of: Callable[[str], str] = str) -> Self:
-        """None means "not given". `name_of` spells a setting as its user wrote it."""
+        """Validate `given`, where None means "not given". `name_of` spells a setting as its user wrote it."""
         try:
             return cls.model_validate({key: value for key, value in given.items() if value is not None}, extra="forbid")
         except ValidationError as error:

@@ -20,7 +20,7 @@ def format_size(size: float) -> str:
 
 @contextmanager
 def showing_progress_through(display: Callable[[str], None]) -> Iterator[None]:
-    """For a program that draws the terminal itself."""
+    """Within the block, send progress to `display` instead of drawing bars, for a program that owns the terminal."""
     _displays.append(display)
     try:
         yield
@@ -29,7 +29,7 @@ def showing_progress_through(display: Callable[[str], None]) -> Iterator[None]:
 
 
 def library_bar(what: str) -> "type[tqdm[Any]] | None":
-    """A class for a library that draws its own bars, while a program draws the terminal itself."""
+    """A tqdm class that sends a library's download progress to the active displays. None if there are none."""
 
     class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **options: Any) -> None:
@@ -51,7 +51,7 @@ def _show(what: str, done: float, total: float) -> None:
 
 @contextmanager
 def progress_bar(what: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields the function to tell of each further number of bytes."""
+    """Show the progress of a download of `total` bytes. Yields a function to call with each part's size."""
     done = 0
     logged_at = time.monotonic()
 
@@ -64,6 +64,6 @@ def progress_bar(what: str, total: int) -> Iterator[Callable[[int], None]]:
             logged_at = time.monotonic()
             logger.info("{}: {} of {}.", what, format_size(done), format_size(total))
 
-    hidden = True if _displays else None  # None: unless there is a terminal
+    hidden = True if _displays else None  # with None, tqdm hides the bar unless there is a terminal
     with tqdm(desc=what, total=total, unit="B", unit_scale=True, delay=_BAR_DELAY, leave=False, disable=hidden) as bar:
         yield advance

@@ -61,7 +61,7 @@ class StateFolder:
             descriptor = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
         except OSError as error:
             raise ConfigError(f"Cannot write to {self.path}: {error.strerror}. Choose another --state_dir.") from None
-        # `in_use` holds the lock for an instant.
+        # Retry for `patience` seconds, since another process's `in_use` holds the lock for an instant.
         if not wait_until(lambda: _try_lock(descriptor, self.path, exclusive=True), patience):
             os.close(descriptor)
             raise FolderInUse(f"Another swarmpulse is using {self.path}. End it, or choose another --state_dir.")
@@ -73,7 +73,7 @@ class StateFolder:
         return is_in_use(self.path)
 
     def birthmark(self) -> str:
-        """Of a claimed folder. A copy has another one, and so has a folder that was restored from a backup."""
+        """An ID of this claimed folder on disk. It changes if the folder is copied, or restored from a backup."""
         lock = (self.path / "lock").stat()
         return f"{lock.st_ino}-{lock.st_ctime_ns}"
 
@@ -83,7 +83,7 @@ class StateFolder:
             self._lock = None
 
     def recall(self) -> Memory:
-        """What is on disk now, which another process may have written."""
+        """Read the `Memory` from disk afresh, since another process may have written it."""
         return load_stored(self._memory_file, Memory) if self._memory_file.exists() else Memory()
 
     def remember(self, **changes: Any) -> None:
@@ -123,7 +123,7 @@ def _try_lock(descriptor: int, folder: Path, *, exclusive: bool) -> bool:
 
 
 def _release_in_child() -> None:
-    """A forked child shares its parent's lock, and would hold it past the parent's death."""
+    """Close the locks that a forked child inherits, or it would hold them past its parent's death."""
     for folder in list(_held):
         folder.close()
 

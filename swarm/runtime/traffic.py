@@ -9,7 +9,7 @@ _BYTES_IN_A_MEGABIT = 125_000
 
 
 class Flow:
-    """One direction. Wait for `delay` seconds before each part, and `add` it afterwards.
+    """The byte count and rate limit of one direction. Wait `delay` seconds before each part, and `add` it afterwards.
 
     The count lives in shared memory, since hivemind moves weights in processes that it forks. A lock could die with one
     of those, so there is none, and two parts that end in the same microsecond may count as one.
@@ -37,7 +37,7 @@ class Flow:
 
 
 class Traffic:
-    """Both directions, with their caps in Mbit/s."""
+    """A node's upload and download flows, with their caps in Mbit/s."""
 
     def __init__(self, max_upload: float | None = None, max_download: float | None = None) -> None:
         self.up = Flow(max_upload)

@@ -45,7 +45,7 @@ class Worker:
                 pause = self._turn()
                 last_failure = None
             except Exception as error:
-                # Whoever restarts a dead network process says so once, for all.
+                # `NodeDown` is logged once, by whoever restarts the network process, and not by every worker.
                 if not self.closing and repr(error) != last_failure and not isinstance(error, NodeDown):
                     unexpected = not isinstance(error, SwarmpulseError | OSError)
                     # loguru's default traceback would print local values.
