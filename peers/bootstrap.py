@@ -29,7 +29,7 @@ class BootstrapOptions(NodeOptions):
 
 
 def serve(options: BootstrapOptions) -> None:
-    """Runs until it is interrupted."""
+    """Run a bootstrap node until the process is interrupted."""
     if (options.run_id is None) != (options.coordinator is None) and not (options.initial_peers or options.invitation):
         raise ConfigError(
             "Without --initial_peers to ask, --run_id and --coordinator go together. Give both or neither."
@@ -65,7 +65,7 @@ def serve(options: BootstrapOptions) -> None:
         key = key_for_run(spec, Credentials(folder).run_keys(options.run_keys))
         if spec is not None and (problem := key_problem(spec, key)):
             logger.warning("This node passes no steps or data on. {}", problem)
-            key = None  # or its own join line would spread the wrong one
+            key = None  # otherwise this node's join line would hand out the wrong key
         node.use_key(key)
         Credentials(folder).keep_run_key(key)
         mirror = BlobStore(folder.path / "mirror")

@@ -1,4 +1,4 @@
-"""`swarmpulse doctor`: each thing that a join needs, with a verdict and, if it is wanting, the fix."""
+"""`swarmpulse doctor`: checks each thing that a peer needs to join, and suggests a fix for each failure."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -48,7 +48,7 @@ class Finding(NamedTuple):
 
 
 def examine(flags: Mapping[str, Any]) -> Iterator[Finding]:
-    """It takes the flags of `swarmpulse peer`, joins nothing and stores nothing."""
+    """Run every check against the flags of `swarmpulse peer`, without joining the run or storing anything."""
     try:
         options = TrainerOptions.parse(flags, "--{}".format)
     except SwarmpulseError as error:
@@ -151,7 +151,7 @@ def _run(visitor: "Node", seeds: list[str], options: TrainerOptions) -> tuple[Of
 
 
 def _task(spec: RunSpec, options: TrainerOptions) -> Iterator[Finding]:
-    """It fetches the model's config and tokenizer, and no weights."""
+    """Check that this machine can train the task. Fetches the model's config and tokenizer, but no weights."""
     if spec.own_model:
         yield Finding("warn", "task", "the run trains the organiser's own model, so it takes their script")
         return
@@ -164,7 +164,7 @@ def _task(spec: RunSpec, options: TrainerOptions) -> Iterator[Finding]:
     task = spec.pinned_task
     try:
         device = choose_device(options.device)
-    except SwarmpulseError:  # which has a finding of its own
+    except SwarmpulseError:  # `_hardware` reports this error
         return
     try:
         check_data_flag(task.data, find_splits(options.data).train)

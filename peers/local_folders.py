@@ -17,7 +17,7 @@ from swarmpulse.swarm.runtime.files import load_stored
 from swarmpulse.swarm.runtime.options import suggest
 from swarmpulse.swarm.runtime.state_folder import default_root, is_in_use
 
-# A state folder may be one that its user also keeps other things in.
+# Removal deletes only the names below, because users may keep files of their own in a state folder.
 _OUR_FILES = (
     "identity.key",
     "join_line",

@@ -1,4 +1,4 @@
-"""What `DashboardHost` starts. Its arguments are the state folder, a listening socket and the coordinator's PID."""
+"""The process that `DashboardHost` starts. Arguments: the state folder, a listening socket, the coordinator's PID."""
 
 import os
 import select
@@ -16,8 +16,8 @@ from swarmpulse.peers.dashboard.farewell import Farewell
 _PERIOD = 0.2
 
 
-def _outlast(parent: int, farewell: Farewell) -> None:
-    """A coordinator that closes sends a byte. One that was killed has no last figures to show."""
+def _exit_with_parent(parent: int, farewell: Farewell) -> None:
+    """Exit with the coordinator. If it closed cleanly (a byte on stdin), first let open pages get the last figures."""
     while os.getppid() == parent:
         if select.select([sys.stdin], [], [], _PERIOD)[0]:
             if os.read(0, 1) and farewell.has_visitors:
@@ -31,5 +31,5 @@ if __name__ == "__main__":
     state_dir, descriptor, coordinator = sys.argv[1:]
     os.nice(10)
     farewell = Farewell()
-    threading.Thread(target=_outlast, args=[int(coordinator), farewell], daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=[int(coordinator), farewell], daemon=True).start()
     serve([RunStore(Path(state_dir), None)], socket.socket(fileno=int(descriptor)), farewell)

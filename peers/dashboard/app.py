@@ -1,4 +1,4 @@
-"""The routes. All of them only read, and the page names them by relative paths, so it works under any sub-path."""
+"""The dashboard's HTTP routes, all read-only. The page uses relative paths, so it works under any sub-path."""
 
 import socket
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ _HEADERS = [
 
 
 def serve(stores: Sequence[RunStore], listener: socket.socket, farewell: Farewell | None = None) -> None:
-    """Runs until it is interrupted."""
+    """Serve the dashboard on `listener` until the process is interrupted."""
     config = uvicorn.Config(
         _app(list(map(Feed, stores)), farewell),
         http=ImpatientProtocol,
@@ -85,7 +85,7 @@ def _app(feeds: Sequence[Feed], farewell: Farewell | None) -> Starlette:
 
 
 def _named(feeds: Sequence[Feed]) -> list[dict[str, Any]]:
-    """Runs that share an ID are told apart by their folders."""
+    """Each run's display name and start time. Runs that share an ID are told apart by their folders."""
     ids = [feed.spec().run_id for feed in feeds]
     return [
         {
@@ -113,4 +113,4 @@ async def _refusal(request: Request, error: Exception) -> Response:
         return JSONResponse({"error": f"{first['loc'][0]}: {first['msg']}"}, 400)
     if isinstance(error, NotFound):
         return JSONResponse({"error": str(error)}, 404)
-    return JSONResponse({"error": "The run's state folder cannot be read."}, 503)  # our own would show its path
+    return JSONResponse({"error": "The run's state folder cannot be read."}, 503)  # `error` would reveal its path

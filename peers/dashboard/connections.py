@@ -1,4 +1,4 @@
-"""Keeps connections that do nothing from using up the dashboard's room."""
+"""Keeps idle connections from using up the dashboard's connection limit."""
 
 import asyncio
 import time
@@ -11,7 +11,7 @@ _LONGEST_ANSWER = 60.0
 
 
 class ImpatientProtocol(H11Protocol):
-    """uvicorn's own timer starts only after a first answer, and any byte stops it."""
+    """Drops idle and slow connections. uvicorn's own timer starts only after a response, and any byte stops it."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)

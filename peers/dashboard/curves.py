@@ -1,4 +1,4 @@
-"""The answer of /api/history: the curves of a stretch of a run, its outages, and what happened in it."""
+"""The response of /api/history: the curves, outages and marked events in a time range of a run."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -16,7 +16,7 @@ _MARKED_REVISIONS = {"banned": "ban", "unbanned": "unban", "tuned": "tune", "rol
 
 
 class Curves:
-    """Nothing is worked out again until the history has a new point."""
+    """Builds /api/history responses. Curves and outages are cached until the history has a new point."""
 
     def __init__(self, database: Database, events: Callable[[], list[Event]]) -> None:
         self._database = database
@@ -51,7 +51,7 @@ class Curves:
             own = self._series.peer_points(peer, start, end)
             return _columns(thin(own, spans, PeerPoint._fields[2:]), PeerPoint._fields)
         points = thin(self._history.points(start, end), spans)
-        if end < (last_time or 0):  # a line that is zoomed into reaches both edges
+        if end < (last_time or 0):  # zoomed in: add a point on each side, so that the line reaches both edges
             around = [self._history.point_before(start), *points, self._history.point_after(end)]
             points = list(dict.fromkeys(filter(None, around)))
         metrics = {
@@ -61,14 +61,14 @@ class Curves:
         return _columns(points, Point._fields) | {"metrics": metrics}
 
     def _metric(self, name: str, spans: int, start: float, end: float, points: list[Point]) -> list[MetricPoint]:
-        """Its last value holds until the end."""
+        """One user metric's downsampled points, with its last value extended to the end of the chart."""
         kept = thin(self._series.metric_points(name, start, end), spans, ["value"])
         if kept and points and points[-1].time > kept[-1].time:
             kept.append(kept[-1]._replace(time=points[-1].time, step=points[-1].step))
         return kept
 
     def _marks(self, start: float, end: float) -> list[dict[str, Any]]:
-        """Each keeps its number however far one zooms."""
+        """The events to mark on the charts. They are numbered over the whole run, so zooming keeps their numbers."""
         labelled = [(each, label) for each in self._events() if (label := _label(each))]
         numbered = [(number, *each) for number, each in enumerate(labelled, 1) if start <= each[0].time <= end]
         marks = []

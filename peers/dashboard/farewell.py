@@ -1,4 +1,4 @@
-"""Lets open pages fetch a run's last figures before its coordinator's dashboard goes."""
+"""Lets open pages fetch a run's last figures before the dashboard exits with its coordinator."""
 
 import asyncio
 import math
@@ -13,9 +13,9 @@ _MOST_WAITING = 200
 
 
 class Farewell:
-    """Each page holds a request open, which is answered when the dashboard is about to close.
+    """Tells open pages that the dashboard is about to close, by answering a long poll that each keeps open.
 
-    Polling would not do: a hidden tab's timers sleep.
+    Periodic polling would miss it, because browsers suspend a hidden tab's timers.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""What the routes answer, from a state folder. However many ask, the database is read a few times a second at most."""
+"""The routes' responses, read from a state folder. The status is read a few times a second at most."""
 
 import time
 from dataclasses import asdict, replace
@@ -26,11 +26,11 @@ _TARGETS = {"max_steps", "epochs", "max_samples", "max_tokens", "target_loss", "
 
 
 class NotFound(Exception):
-    """A query names a run or a peer that there is not."""
+    """A query names a run or a peer that does not exist."""
 
 
 class Feed:
-    """For one thread."""
+    """Answers the API's queries about one run. Not thread-safe."""
 
     def __init__(self, store: RunStore) -> None:
         self._store = store
@@ -54,7 +54,7 @@ class Feed:
         return self._store.database.spec()
 
     def is_stale(self, status: RunStatus) -> bool:
-        """The last figures of a run that has ended are not stale: they are final."""
+        """Whether the coordinator is down or late with its figures. Those of a stopped run are final, not stale."""
         late = time.time() - status.updated_at > self.spec().longest_turn + 5
         return self._store.database.orders().stop is None and (late or not status.coordinator_alive)
 
@@ -123,7 +123,7 @@ class Feed:
         return sorted(SeriesStore(self._store.database).peer_events(peer_id) + bans, key=lambda each: each.time)
 
     def _matching(self, rows: list[Row], query: PeerQuery) -> list[Row]:
-        """A search finds banned peers too."""
+        """The rows that pass the query's filter and search, best match first. A search finds banned peers too."""
         wanted = folded(query.q.strip())
         if query.only == "banned":
             rows = self._banned_rows()
@@ -139,7 +139,7 @@ class Feed:
         return [row for score, row in sorted(scored, key=lambda each: -each[0]) if score]
 
     def _banned_rows(self) -> list[Row]:
-        """They have no rank. One may have been banned before it ever reported."""
+        """Unranked rows for the banned peers, including any that were banned before they ever reported."""
         rows = []
         for peer_id in self.spec().banned:
             account = self._store.ledger.account(peer_id)

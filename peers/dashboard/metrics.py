@@ -51,7 +51,7 @@ class _Figures(Collector):
         self._status = status
 
     def collect(self) -> Iterator[Metric]:
-        """What is unknown has no sample."""
+        """The run's metric families. A figure that is unknown is left out."""
         status = self._status
         for field, (name, text) in _GAUGES.items():
             if (value := getattr(status, field)) is not None:

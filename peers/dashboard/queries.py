@@ -9,7 +9,7 @@ from swarmpulse.schemas.history import EventKind
 
 
 class RunQuery(BaseModel):
-    """Which of the dashboard's state folders is meant."""
+    """The parameter that all routes share: `run`, an index into the dashboard's state folders."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 

@@ -4,22 +4,22 @@ import unicodedata
 
 from swarmpulse.schemas.status import PeerStatus
 
-_SHORTEST_ID_PART = 6  # among thousands of random IDs, some hold any shorter word
+_SHORTEST_ID_PART = 6  # among thousands of random IDs, any shorter word would match some by chance
 
 
 def folded(text: str) -> str:
-    """Without case or accents."""
+    """`text` in lower case and without accents, for matching."""
     if text.isascii():
         return text.lower()
     return "".join(char for char in unicodedata.normalize("NFKD", text.casefold()) if not unicodedata.combining(char))
 
 
 def closeness(peer: PeerStatus, wanted: str) -> int:
-    """Higher for a better match, and 0 for none. `wanted` is folded."""
+    """How well `peer` matches the search text `wanted`, which is already `folded`: higher is better, 0 is no match."""
     name = folded(peer.name or "")
     id_part = wanted.lstrip(".\u2026")
     in_id = len(id_part) >= _SHORTEST_ID_PART and id_part in peer.id.lower()
-    if in_id and peer.id.lower().endswith(id_part):  # first, since anyone can take another's ID as a name
+    if in_id and peer.id.lower().endswith(id_part):  # beats a name, which anyone can set to another's ID
         return 6
     if name == wanted:
         return 5

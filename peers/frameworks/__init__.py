@@ -1,1 +1,1 @@
-"""Callbacks for transformers and Lightning. They count batches, save, and stop the framework for a controller."""
+"""Callbacks for transformers and Lightning: they count batches, and save or stop when a `LoopController` says so."""

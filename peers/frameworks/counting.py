@@ -9,7 +9,7 @@ _SAMPLED = [("prompt_ids", "prompt_mask"), ("completion_ids", "completion_mask")
 
 
 class StepCounts:
-    """Sums stay tensors on their device, so nothing here waits for a GPU."""
+    """Adds up one optimizer step's samples, tokens and loss. Sums stay on their device, so nothing waits for a GPU."""
 
     def __init__(self, count_samples: Callable[[Any], int] | None = None) -> None:
         self._count_samples = count_samples or _samples_in
@@ -19,7 +19,7 @@ class StepCounts:
         self._weight: Any = None
 
     def add_batch(self, batch: object) -> Any:
-        """Returns its samples, or 1 if it has none that we know of."""
+        """Count a batch. Returns its number of samples, or 1 if that is unknown."""
         samples = self._count_samples(batch)
         is_known = isinstance(samples, torch.Tensor) or bool(samples)
         tokens = _tokens_in(batch)
@@ -42,7 +42,7 @@ class StepCounts:
 
 
 def _samples_in(batch: Any) -> Any:
-    """The length of `input_ids`, or else of the first array or list of texts."""
+    """A batch's number of samples: the length of `input_ids`, or else of the first array or list of texts."""
     if hasattr(batch, "shape"):
         return int(batch.shape[0]) if len(batch.shape) else None
     if isinstance(batch, Mapping) and (packed := _sequences_packed_in(batch)) is not None:
@@ -62,7 +62,7 @@ def _samples_in(batch: Any) -> Any:
 
 
 def _sequences_packed_in(batch: Mapping[str, Any]) -> Any:
-    """A padding-free batch has its sequences end to end. Any of three keys may say where each begins."""
+    """The number of sequences laid end to end in a padding-free batch, or None if no key marks where they begin."""
     ids = batch.get("input_ids")
     if not isinstance(ids, torch.Tensor) or ids.dim() != 2:
         return None
@@ -70,7 +70,7 @@ def _sequences_packed_in(batch: Mapping[str, Any]) -> Any:
         return bounds.numel() - 1
     if isinstance(positions := batch.get("position_ids"), torch.Tensor) and positions.shape == ids.shape:
         restarts = positions[:, 1:] <= positions[:, :-1]
-        restarts &= (~restarts).flip(1).cumsum(1).flip(1) > 0  # padding at the end never rises again
+        restarts &= (~restarts).flip(1).cumsum(1).flip(1) > 0  # positions never rise in trailing padding
         if isinstance(mask := batch.get("attention_mask"), torch.Tensor) and mask.shape == ids.shape:
             restarts &= (mask[:, 1:] != 0) & (mask[:, :-1] != 0)
         return len(ids) + restarts.count_nonzero()
@@ -80,7 +80,7 @@ def _sequences_packed_in(batch: Mapping[str, Any]) -> Any:
 
 
 def _tokens_in(batch: object) -> Any:
-    """Padding does not count. A batch without `input_ids`, or trl's prompts and completions, has no known tokens."""
+    """The non-padding tokens in `input_ids`, or else in trl's prompts and completions. None if there are neither."""
     if not isinstance(batch, Mapping):
         return None
     parts = [("input_ids", "attention_mask")] if "input_ids" in batch else _SAMPLED

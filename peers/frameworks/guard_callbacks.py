@@ -17,7 +17,7 @@ from swarmpulse.swarm.runtime.options import Duration
 
 
 class _GuardCallback(TrainerHooks, LightningHooks):
-    """When it has ended a framework's training, it exits the process with its code, unless `exit` is false."""
+    """The base of the guards. After stopping a framework, it exits with `exit_code`, unless `exit` is false."""
 
     def __init__(self, exit: bool, checkpoint_path: str | os.PathLike[str] | None = None) -> None:
         self._exit = exit
@@ -44,7 +44,7 @@ class _GuardCallback(TrainerHooks, LightningHooks):
         return self._current.reason if self._current else None
 
     def __enter__(self) -> Self:
-        if self._current is not None:  # Trainer has no hook for an exception
+        if self._current is not None:  # may still be open, since Trainer has no hook for an exception
             self._current.close(in_step=False)
         self._current = None
         self._active()
@@ -122,7 +122,7 @@ class TerminateOnNaNCallback(_GuardCallback):
 class TemperatureSlowdownCallback(_GuardCallback):
     """Pauses while a GPU is above `threshold` °C, until it has cooled to `resume_threshold`, by default 10 less.
 
-    It looks every `sleep_time` seconds. `devices` are CUDA indices; the default is those that this process uses.
+    It checks every `sleep_time` seconds. `devices` are CUDA indices; the default is those that this process uses.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""What the two frameworks' callbacks share: the controller that they drive, and the events that they translate into."""
+"""The base classes that turn Trainer's and Lightning's events into calls on a `LoopController`."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""Lightning takes only subclasses of its own Callback, and comes as two packages with one each. Neither is required."""
+"""A base class that both `lightning` and `pytorch_lightning` accept as their own Callback. Neither is required."""
 
 import importlib
 import importlib.util

@@ -1,4 +1,4 @@
-"""Lightning."""
+"""The callbacks for Lightning."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -45,7 +45,7 @@ class LightningHooks(Hooks, AnyLightningCallback):
         self._backward_loss = None
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
-        if _scaler(trainer) is None:  # for a `training_step` that returns nothing. With a scaler, this one is scaled
+        if _scaler(trainer) is None:  # a fallback if `training_step` returns no loss. A scaled loss would be wrong
             self._backward_loss = loss.detach()
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
@@ -65,7 +65,7 @@ class LightningHooks(Hooks, AnyLightningCallback):
         verdict = self._controller.poll(last_step=last_step)
         if verdict == "pause" and not last_step:
             self._save(trainer)
-            stop = self._controller.should_stop(self._controller.should_checkpoint)  # that save meets a request
+            stop = self._controller.should_stop(self._controller.should_checkpoint)  # the save above meets any request
             verdict = "stop" if stop else "go"
         if verdict == "stop" or self._controller.should_checkpoint():
             self._save(trainer)
@@ -81,7 +81,7 @@ class LightningHooks(Hooks, AnyLightningCallback):
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._restore():
-            for each in trainer.loggers:  # ending may exit, before Lightning has flushed them
+            for each in trainer.loggers:  # `_ended` may exit the process before Lightning flushes them
                 each.save()
             self._ended()
 
@@ -105,7 +105,7 @@ class LightningHooks(Hooks, AnyLightningCallback):
     def _stop_fit(self, trainer: Any) -> None:
         assert self._undo is not None
         trainer.should_stop = True
-        # The minimums would put the stop off. A last validation could outlast the time left.
+        # `min_epochs` and `min_steps` would delay the stop, and a last validation could outlast the time left.
         for thing, name, value in [
             (trainer.fit_loop, "min_epochs", None),
             (trainer.fit_loop.epoch_loop, "min_steps", None),

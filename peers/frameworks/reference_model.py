@@ -1,6 +1,6 @@
-"""trl's DPO, KTO and GRPO trainers hold the model near a reference, which they copy from it when they are built.
+"""Gives all peers the same reference model under trl's DPO, KTO and GRPO trainers.
 
-By then a latecomer's model holds the swarm's weights, so each peer would have a reference of its own.
+Those copy the reference from the model when they are built, and by then a latecomer's holds the swarm's weights.
 """
 
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from swarmpulse.swarm.runtime.errors import ConfigError
 
 @torch.no_grad()
 def share_reference(trainer: Any, first_adapters: Mapping[str, torch.Tensor], step: int) -> None:
-    """Make it the model as the script built it. Raises `ConfigError` where that cannot be done."""
+    """Reset the trainer's reference to the model as the script built it, or raise `ConfigError`."""
     args = trainer.args
     if getattr(args, "sync_ref_model", False):
         raise ConfigError(

@@ -39,7 +39,7 @@ class TimeCallback(TrainerCallback, AnyLightningCallback):
         return seconds
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
-        """Both frameworks have this hook, with different arguments."""
+        """Does nothing, but must accept the different arguments that the two frameworks pass to this hook."""
 
     # Lightning
 
@@ -87,6 +87,6 @@ class TimeCallback(TrainerCallback, AnyLightningCallback):
         self._log_to_trainer(control, name, self.times[name])
 
     def _log_to_trainer(self, control: Any, name: str, seconds: float) -> None:
-        due = control.should_log  # logging clears it, and the user's own log line would be lost
+        due = control.should_log  # `log` clears this flag, and the user's own log line would be lost
         calling_trainer().log({name: seconds})
         control.should_log = due

@@ -14,7 +14,7 @@ _OF_THE_SCHEDULE = ("lr_scheduler_type", "warmup_steps", "warmup_ratio")
 
 
 def propose_arguments(args: Any, sync: "WeightSync", spec: RunSpec | None) -> None:
-    """Trainer's schedule counts this peer's batches and not the run's steps, so it cannot be kept."""
+    """Propose the script's rate and decay to the run. Warn that its schedule, which counts local steps, is ignored."""
     settings: dict[str, float] = {name: getattr(args, name) for name in SETTINGS}
     sync.propose(settings, [name for name in settings if _is_default(args, name)])
     run = spec.optimizer if spec else OptimizerChoice()
@@ -31,12 +31,12 @@ def propose_arguments(args: Any, sync: "WeightSync", spec: RunSpec | None) -> No
 
 
 def seed_apart(trainer: Any, seed: int) -> None:
-    """With Trainer's one default seed, all peers would compute the same batches."""
+    """Give this peer its own data seed. With Trainer's default, all peers would compute the same batches."""
     args = trainer.args
     if args.data_seed is None and args.seed != seed:
         args.data_seed = trainer.accelerator.dataloader_config.data_seed = seed
         logger.info("The script sets no data_seed, so this peer takes its own, {}, for the order of its data.", seed)
-    if hasattr(args, "num_generations") and _is_default(args, "seed"):  # trl draws prompts and completions by this one
+    if hasattr(args, "num_generations") and _is_default(args, "seed"):  # trl samples with `seed`, not `data_seed`
         args.seed = seed
         logger.info("The script sets no seed, so this peer samples with its own, {}.", seed)
 

@@ -1,4 +1,4 @@
-"""transformers.Trainer."""
+"""The callbacks for `transformers.Trainer`."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def calling_trainer() -> Any:
-    """Trainer does not hand itself to its callbacks, but it is on their stack."""
+    """The Trainer that is calling a callback, found on the call stack, since it does not pass itself."""
     frame = inspect.currentframe()
     while frame is not None:
         if hasattr(candidate := frame.f_locals.get("self"), "callback_handler"):
@@ -28,10 +28,10 @@ def calling_trainer() -> Any:
 
 
 class _Tap:
-    """Stands in for `training_step`, whose results add up to a step's true loss, whatever computes it.
+    """Wraps `training_step` to count batches and losses. Its results add up to a step's loss, whatever computes it.
 
-    Trainer's log comes every 500 steps and hides NaN. A model's output lacks the loss under label smoothing or a
-    custom `compute_loss`.
+    The other sources will not do: Trainer's log comes every 500 steps and hides NaN, and a model's output lacks the
+    loss under label smoothing or a custom `compute_loss`.
     """
 
     def __init__(self, trainer: Any) -> None:
@@ -50,7 +50,7 @@ class _Tap:
         return loss
 
     def _counting_prepared_inputs(self) -> AbstractContextManager[object]:
-        """A trainer that samples, such as GRPO's, is given prompts, and makes its batch of their completions."""
+        """Count the batch after `_prepare_inputs`, where a trainer such as GRPO's turns prompts into completions."""
         prepare = self._trainer._prepare_inputs
         return patch.object(self._trainer, "_prepare_inputs", lambda rows: self._count(prepare(rows)))
 
@@ -92,13 +92,12 @@ class TrainerHooks(Hooks, TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._pausing:
             self._pausing = False
-            if self._controller.should_stop(
-                self._controller.should_checkpoint
-            ):  # the save before the pause meets a request
+            # The save just made also meets any checkpoint request that arrives during the pause.
+            if self._controller.should_stop(self._controller.should_checkpoint):
                 self._stop(control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """Trainer always passes here on its way out, so this is where the last checkpoint is asked for."""
+        """Ask for the last checkpoint here, because Trainer always calls this hook when it stops."""
         if self._stopping:
             control.should_save = True
             control.should_evaluate = False
@@ -122,7 +121,7 @@ class TrainerHooks(Hooks, TrainerCallback):
         control.should_save = control.should_evaluate = False
 
     def _protect_checkpoints(self, control: Any) -> None:
-        """A save rotates older checkpoints away, and an evaluation can lead to one."""
+        """Cancel a save of ruined weights, which would rotate good ones away, and an evaluation that may cause one."""
         saving = control.should_save or control.should_evaluate
         if saving and not self._controller.check_weights(self._trainer.model.parameters()):
             control.should_save = control.should_evaluate = False

@@ -1,1 +1,1 @@
-"""What ends a training loop in good order, with or without a swarm: time, signals and divergence, on all ranks."""
+"""Stops a training loop cleanly on all ranks, with or without a swarm, for time limits, signals and divergence."""

@@ -20,10 +20,10 @@ class Vote(NamedTuple):
 
 
 def agree(ranks: Ranks, tally: Tally, mine: Vote) -> Vote:
-    """Every rank must call this, and all get the same result. It is `closing` only if they all are."""
+    """Combine all ranks' votes and counts. Every rank must call this; the result is `closing` only if all are."""
     if ranks.size == 1:
         return mine
-    urgencies = [0.0] * ranks.size  # each rank has a place of its own in the sum
+    urgencies = [0.0] * ranks.size  # one slot per rank, so that the sum acts as an all-gather
     urgencies[ranks.rank] = urgency(mine.cause, mine.hold)
     try:
         sums = ranks.add_up([*tally.take_pool(), mine.closing, mine.checkpoint_request, *urgencies])

@@ -9,7 +9,7 @@ from swarmpulse.schemas.base import MAX_COUNT
 
 @dataclass(slots=True)
 class Batch:
-    """Reading a GPU tensor would make training wait for the device. It is copied instead, and read once it is here."""
+    """One batch's numbers. GPU tensors are copied asynchronously and read on arrival, so training never waits."""
 
     step: int
     loss: Any
@@ -62,7 +62,7 @@ def _capture(name: str, value: Any, copies: list[Any]) -> Any:
             return float(value.detach() if is_tensor else value)
         except (TypeError, ValueError):
             raise TypeError(f"{name} must be a number or a tensor, not {value!r:.80}") from None
-    import torch  # the caller already has: this is its tensor
+    import torch  # already loaded, since `value` is a tensor
 
     on_its_way = value.detach().to("cpu", non_blocking=True)
     copies.append(torch.accelerator.current_stream(value.device).record_event())

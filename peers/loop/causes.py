@@ -1,4 +1,4 @@
-"""The causes for which a loop should stop, as any thread, signal handler or other guard of the process finds them."""
+"""Collects the reasons for a loop to stop, from any thread, signal handler or other guard in the process."""
 
 import weakref
 from collections.abc import Callable, Iterable
@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable
 from swarmpulse.swarm.control.lifecycle import own_causes, winning_cause
 from swarmpulse.swarm.control.orders import Halt
 
-# A guard and a peer are made apart, and their user does not introduce them, so this is where they find each other.
+# The user creates guards and peers separately, so they find each other through this set.
 _in_this_process: "weakref.WeakSet[StopCauses]" = weakref.WeakSet()
 
 
 class StopCauses:
-    """An append-only list, so it needs no lock. `look` gives the causes that hold now, and changes nothing."""
+    """One loop's reasons to stop: append-only, so lock-free. `look` gives those that hold now, without side effects."""
 
     def __init__(self, look: Callable[[], Iterable[Halt | None]], *, of_peer: bool) -> None:
         self._look = look
@@ -38,13 +38,13 @@ class StopCauses:
         return next(iter(self.own), self.winner)
 
     def refresh_with_siblings(self) -> Halt | None:
-        """For whoever makes the loop wait: the process's other guards get no turn meanwhile."""
+        """Like `refresh`, but also checks the process's other guards, which cannot run while this one waits."""
         for sibling in self._siblings():
             self.add(sibling.refresh())
         return self.refresh()
 
     def tell_peers(self, halt: Halt) -> None:
-        """A guard has ended the loop. This lets the swarm and `peer.exit_code` know why."""
+        """Tell this process's peers why a guard ended the loop, for the swarm and for `peer.exit_code`."""
         for sibling in self._siblings():
             if sibling.of_peer:
                 sibling.add(halt)
@@ -56,6 +56,6 @@ class StopCauses:
         _in_this_process.discard(self)
 
     def _siblings(self) -> list["StopCauses"]:
-        """Two peers in one process train two models, so they are independent."""
+        """The process's other guards and peers. Two peers are not siblings, since they train separate models."""
         others = [each for each in _in_this_process.copy() if each is not self]
         return [each for each in others if not (each.of_peer and self.of_peer)]

@@ -61,7 +61,7 @@ class LoopController:
         self.halt: Halt | None = None
         """Why training ended, as all ranks have agreed."""
         self.resources = ExitStack()
-        """What is put here is closed with the controller."""
+        """Resources to close together with the controller."""
         self._stop_on_nan = stop_on_nan
         self._loop = LoopState()
         self._checkpoint_asked = 0  # the numbers of the organiser's requests
@@ -73,18 +73,18 @@ class LoopController:
             self.resources.callback(throttle.close)
 
     def begin(self, already_ended: Halt | None) -> None:
-        """Start the life cycle afresh. A run that has `already_ended` leaves nothing to do."""
+        """Reset the life cycle. If the run has `already_ended`, the loop stops at once."""
         self.causes.clear()
         self.causes.add(already_ended)
         self.halt = already_ended
         self._loop = LoopState("stopping" if already_ended else "syncing")
 
     def stop_on_signals(self) -> None:
-        """Until it is closed, take Ctrl-C, SIGTERM and SIGUSR1 as causes."""
+        """Treat Ctrl-C, SIGTERM and SIGUSR1 as reasons to stop, until the controller is closed."""
         self.resources.enter_context(halting_on_signals(self.causes.add))
 
     def find_ranks(self) -> bool:
-        """Whether there are other ranks. Lightning starts or connects them only inside `fit`."""
+        """Connect to the other ranks, and say if there are any. Lightning starts or connects them only in `fit`."""
         if self.ranks.size == 1 and self.ranks.connect():
             self.link.meet_ranks()
         return self.ranks.size > 1
@@ -141,14 +141,14 @@ class LoopController:
         return self._first_hold(self.link.instructions().hold)
 
     def should_checkpoint(self) -> bool:
-        """True once for each request. The swarm hears that it was met when the loop next comes round."""
+        """True once per checkpoint request. The swarm is told at the next `poll` that it has been saved."""
         if self._checkpoint_asked <= self._checkpoint_told:
             return False
         self._checkpoint_told = self._checkpoint_saved = self._checkpoint_asked
         return True
 
     def checkpoint_failed(self) -> None:
-        """So that the organiser is not told of a checkpoint that does not exist."""
+        """Undo `should_checkpoint`, so that the organiser is not told of a checkpoint that does not exist."""
         self._checkpoint_saved = 0
 
     def check_weights(self, parameters: Iterable["torch.Tensor"]) -> bool:
@@ -196,7 +196,7 @@ class LoopController:
         self.close(in_step=in_step)
 
     def close(self, *, in_step: bool = True) -> None:
-        """`in_step` says that the other ranks are closing too, and not waiting for us somewhere else."""
+        """End the loop. `in_step` says that the other ranks are closing too, not waiting for us somewhere else."""
         if self.is_closed:
             return
         self._move("close")
@@ -218,7 +218,7 @@ class LoopController:
                 self.ranks.add_up([0])
 
     def _run_out(self) -> None:
-        """If no rank has a cause to stop, the loop has ended by itself."""
+        """If no rank has a cause to stop, the loop ended by itself: let the link wind up, and share its outcome."""
         with suppress(RuntimeError):  # a rank has gone
             if not self.ranks.add_up([self.halt is not None])[0]:
                 self.halt = self.ranks.share(self.link.run_out(self._must_go_now))
@@ -293,7 +293,7 @@ class LoopController:
         return Halt("diverged", f"the loss or the weights were not finite at step {self.tally.diverged_at}")
 
     def _first_hold(self, of_swarm: str | None) -> str | None:
-        """The run's pause comes first, since a framework saves for it. Then what the volunteer has asked for."""
+        """The reason to wait: the run's pause first, since frameworks save for it, then the throttle, then the rest."""
         own = self.throttle.reason if self.throttle else None
         return of_swarm if of_swarm == RUN_PAUSED else own or of_swarm
 
@@ -302,6 +302,6 @@ class LoopController:
         return self.link.instructions().time_waited if paces_itself else 0.0
 
     def _must_go_now(self) -> bool:
-        """Whether something has come up since the cause that ended training, or the time limit is over."""
+        """Whether to cut a clean exit short: the time limit is over, or this process has a new reason to stop."""
         out_of_time = self.limit is not None and time.time() >= self.limit.end_time
         return out_of_time or any(cause != self.halt for cause in self.causes.own)

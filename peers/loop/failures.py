@@ -1,4 +1,4 @@
-"""What the swarm is told of an exception that has ended a loop."""
+"""Turns an exception that has ended a loop into a failure report for the swarm."""
 
 import re
 import sys
@@ -6,7 +6,7 @@ import sys
 from swarmpulse.swarm.control.orders import Halt
 from swarmpulse.swarm.runtime.errors import gist
 
-# Folders may name their owner, and a URL may hold a token.
+# Both are removed from the message: a path may name its user, and a URL may hold a token.
 _FOLDERS = re.compile(r"(?<![\w.])(?:~|[A-Za-z]:)?(?:[/\\][^/\\'\"]*[^/\\'\"\s])+[/\\]")
 _URLS = re.compile(r"\w+://[^\s'\"]+")
 
@@ -17,5 +17,5 @@ def failure_of(error: Exception) -> Halt:
 
 
 def uncaught_exception() -> BaseException | None:
-    """At exit: the one that is ending the program. An interactive session outlives its errors."""
+    """At exit, the exception that is ending the program. None in an interactive session, which outlives its errors."""
     return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)

@@ -1,4 +1,4 @@
-"""What a process trains on."""
+"""Names and logs the hardware that a process trains on."""
 
 from typing import TYPE_CHECKING
 
@@ -17,7 +17,7 @@ def describe(device: "torch.device") -> str:
 
 
 def log_hardware(device: object = None, precision: object = None) -> None:
-    """What is not given is PyTorch's default: asking more would initialise CUDA for the user."""
+    """Log the rank, device and precision. Omitted ones show PyTorch's default, since probing would initialise CUDA."""
     import torch
 
     logger.bind(all_ranks=True).info(

@@ -32,7 +32,7 @@ class LimitOptions(Options):
         return self
 
     def own_limit(self) -> TimeLimit | None:
-        """It counts from the start of the process, because a scheduler does not leave out imports and loading."""
+        """`time_limit` or SLURM's end, whichever is first. Like a scheduler, it counts from the process's start."""
         started = psutil.Process().create_time()
         ends = [end for end in (self.time_limit and started + self.time_limit, _slurm_end_time()) if end]
         if not ends and "SLURM_JOB_ID" in os.environ and not os.environ.get("SLURM_JOB_END_TIME", "").strip():

@@ -14,7 +14,7 @@ class Instructions(NamedTuple):
     hold: str | None = None
     """Why the loop must wait."""
     checkpoint_request: int = 0
-    """The number of a request that has yet to be met."""
+    """The number of the checkpoint request that has yet to be met."""
     time_waited: float = 0.0
     """Seconds so far that steps spent waiting for the swarm instead of computing."""
 
@@ -36,7 +36,7 @@ class SwarmLink(Protocol):
         """Called between steps, once the loop has acted on the instructions."""
 
     def meet_ranks(self) -> None:
-        """The process has turned out to be one of several ranks."""
+        """Called when the process turns out to be one of several ranks."""
 
     def wind_up(self, cut_short: Callable[[], bool]) -> None:
         """The loop has taken its last step, on every rank. When this returns, the model holds the weights to save."""
@@ -52,7 +52,7 @@ class SwarmLink(Protocol):
 
 
 class NoLink:
-    """The link of a loop that is in no swarm: it wants nothing, and has nobody to tell."""
+    """The `SwarmLink` of a loop that is in no swarm. It does nothing."""
 
     def instructions(self) -> Instructions:
         return Instructions()

@@ -17,12 +17,12 @@ Shared = TypeVar("Shared")
 _TIMEOUT = timedelta(hours=2)  # rank 0 may be downloading weights or saving. If it dies, the others know at once
 _serials = itertools.count()
 # A gloo thread that is the last to hold a collective frees its tensors, which takes the GIL. If Python exits meanwhile,
-# the process aborts. So we hold the last ones too: as many as a group has threads.
+# the process aborts. So we keep the latest collectives alive too: as many as a group has threads.
 _finished: deque[object] = deque(maxlen=2)
 
 
 class Ranks:
-    """Every rank must make the same calls in the same order."""
+    """Collective operations among a job's ranks. Every rank must make the same calls in the same order."""
 
     def __init__(self) -> None:
         self.rank = rank()
@@ -32,7 +32,7 @@ class Ranks:
             self._use(_group_from_torchrun())
 
     def connect(self) -> bool:
-        """Whether there are other ranks. It is asked at every step, so without any it must cost next to nothing."""
+        """Connect to the other ranks, and say if there are any. Called at every step, so cheap when there are none."""
         if self._group is None and (distributed := process_group()) and distributed.get_world_size() > 1:
             self._use(distributed.new_group(backend="gloo", timeout=_TIMEOUT))
         return self._group is not None
@@ -78,7 +78,7 @@ def _finish(collective: Any) -> None:
 
 
 def _group_from_torchrun() -> object:
-    """The default group is the program's to create, so this one is made from torchrun's store alone."""
+    """A gloo group built from torchrun's store alone, since creating the default group is up to the user's program."""
     import torch.distributed as dist
     from torch.distributed.rendezvous import rendezvous
 

@@ -1,4 +1,4 @@
-"""Time that a guard makes the loop wait, which no guard may take for a long step."""
+"""A clock that leaves out the time a guard makes the loop sleep, so that no guard mistakes a rest for a long step."""
 
 import time
 

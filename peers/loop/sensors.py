@@ -15,7 +15,7 @@ _QUERY = ["--query-gpu=index,uuid,temperature.gpu", "--format=csv,noheader,nouni
 
 
 def hottest_gpu(devices: Sequence[int] | None) -> float | None:
-    """Among these CUDA devices, or else among those on which this process holds memory."""
+    """The highest temperature in °C among these CUDA devices, or else among those where this process holds memory."""
     names = [_driver_name(index) for index in (gpus_in_use() if devices is None else devices)]
     readings = {name: _from_nvml(name) for name in names}
     if None in readings.values():
@@ -33,7 +33,7 @@ def gpus_in_use() -> list[int]:
 
 
 def on_battery() -> bool | None:
-    """psutil takes any battery for the machine's, a wireless mouse's too. Linux marks those as a device's."""
+    """Whether the machine is unplugged. psutil counts a mouse's battery too, so Linux's "Device" ones are skipped."""
     supplies = sorted(POWER_SUPPLIES.glob("*"))
     if any(_attribute(each, "scope") == "Device" for each in supplies):
         return _runs_on_battery([each for each in supplies if _attribute(each, "scope") != "Device"])
@@ -58,7 +58,7 @@ def _attribute(supply: Path, name: str) -> str | None:
 
 
 def _driver_name(index: int) -> str:
-    """The driver ignores CUDA_VISIBLE_DEVICES and has an order of its own, so a GPU goes by its UUID where possible."""
+    """A CUDA device's name for the driver: its UUID if possible, as the driver ignores CUDA's order and visibility."""
     import torch
 
     if torch.cuda.is_available() and index < torch.cuda.device_count():
@@ -85,7 +85,7 @@ def _from_nvml(name: str) -> float | None:
 
 
 def _from_nvidia_smi() -> dict[str, float]:
-    """By index and by UUID. A GPU without a sensor prints [N/A] or [Not Supported]."""
+    """GPU temperatures, by index and by UUID. One without a sensor ([N/A] or [Not Supported]) is left out."""
     try:
         command = [shutil.which("nvidia-smi") or _WSL_NVIDIA_SMI, *_QUERY]
         output = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=10).stdout

@@ -26,7 +26,7 @@ if os.name == "posix":
 
 @contextlib.contextmanager
 def halting_on_signals(halt: Callable[[Halt], None]) -> Iterator[None]:
-    """A signal that the program handles itself is left alone, and a second Ctrl-C has its usual effect."""
+    """In the block, signals call `halt`, unless the program handles them. A second Ctrl-C has its usual effect."""
     if threading.current_thread() is threading.main_thread():
         for number in _HALTS:
             if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
@@ -45,7 +45,7 @@ def halting_on_signals(halt: Callable[[Halt], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def sigterm_taken_over() -> Iterator[None]:
-    """Lightning's own handler ends `fit` without a checkpoint, and with success."""
+    """In the block, replace Lightning's SIGTERM handler, which ends `fit` as a success and without a checkpoint."""
     if not _listeners or threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -61,7 +61,7 @@ def sigterm_taken_over() -> Iterator[None]:
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
-    """In the block, a signal does not wait for the next step: it exits, by way of every `with` and `finally`."""
+    """In the block, a signal raises `SystemExit` at once, so cleanup runs, instead of waiting for the next step."""
 
     def leave(halt: Halt) -> None:
         raise SystemExit(EXIT_CODES[halt.ending])
@@ -74,7 +74,7 @@ def interruptible() -> Iterator[None]:
 
 
 def exit_on_second_interrupt(first: Callable[[], None]) -> None:
-    """For our own command. hivemind swallows a KeyboardInterrupt, and the children clean up after us."""
+    """Make a second Ctrl-C call `first` and exit hard: hivemind swallows KeyboardInterrupt. Our children clean up."""
 
     def leave(*_: object) -> None:
         first()

@@ -34,7 +34,7 @@ class Tally:
             self._count_arrived()
 
     def catch_up(self) -> bool:
-        """Count what has arrived. Returns whether that was all."""
+        """Count the batches whose numbers have arrived from the GPU. Returns whether none is still pending."""
         with self._lock:
             self._count_arrived()
             return not self._arriving
@@ -46,7 +46,7 @@ class Tally:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[TrainState]:
-        """The state, for another thread to read or change."""
+        """The up-to-date state, under the lock, for another thread to read or change."""
         with self._lock:
             self._count_arrived()
             yield self.state

@@ -1,4 +1,4 @@
-"""Watches heat, the battery and the hour, by the clock and in the background, and says when training must rest."""
+"""Rests training for the machine's sake: GPU heat, battery power, active hours and the duty cycle."""
 
 import time
 from collections.abc import Sequence
@@ -58,7 +58,7 @@ class Throttle:
         self._worker: Worker | None = None
 
     def start(self) -> None:
-        """Call it once the model is on its device. The first look is taken here, so that no step precedes it."""
+        """Start watching, once the model is on its device. The first reading is taken here, before any step."""
         if self._worker is None:
             self._worker = Worker("sensor check", self._look)
             if self._thermostat or self._options.active_hours or not self._options.train_on_battery:

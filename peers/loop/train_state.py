@@ -61,7 +61,7 @@ class TrainState(Meter):
         ).model_dump()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """What a peer reports to the swarm is not restored: the coordinator has already counted that work."""
+        """Restore progress, but not the totals reported to the swarm: the coordinator has already counted those."""
         try:
             saved = SavedTrainState.model_validate(dict(state_dict))
         except ValueError:
@@ -74,7 +74,7 @@ class TrainState(Meter):
         self._began = None
 
     def add(self, step: int, loss: float | None, samples: int, tokens: int | None, now: float) -> None:
-        """Without a `start_step`, a step begins where the one before it ended."""
+        """Record a finished step. Without a `start_step`, it is timed from the end of the one before."""
         if self._began is not None:
             duration = max(0.0, now - self._began)
             self.elapsed_time += duration

@@ -1,4 +1,4 @@
-"""What a process holds and how hot it runs, for its reports."""
+"""A process's memory use and GPU temperature, for its reports."""
 
 import sys
 
@@ -12,7 +12,7 @@ _TEMPERATURE_PERIOD = 5.0
 
 
 class Vitals:
-    """None of it initialises a GPU. The temperature is read in the background, since a driver can take seconds."""
+    """Reads memory and temperature without initialising a GPU. A thread reads the latter, which can take seconds."""
 
     def __init__(self) -> None:
         self.gpu_temperature: float | None = None
