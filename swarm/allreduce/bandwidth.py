@@ -1,4 +1,4 @@
-"""What a task asks of a volunteer's upload."""
+"""The upload bandwidth that all-reduce needs from a volunteer."""
 
 from swarmpulse.schemas.task import Task
 

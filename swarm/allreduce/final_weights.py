@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Mark(NamedTuple):
-    """What a peer ends with."""
+    """Describes the weights that a peer holds at the end of a run. Marks sort from worst to best."""
 
     step: int
     group_size: int
@@ -14,7 +14,7 @@ class Mark(NamedTuple):
 
     @property
     def priority(self) -> float:
-        """hivemind downloads from the highest priority. This one orders as marks do, and is below the next step."""
+        """The priority by which hivemind picks whom to download from. It sorts as marks do, and is below `step + 1`."""
         return self.step + 1 - 1 / (self.group_size + 1 + int(self.fingerprint, 16) / 2**64)
 
     def same_weights(self, other: "Mark") -> bool:
@@ -22,6 +22,6 @@ class Mark(NamedTuple):
 
 
 def final_weights(mine: Mark, others: Sequence[Mark]) -> Mark | None:
-    """The weights to end with. None for a client that cannot send its own, and must not trade them for far earlier."""
+    """The best mark that can be downloaded. None if there is none, or we are a client more than a step ahead of it."""
     best = max((mark for mark in [mine, *others] if mark.serves), default=None)
     return best if best is not None and best.step >= mine.step - 1 else None

@@ -31,7 +31,7 @@ def with_stored_work(status: RunStatus, database: RunRecords) -> RunStatus:
 
 
 def costs(task: Task, parameters: int) -> Costs:
-    """Main memory holds hivemind's three copies of the weights, and AdamW's two moments."""
+    """All-reduce's costs. Main memory holds hivemind's three copies of the weights, and AdamW's two moments."""
     traffic, _ = allreduce_upload(task, parameters)
     return Costs(traffic, traffic, main_memory=20 * parameters, optimizer_state=8 * parameters)
 

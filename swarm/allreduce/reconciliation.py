@@ -1,4 +1,4 @@
-"""What a peer of an all-reduce run does when its step is not the others'."""
+"""What a peer of an all-reduce run does when its step differs from the other peers'."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -19,15 +19,15 @@ class Member(NamedTuple):
 class Reconciliation(NamedTuple):
     action: Literal["proceed", "catch_up", "abandon"]
     step: int
-    """The group's."""
+    """The group's step."""
     in_step: bool = True
-    """Whether all members will come to the round for the weights."""
+    """Whether all members will join the round that averages the weights."""
 
 
 def reconcile(own_step: int, group: Sequence[Member]) -> Reconciliation:
-    """Matchmaking ignores steps, so a group can be mixed. It follows the furthest member that can send its weights.
+    """Follow the group's furthest member that can send its weights. Steps can differ, as matchmaking ignores them.
 
-    A client that took a step or two alone falls back in line, and the round for the weights then blends them.
+    A client that took a step or two alone goes back to the group's step, and weight averaging blends its work in.
     """
     latest = max((member.step for member in group if member.serves), default=None)
     if latest is None:
@@ -42,11 +42,11 @@ def reconcile(own_step: int, group: Sequence[Member]) -> Reconciliation:
 def starting_point(
     own_step: int, run: Standing, *, start_over: bool
 ) -> Literal["train", "download", "rewind", "refuse"]:
-    """For a peer that has tried to get the run's weights."""
+    """How a peer that has already tried to download the run's weights should start."""
     if run.model_step is None or own_step >= run.model_step:
         return "train"
     if run.holders or (run.kept_copy is not None and run.kept_copy.step > own_step):
         return "download"
     if run.other_trainers and run.model_step <= own_step + FAR_AHEAD:
-        return "train"  # they are clients, and will fall back in line
+        return "train"  # the others are clients, and will go back to our step
     return "rewind" if own_step > 0 or start_over else "refuse"

@@ -20,11 +20,11 @@ class Source(NamedTuple):
     final: str | None
     """The fingerprint that the download must have, once the run has ended."""
     offer: CopyOffer | None = None
-    """What it hands over as it leaves, in the place of a download."""
+    """The copy that the peer hands over as it leaves, if any. It is fetched instead of the peer's live state."""
 
 
 STOCK_TRAINERS = Source("the stock trainers", "", 0, None)
-"""Whichever of them is furthest. Their records name no node."""
+"""Stands for whichever stock hivemind trainer is furthest, since their records name no node."""
 
 
 def stock_sources(status: RunStatus) -> list[Source]:
@@ -32,9 +32,9 @@ def stock_sources(status: RunStatus) -> list[Source]:
 
 
 def sources(ledger: Ledger, status: RunStatus, *, final: bool) -> list[Source]:
-    """Those without flags who hold what the most averaging peers hold, largest contributor first.
+    """The unflagged peers that hold the same model as most averaging peers do, largest contributor first.
 
-    There are none while half have yet to agree on final weights. Those who left at the last step count towards that.
+    With `final`, there are none until over half report final weights. Peers that left at the last step count too.
     """
     states = ("training", "stopping", *["left"] * final)
     peers = [
@@ -55,7 +55,7 @@ def sources(ledger: Ledger, status: RunStatus, *, final: bool) -> list[Source]:
 
 
 def averaging_peers(ledger: Ledger, status: RunStatus) -> list[tuple[PeerStatus, Averaging]]:
-    """Those that are here and share weights, largest contributor first."""
+    """The peers that are present and share weights, largest contributor first."""
     found = {each.id: averaging for each in ledger if each.unusual and (averaging := each.latest.report.averaging)}
     return (
         [(peer, found[peer.id]) for peer in status.peers if peer.id in found and peer.state not in GONE]
@@ -65,7 +65,7 @@ def averaging_peers(ledger: Ledger, status: RunStatus) -> list[tuple[PeerStatus,
 
 
 def offers(peers: list[tuple[PeerStatus, Averaging]], run_step: int) -> list[Source]:
-    """Of peers without flags, furthest first. One that claims a step which the run has not had would stay `latest`."""
+    """Unflagged peers' offers, furthest first. One far beyond the run's step is ignored, or it would stay `latest`."""
     found = [
         Source(peer.id, each.offer.node, each.parameters, each.final, each.offer)
         for peer, each in peers
@@ -75,6 +75,6 @@ def offers(peers: list[tuple[PeerStatus, Averaging]], run_step: int) -> list[Sou
 
 
 def rewinds(ledger: Ledger, since: float) -> list[tuple[PeerStatus, Rewind]]:
-    """Who has lately reported that it found no weights of the run's step. Most of them have left."""
+    """The peers that have reported since `since` that they found no weights of the run's step. Most have left."""
     lately = ((each.row, each.latest.report.averaging) for each in ledger if each.unusual and each.heard_at >= since)
     return [(peer, averaging.rewind) for peer, averaging in lately if averaging and averaging.rewind]

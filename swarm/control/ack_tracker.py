@@ -23,7 +23,7 @@ def _can_answer(peer: PeerStatus) -> bool:
 
 
 class AckTracker:
-    """Follows the peers that were there when a decision was taken, and any that turn up afterwards."""
+    """Tracks which peers have acknowledged a decision: those present when it was taken, and any that join later."""
 
     def __init__(self, decision: Decision, ack_timeout: float, before: RunStatus, now: float) -> None:
         self.decision = decision
@@ -34,7 +34,7 @@ class AckTracker:
         self._successors: set[str] = set()
 
     def update(self, status: RunStatus, orders: Orders) -> None:
-        """A peer that follows a later decision has had ours too. A banned one is in no status, so is never heard."""
+        """Take in a status. Following a later decision counts as an answer. Banned peers never answer, so drop them."""
         if orders.latest is not None and self._is_successor(orders.latest):
             self._successors.add(orders.latest.mark)
         self._peers |= {peer.id: peer for peer in status.peers if peer.id in self._peers or _can_answer(peer)}
@@ -50,14 +50,14 @@ class AckTracker:
         return [peer for peer in self._peers.values() if not self._has_answered(peer) and peer.state != "left"]
 
     def closes(self, now: float) -> bool:
-        """True once: when all have answered, or their time is up. A lost peer may only be redialling us."""
+        """True once, when all have answered or time is up. Lost peers are awaited too: they may be reconnecting."""
         due = now - self._began >= self._ack_timeout or not self.silent
         closes = due and not self.closed
         self.closed = due or self.closed
         return closes
 
     def peers_are_done(self, now: float, *, patient: bool = False) -> bool:
-        """Those who answered may still need us, as a DHT node and for their last counts, until they have left."""
+        """Whether those who answered have left, or time is up. They need us for the DHT and their last reports."""
         patience = self._ack_timeout
         if self.decision.at_step is not None or patient:
             patience += TIME_TO_REACH_STEP + _TIME_TO_SAVE

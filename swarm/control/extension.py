@@ -1,4 +1,4 @@
-"""More time or a higher target."""
+"""Extends a run with more time or a higher target."""
 
 from collections.abc import Mapping
 
@@ -13,14 +13,14 @@ from swarmpulse.swarm.control.schedule import with_stretched_schedule
 def extended(
     orders: Orders, status: RunStatus, targets: Mapping[str, float], more_time: float | None, now: float
 ) -> tuple[RunSpec, str]:
-    """The spec of the next term, and what has changed. Raises `ValueError` if the run would not go on under it."""
+    """The extended run's spec, and its changes in words. Raises `ValueError` if the run would not go on under it."""
     old = orders.spec
     assert old is not None
     targets = dict(targets)
     if more_time is not None:
         if old.time_limit is None or "time_limit" in targets:
             raise ValueError("--more_time adds to the run's time limit, so it needs one, and no --time_limit beside it")
-        # Time that has passed since the end is not part of the gift.
+        # If the run has already timed out, the extra time counts from now.
         targets["time_limit"] = max(old.time_limit, now - old.started_at + old.pre_terminate_time) + more_time
     for name, value in targets.items():
         before = getattr(old, name)

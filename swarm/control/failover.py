@@ -14,12 +14,12 @@ _DELIVERY_TIME = 1.0
 
 
 def takeover_time(spec: RunSpec) -> float:
-    """A coordinator that has been silent for longer is taken to be down."""
+    """The seconds of silence after which a coordinator is taken to be down."""
     return _MISSED_TURNS * spec.refresh_period + _DELIVERY_TIME
 
 
 def role_of(coordinator: str, owner: str | None, spec: RunSpec, owner_silent_for: float) -> Role:
-    """There is no election: decisions and ledgers merge in any order, so two that decide at once do no harm."""
+    """A coordinator's role. No election is needed: decisions and ledgers merge in any order, so two may act at once."""
     if coordinator == owner:
         return "owner"
     if coordinator not in spec.standbys:
@@ -30,8 +30,8 @@ def role_of(coordinator: str, owner: str | None, spec: RunSpec, owner_silent_for
 def coordinator_mode(
     orders: Orders, step: int, now: float, *, can_step: bool, has_done_epochs: bool = False
 ) -> CoordinatorMode:
-    """For the coordinator that is in charge of the best chain. It `can_step` if it takes updates and anybody works."""
-    if has_done_epochs:  # peers cannot tell, so they are told to stop first
+    """The mode of the coordinator in charge of the best chain. It `can_step` if it takes updates and a peer works."""
+    if has_done_epochs:  # peers cannot see this for themselves, so pause until a stop has been ordered
         return "paused" if orders.stop is None else "final"
     if orders.halt(now, step, shared=True) is not None or (orders.stop is not None and not can_step):
         return "final"
@@ -39,7 +39,7 @@ def coordinator_mode(
 
 
 def precedence(head: Head) -> tuple[int, int, float, str]:
-    """The longer chain wins, so a step falls only by a rollback. The order is total, so all choose alike."""
+    """A sort key for chains: the longer wins, except after a rollback. The order is total, so all choose alike."""
     return head.rollback, head.step, head.closed_at, head.digest
 
 

@@ -28,19 +28,19 @@ def after(state: PeerState, event: Event) -> PeerState:
 
 
 def winning_cause(causes: Sequence[Halt]) -> Halt | None:
-    """The first one, unless it would let ruined weights be saved."""
+    """The cause that ends the loop: the first, unless that would allow a save although the loop has since diverged."""
     if not causes or not causes[0].allows_saving:
         return next(iter(causes), None)
     return next((cause for cause in causes if cause.ending == "diverged"), causes[0])
 
 
 def own_causes(causes: Sequence[Halt]) -> list[Halt]:
-    """Those that are not the whole run's. They cut an orderly end short."""
+    """The causes that concern only this process, not the whole run. They cut an orderly end short."""
     return [cause for cause in causes if not cause.shared]
 
 
 def urgency(cause: Halt | None, hold: str | None) -> int:
-    """All ranks of a job follow the one for which this is highest."""
+    """How pressing one rank's reason to stop or wait is. All ranks of a job follow the most pressing."""
     if cause is not None:
         return 3 if cause.ending == "diverged" else 2
     return 1 if hold else 0

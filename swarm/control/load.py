@@ -8,25 +8,25 @@ SMALL_SWARM = 256
 _MOST_REPORTS_ON_A_LAPTOP = 1000
 _ANSWERS_PER_SECOND = 1000
 _LONGEST_SPREAD = 15.0
-_CALLS_PER_SECOND = 5  # that one kind of routine call may bring to one node
+_CALLS_PER_SECOND = 5  # the most that one node should get of one kind of routine call
 
 
 def crowd_for(active_peers: int, crowd: int) -> int:
-    """A power of two that holds them, or 0 for a small swarm. It shrinks late, so that the spec rarely changes."""
+    """The spec's new `crowd`: a power of two >= `active_peers`, or 0 if few. It shrinks late, so it rarely changes."""
     if crowd // 4 < active_peers <= crowd:
         return crowd
     return 0 if active_peers <= SMALL_SWARM else 1 << (active_peers - 1).bit_length()
 
 
 class Load(NamedTuple):
-    """The defaults are for a server in a small swarm."""
+    """Limits on a node's load and on how often peers call it. The defaults are for a server in a small swarm."""
 
     reports: int | None = None
     """How many peers' reports a node holds."""
     listeners: int = 128
     """To how many clients a node passes decisions, and to how many nodes that pass them on."""
     least_pause: float = 0.0
-    """Between two routine calls that all peers make to the same few nodes."""
+    """The least seconds between two routine calls that all peers make to the same few nodes."""
     spread: float = 0.0
     """Over how many seconds all peers answer one decision."""
 

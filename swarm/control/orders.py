@@ -42,7 +42,7 @@ class Halt:
     ending: Ending
     reason: str
     shared: bool = False
-    """All peers are ending, so those that average should agree on their last weights."""
+    """Whether all peers are ending, so that those that average should agree on their last weights."""
     lacks_weights: bool = False
     """The peer never got the run's weights."""
     detail: str | None = None
@@ -56,14 +56,14 @@ class Halt:
 
     @property
     def allows_saving(self) -> bool:
-        """False if a save would put something worse in the place of the last checkpoint."""
+        """False if a save would replace the last checkpoint with something worse."""
         return self.ending not in ("diverged", "already_ended") and not self.lacks_weights
 
 
 def _precedence(decision: Decision) -> tuple[float, float, float, str]:
-    if decision.action == "stop":  # the first one stands, unless a later one hurries it
+    if decision.action == "stop":  # the earliest stop wins, but an immediate one beats one at a later step
         return decision.term, decision.at_step is None, -decision.issued_at, decision.signer
-    if decision.action in ("pause", "resume"):  # coordinators that are split number theirs apart
+    if decision.action in ("pause", "resume"):  # by time, since partitioned coordinators number independently
         return decision.term, decision.issued_at, decision.number, decision.signer
     return decision.term, decision.number, decision.issued_at, decision.signer
 
@@ -77,13 +77,13 @@ class Orders:
     last_number: int = 0
 
     def with_spec(self, spec: RunSpec) -> Self:
-        """A spec of another instance is another run: whoever has joined this one stays in it."""
+        """These orders with `spec`, if it is a later revision. Another `instance` is another run, and is ignored."""
         if self.spec is None or (spec.instance == self.spec.instance and spec.revision > self.spec.revision):
             return replace(self, spec=spec)
         return self
 
     def with_decisions(self, decisions: Iterable[Decision]) -> Self:
-        """One from a term that our spec has not reached must be offered again once it has."""
+        """These orders with `decisions`. One from a term that our spec has not reached is ignored: offer it again."""
         in_force = dict(self.in_force)
         last_number = self.last_number
         for new in decisions:

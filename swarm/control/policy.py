@@ -18,7 +18,7 @@ TIME_TO_START = 300.0
 
 
 class Policy:
-    """Looks at each turn's status. A restart may safely forget all that it remembers, but the profiles in `loss`."""
+    """Decides from each status whether to stop the run. Only the profiles in `loss` need to survive a restart."""
 
     def __init__(self, loss: TargetLoss | None = None) -> None:
         self.loss = loss or TargetLoss()
@@ -64,7 +64,7 @@ class Policy:
         return None
 
     def _has_a_quorum(self, status: RunStatus) -> bool:
-        """The first to report must not end the run while most are still starting. But those may never start."""
+        """Whether a reached target may end the run: not while most peers are still starting, up to a time limit."""
         self._reached_at = status.updated_at if self._reached_at is None else self._reached_at
         starting = sum(peer.state == "syncing" for peer in status.peers)
         outnumbered = starting >= QUORUM - 1 and starting >= 2 * (status.active_peers - starting)
@@ -77,7 +77,7 @@ class Policy:
         return f"the smoothed loss, {smoothed:.4g}, reached the target of {spec.target_loss:g}"
 
     def _patience_lost(self, spec: RunSpec, held_out: HeldOut | None) -> str | None:
-        """An extension renews it."""
+        """A reason to stop, if the held-out loss has stopped improving. Extending the run restarts the count."""
         if spec.patience is None or held_out is None:
             return None
         then = self._held_out_at_opening
@@ -87,7 +87,7 @@ class Policy:
         return f"the held-out loss has not improved since step {held_out.best_step:,}"
 
     def _count_idle_time(self, spec: RunSpec, status: RunStatus, excused: bool) -> None:
-        """Only time that we saw counts, not our own sleep or outage.
+        """Update `idle`. Only time that we observed counts, not our own sleep or outage.
 
         A run that has not begun is not stalled, and neither is one that has been extended and waits for its peers.
         """
@@ -102,14 +102,14 @@ class Policy:
 
 
 def _work(status: RunStatus) -> tuple[int, int | None]:
-    """A peer that is left out of steps goes on sending batches to be checked, which is no progress."""
+    """The samples and step that show progress. Peers that failed checks still send batches, but those do not count."""
     if FAILED_CHECKS in status.flagged:
         return sum(peer.samples_total for peer in status.peers if FAILED_CHECKS not in peer.flags), status.step
     return status.samples_total, status.step
 
 
 def work_done(spec: RunSpec, status: RunStatus) -> str | None:
-    """Which amount of work has been reached, if any."""
+    """The reason to stop if a target of steps, samples, tokens, epochs or held-out loss has been reached."""
     for target, done, wording in (
         (spec.max_steps, status.step, "reached step {}"),
         (spec.max_samples, status.credit, "reached {:,} samples"),
@@ -125,7 +125,7 @@ def work_done(spec: RunSpec, status: RunStatus) -> str | None:
 
 
 def _most_diverged(status: RunStatus, opened_at: float) -> str | None:
-    """A peer leaves when it diverges, so all who were here lately count. One peer is never enough."""
+    """A reason to stop if most peers, and at least two, diverged. Such peers leave, so all recent peers count."""
     if "diverged" not in map(attrgetter("ending"), status.peers):
         return None
     since = max(opened_at, status.updated_at - LATELY)
@@ -137,7 +137,7 @@ def _most_diverged(status: RunStatus, opened_at: float) -> str | None:
 def decide(
     orders: Orders, status: RunStatus, signer: str, action: Action, cause: Cause, reason: str, now: float
 ) -> Decision:
-    """The decision that follows those in `orders`."""
+    """Build the next decision, numbered after those in `orders`."""
     assert orders.spec is not None
     if action in ("pause", "resume"):  # they rank by time, so this one must follow those that we know of
         known = [each.issued_at for kind, each in orders.in_force.items() if kind in ("pause", "resume")]
@@ -158,8 +158,8 @@ def decide(
 
 
 def _agreed_step(spec: RunSpec, last_step: int | None, status: RunStatus, now: float) -> int | None:
-    """Two steps past where the swarm may be by now, given that reports are up to one period old."""
-    if spec.has_done_epochs(status.passes):  # the coordinator takes no step beyond them
+    """The step at which all stop: two past where the swarm may be by now, as reports are up to one period old."""
+    if spec.has_done_epochs(status.passes):  # the coordinator takes no step after the last epoch
         return status.step
     age = now - status.updated_at + spec.period
     if status.step is None or age > 3 * (spec.refresh_period + spec.period):

@@ -1,4 +1,4 @@
-"""Merging what an owner has signed and forgotten with what it has done since. It forgets when a backup is restored."""
+"""After an owner's backup is restored, merges the specs and decisions that it lost with those it has made since."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ def made_at(spec: RunSpec) -> float:
 
 
 def merged_spec(history: Sequence[RunSpec], found: RunSpec, now: float) -> RunSpec | None:
-    """The spec to add to `history`, oldest first, if `found` has news. Our later changes are repeated on top of it."""
+    """The spec to append to `history` (oldest first): `found` with our later changes replayed. None if no change."""
     ours = history[-1]
     if found in history or found.instance != ours.instance:
         return None
@@ -52,7 +52,7 @@ def _replayed(base: RunSpec, ours: RunSpec, found: RunSpec) -> dict[str, Any]:
 def decisions_to_repeat(
     before: Orders, after: Orders, found: Sequence[Decision], lost_until: float, now: float
 ) -> list[Decision]:
-    """The organiser's decisions that came after all that was lost, but which peers take for older ones."""
+    """The organiser's decisions made since the loss, renumbered, if peers would take them for older than `found`."""
     assert after.spec is not None
     highest = max((each.number for each in found), default=0)
     outdated = [

@@ -9,7 +9,7 @@ AFTER_THE_END = 0.1  # of the full rate, for a run that outlasts its schedule
 
 
 def learning_rate_factor(choice: OptimizerChoice, step: int) -> float:
-    """For the update that follows `step`. It is never zero: a global step is too dear to waste."""
+    """The learning rate's multiplier for the update after `step`. Never zero: a global step is too costly to waste."""
     if step < choice.warmup_steps:
         return (step + 1) / choice.warmup_steps
     if choice.schedule == "constant" or choice.total_steps is None:
@@ -21,7 +21,7 @@ def learning_rate_factor(choice: OptimizerChoice, step: int) -> float:
 
 
 def optimizer_after(spec: RunSpec, steps: int, samples: int) -> OptimizerChoice:
-    """A schedule ends with the run's `epochs`. Steps may be larger than planned, so it goes by those so far."""
+    """The optimizer's settings, with a schedule that ends with the run's `epochs` at the mean step size so far."""
     choice = spec.optimizer
     if spec.epochs is None or spec.corpus is None or choice.total_steps is not None:
         return choice
@@ -31,7 +31,7 @@ def optimizer_after(spec: RunSpec, steps: int, samples: int) -> OptimizerChoice:
 
 
 def with_stretched_schedule(spec: RunSpec, old: RunSpec) -> RunSpec:
-    """A schedule that was to last the whole run still does when `max_steps` is raised."""
+    """`spec`, with its schedule stretched to a raised `max_steps` if it was meant to last the whole run."""
     end = spec.optimizer.total_steps
     if end is None or old.max_steps is None or not old.max_steps <= end < (spec.max_steps or 0):
         return spec

@@ -1,4 +1,4 @@
-"""The loss that `--target_loss` is judged by. It falls when the model learns, not when some peers fall asleep."""
+"""The loss that `--target_loss` is judged by. It falls when the model learns, not when peers with hard data leave."""
 
 import heapq
 import math
@@ -21,11 +21,11 @@ _DOUBTS = {"loss_outlier", "speed_outlier", *IMPLAUSIBLE_FLAGS}
 
 
 class LossProfile(NamedTuple):
-    """Running means over the readings that a peer took part in."""
+    """One peer's running means, over the readings that it took part in."""
 
     loss: float
     level: float
-    """What a peer of average data had at the time."""
+    """The loss that a peer with data of average difficulty had at the same readings."""
     rate: float
 
     @property
@@ -34,14 +34,14 @@ class LossProfile(NamedTuple):
 
 
 class TargetLoss:
-    """Takes readings of the loss as it would be with everybody awake.
+    """Estimates the loss that the run would have if all its peers were present.
 
-    A peer that is away is taken to have improved in proportion with those who are here. Its `profiles` say how.
+    An absent peer is assumed to improve in proportion with those present. `profiles` says how hard each one's data is.
     """
 
     def __init__(self, profiles: dict[str, LossProfile] | None = None) -> None:
         self.profiles = profiles or {}
-        """Replaced, never changed."""
+        """Each peer's profile, by ID. The dict is replaced, never changed in place."""
         self._readings: deque[float] = deque(maxlen=LOSS_READINGS)
         self._read_at = -math.inf
         self._work_read: tuple[int, int | None] | None = None
@@ -53,7 +53,7 @@ class TargetLoss:
         return median(self._readings) if len(self._readings) == LOSS_READINGS else None
 
     def is_held_back(self, spec: RunSpec) -> bool:
-        """Whether the target would be reached, but for those who are away."""
+        """Whether only the correction for absent peers keeps the target from being reached."""
         smoothed = self.smoothed
         if smoothed is None or spec.target_loss is None:
             return False
@@ -64,7 +64,7 @@ class TargetLoss:
         self._readings.clear()
 
     def read(self, spec: RunSpec, status: RunStatus) -> None:
-        """At most one reading per report period, and only after new work: a lucky batch is never counted twice."""
+        """Take a reading, at most once per report period and only after new work, so no lucky batch counts twice."""
         work = status.samples_total, status.step
         if status.loss is None or work == self._work_read or 0 <= status.updated_at - self._read_at < spec.period:
             return
@@ -80,7 +80,7 @@ class TargetLoss:
         self._readings.append(reading)
 
     def _correction(self, spec: RunSpec, status: RunStatus, voters: list[PeerStatus]) -> float:
-        """How much harder the data of all peers is than that of those who are here, and at least 1."""
+        """The factor, at least 1, by which the data of all peers is harder than that of the peers present."""
         doubted = {*spec.banned, *(peer.id for peer in status.peers if _DOUBTS.intersection(peer.flags))}
         here = {
             peer.id: (max(peer.loss or 0.0, _LEAST_LOSS), max(peer.samples_per_second or 0.0, _LEAST_RATE))

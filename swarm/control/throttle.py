@@ -7,7 +7,7 @@ COOLING = 10.0  # how far below the pause threshold training resumes, unless tha
 
 
 class Thermostat:
-    """The gap between the two thresholds keeps a GPU at the limit from starting and stopping at every reading."""
+    """Pauses above one temperature and resumes at a lower one, so a GPU at the limit does not flip at every reading."""
 
     def __init__(self, pause_above: float, resume_at: float | None = None) -> None:
         self.pause_above = pause_above
@@ -15,13 +15,13 @@ class Thermostat:
         self.too_hot = False
 
     def read(self, celsius: float | None) -> bool:
-        """Whether to pause. An unknown temperature does not: a lost sensor would end training for good."""
+        """Whether to pause. An unknown temperature never pauses, or a lost sensor would end training for good."""
         self.too_hot = celsius is not None and celsius > (self.resume_at if self.too_hot else self.pause_above)
         return self.too_hot
 
 
 class ActiveHours(NamedTuple):
-    """In minutes since local midnight. The span may cross it."""
+    """The daily span in which to train, in minutes since local midnight. It may cross midnight."""
 
     start: int
     end: int

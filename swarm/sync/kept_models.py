@@ -16,7 +16,7 @@ _ASKED_FILE = ".asked"
 
 
 class KeptModels:
-    """A copy appears whole or not at all."""
+    """Installs and prunes the coordinator's copies of the model. A copy appears whole or not at all."""
 
     def __init__(self, state_dir: Path) -> None:
         self.folder = state_dir / "checkpoints"
@@ -30,7 +30,7 @@ class KeptModels:
     def draft(self, kind: str = "draft") -> Iterator[Path]:
         """An empty folder to fill and install. Each thread needs its own `kind`."""
         self.folder.mkdir(exist_ok=True)
-        for leftover in self.folder.glob(f".{kind}-*"):  # of a coordinator that was killed
+        for leftover in self.folder.glob(f".{kind}-*"):  # left by a coordinator that was killed
             shutil.rmtree(leftover, ignore_errors=True)
         with tempfile.TemporaryDirectory(prefix=f".{kind}-", dir=self.folder) as temporary:
             draft = Path(temporary, "model")
@@ -38,7 +38,7 @@ class KeptModels:
             yield draft
 
     def install(self, draft: Path, info: CheckpointInfo, *, final: bool) -> Path:
-        """Returns the furthest copy, which is another if the run has gone back."""
+        """Keep `draft` and prune old copies. Returns the copy of the highest step: another if the run has gone back."""
         newest = self._finish(draft, info, "step")
         copies = sorted(self._copies(), key=lambda copy: (step_of(copy), copy == newest, _time_of(copy)))
         point_link(self.latest, copies[-1])
@@ -57,7 +57,7 @@ class KeptModels:
             shutil.rmtree(old, ignore_errors=True)
 
     def mark_asked(self) -> None:
-        """`latest` was asked for, so routine copies do not push it out."""
+        """Mark `latest` as explicitly requested, so that routine copies do not push it out."""
         (self.latest / _ASKED_FILE).touch()
 
     def resumable(self) -> dict[int, Path]:
@@ -66,12 +66,12 @@ class KeptModels:
         return {step_of(each): each for each in copies if (each / CHAIN_STATE_FILE).exists()}
 
     def files_up_to(self, step: int, name: str) -> list[Path]:
-        """That file of each copy that has one and is not beyond `step`, the furthest first."""
+        """The file `name` in each copy up to `step` that has it, highest step first."""
         copies = sorted((each for each in self._copies() if step_of(each) <= step), key=_rank, reverse=True)
         return [each / name for each in copies if (each / name).exists()]
 
     def undo_after(self, step: int) -> None:
-        """The furthest copy stays as `undone`, in case the rollback was a mistake."""
+        """Remove the copies beyond `step`. The highest stays as `undone`, in case the rollback was a mistake."""
         later = sorted((each for each in self._copies() if step_of(each) > step), key=_rank)
         if later:
             shutil.rmtree(self.folder / "undone", ignore_errors=True)
@@ -82,10 +82,10 @@ class KeptModels:
             if not link.exists():
                 link.unlink(missing_ok=True)
             elif not link.is_symlink() and load_stored(link / CHECKPOINT_INFO_FILE, CheckpointInfo).step > step:
-                shutil.rmtree(link)  # in a folder that was copied
+                shutil.rmtree(link)  # copying the state folder has turned the link into a folder
 
     def mark_final(self) -> None:
-        """`latest` is no link in a folder that was copied."""
+        """Point `final` at the latest copy. In a state folder that was copied, `latest` may no longer be a link."""
         newest = self.latest.resolve() if self.latest.is_symlink() else max(self._copies(), key=_rank)
         point_link(self.folder / "final", newest)
 

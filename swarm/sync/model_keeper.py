@@ -24,10 +24,10 @@ if TYPE_CHECKING:
 
 
 class ModelKeeper(Protocol):
-    """It works in a thread of its own. The refresh thread calls these methods, and each returns at once."""
+    """Keeps a run's model, in a thread of its own. The refresh thread calls these methods, and none blocks."""
 
     def before_fold(self, status: RunStatus) -> RunStatus:
-        """The last figures, with what it knows better than the peers' reports."""
+        """The previous status, with what the keeper knows better than the peers, before their reports are folded in."""
 
     def after_fold(self, status: RunStatus) -> RunStatus: ...
 
@@ -38,7 +38,7 @@ class ModelKeeper(Protocol):
         """Whether peers have weights to give or to get after a stop, and so may take long to leave."""
 
     def is_busy(self, orders: Orders) -> bool:
-        """Whether the coordinator must stay for its sake."""
+        """Whether the keeper has unfinished work, for which the coordinator must keep running."""
 
     def close(self) -> None: ...
 
@@ -64,7 +64,7 @@ class RunRecords(Protocol):
 
 
 class StepLog(Protocol):
-    """Whose updates made each step. `StepRecord` documents it."""
+    """The log of whose updates went into each step. `StepRecord` documents it."""
 
     def holds(self, digest: str) -> bool: ...
     def add(self, entries: Sequence[StepEntry]) -> None: ...
@@ -79,7 +79,7 @@ class Timeline(Protocol):
 
 
 class TaskWork(Protocol):
-    """All that needs the task's model or data, of which a keeper knows nothing. `TaskServices` documents it."""
+    """The jobs that need the task's model or data, which a keeper does not know. `TaskServices` documents them."""
 
     def model_files(self) -> dict[str, bytes]: ...
     def remake_shards(self, store: BlobStore) -> None: ...
@@ -102,7 +102,7 @@ class KeeperContext:
     invitation: Invitation | None
     resumed: bool
     deliver_only: bool
-    """A command stands in for the coordinator. It serves the model and can end the run, but takes no new work."""
+    """Whether a command stands in for the coordinator: it serves the model and can end the run, but takes no work."""
     check_share: float
     refresh_now: Callable[[], None]
 

@@ -19,14 +19,14 @@ class _Group(dict[str, Any]):
 
 
 class ScheduledGroups:
-    """Hands out copies, so that a framework's scheduler changes nothing, and says once where to set the rate."""
+    """Copies `param_groups`, so that a framework's scheduler changes nothing, and logs once where to set the rate."""
 
     def __init__(self, advice: str) -> None:
         self._advice = advice
         self._told = False
 
     def copies_of(self, groups: Iterable[dict[str, Any]]) -> tuple[dict[str, Any], ...]:
-        """Trainer always builds a scheduler on them, which needs `initial_lr` to stay."""
+        """Copies of `groups`, each with an `initial_lr`, which the scheduler that Trainer always builds needs."""
         return tuple(_Group({"initial_lr": each.get("lr"), **each}, self._tell) for each in groups)
 
     def _tell(self) -> None:
@@ -36,7 +36,7 @@ class ScheduledGroups:
 
 
 def as_groups(params: Iterable[Any]) -> list[Any]:
-    """An optimizer's `params` argument, with its generators read."""
+    """An optimizer's `params` argument, with its generators turned into lists."""
     return [
         {**each, "params": [each["params"]] if torch.is_tensor(each["params"]) else list(each["params"])}
         if isinstance(each, dict)

@@ -1,4 +1,4 @@
-"""Telling a peer that its model is not the run's."""
+"""Checks that a peer's model has the same tensor shapes as the run's."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -14,7 +14,7 @@ class OtherModel(ConfigError):
 
 
 def check_shapes(ours: NamedShapes, theirs: NamedShapes, kind: str) -> None:
-    """Only the order and the shapes count, since wrappers such as DDP change the names."""
+    """Raise `OtherModel` unless the shapes match in order. Names are ignored, as wrappers such as DDP change them."""
     for own, other in zip_longest(ours, theirs):
         if own is None or other is None or own[1] != other[1]:
             raise OtherModel(

@@ -35,7 +35,7 @@ class StepDriver:
         activities: Activities,
     ) -> None:
         self.seen_batch_size: int | None = None
-        """What a framework's callback has counted for this step. It serves when the user gives no batch size."""
+        """The samples that a framework's callback counted for this step. Used if the user gives no batch size."""
         self.after_step: Callable[[], object] = lambda: None
         self.account = WorkAccount()
         self.skipped_in_a_row = 0
@@ -51,7 +51,7 @@ class StepDriver:
 
     @property
     def busy_share(self) -> float | None:
-        """Of the time since the first step, rests aside, the share that was spent outside `step`."""
+        """The share of the time since the first step, rests aside, that was spent computing, outside `step`."""
         return self._time_computed / (self._time_computed + self.time_waited) if self._time_computed else None
 
     def step(
@@ -62,7 +62,7 @@ class StepDriver:
         *,
         check_gradients: bool = True,
     ) -> Any:
-        """`work` gets the number of samples, over all ranks, whose mean gradient the parameters hold."""
+        """Take one step. `work` gets the number of samples, over all ranks, whose mean gradient the parameters hold."""
         self._trained.require_unchanged()
         with torch.enable_grad():
             loss = closure() if closure is not None else None

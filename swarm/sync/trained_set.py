@@ -1,4 +1,4 @@
-"""The swarm shares the parameters that were trainable at `peer.optimizer`. This notices when others are."""
+"""Notices when the trainable parameters change after `peer.optimizer`, which fixes those that the swarm shares."""
 
 import time
 
@@ -10,7 +10,7 @@ _WALK_PERIOD = 1.0  # listing a large model's parameters takes a millisecond, an
 
 
 class TrainedSet:
-    """A parameter that was handed over while frozen may be unfrozen and frozen at will."""
+    """The parameters given to `peer.optimizer`. One that was frozen then may be unfrozen and frozen at will."""
 
     def __init__(self, model: torch.nn.Module, parameters: list[torch.Tensor]) -> None:
         self.parameters = parameters
@@ -22,7 +22,7 @@ class TrainedSet:
         self._walked_at = -_WALK_PERIOD
 
     def require_unchanged(self) -> None:
-        """Raises `ConfigError`."""
+        """Raise `ConfigError` if a parameter outside the set is now trainable, or a trained one is frozen."""
         woken = [self._names[each] for each in self._must_rest if each.requires_grad]
         frozen = [self._names.get(each, "a parameter") for each in self._must_train if not each.requires_grad]
         if frozen or time.monotonic() - self._walked_at >= _WALK_PERIOD:

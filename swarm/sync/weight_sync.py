@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 Sample: TypeAlias = Any
 """One unit of training data. Only the task's objective knows what it holds."""
 Unpack = Callable[[bytes], Sequence[Sample]]
-"""From a shard to its samples."""
+"""Decodes a data shard into its samples."""
 
 
 class SyncStatus(NamedTuple):
-    """One moment of a sync, for any thread to read."""
+    """A snapshot of a `WeightSync`'s state, which any thread may read."""
 
     step: int
     """The global step of the weights that the model holds."""
@@ -33,7 +33,7 @@ class SyncStatus(NamedTuple):
     failure: Halt | None = None
     """Why training cannot go on."""
     ends_with_others: bool = False
-    """Final weights are agreed among the peers that train, so one that rests by itself cannot get them."""
+    """Whether the training peers agree on final weights among themselves, so one that rests alone cannot get them."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class SyncContext:
     """The parameters to train, as an optimizer takes them."""
     driver: "StepDriver"
     activities: Activities
-    """Tell it when the training thread waits outside a step, and when bytes travel."""
+    """The time accounting. Tell it when the training thread waits outside a step, and when data is transferred."""
     of_task: bool
     """Whether the model is the one that the run's task describes."""
     start_over: bool
@@ -72,14 +72,14 @@ class SampleSource(Protocol):
     """Training data, for the training thread."""
 
     def take(self, size: int) -> Sequence[Sample] | None:
-        """Up to so many samples, or None if there are none just now."""
+        """Up to `size` samples, or None if there are none just now."""
 
 
 class DealtSamples(SampleSource, Protocol):
-    """The coordinator's, which may check the work on them."""
+    """Samples that the coordinator deals out. It may check the work done on them."""
 
     def witness(self, signs_of: Callable[[list[int]], list[bytes]]) -> None:
-        """Between the backward pass and the step. `signs_of` gets the positions of the last that were taken."""
+        """Record the last batch's witnesses, after backward and before the step. `signs_of` gets its positions."""
 
 
 class WeightSync(Protocol):
@@ -92,7 +92,7 @@ class WeightSync(Protocol):
         """This peer's share of the spec's corpus, if the method can deal one."""
 
     def status(self) -> SyncStatus:
-        """From any thread."""
+        """The sync's current state. Any thread may call this."""
 
     def describe(self) -> Averaging:
         """From any thread: the part of a report that is about weights."""
@@ -101,7 +101,7 @@ class WeightSync(Protocol):
         """Resume from the optimizer's saved state, or from the swarm. Raises `ConfigError` for another model."""
 
     def propose(self, settings: Mapping[str, float], defaults: Container[str] = ()) -> None:
-        """The `learning_rate` and `weight_decay` of the user's script. A framework has filled in the `defaults`."""
+        """Propose the script's `learning_rate` and `weight_decay`. `defaults` names those a framework filled in."""
 
     def pause(self, *, alone: bool) -> None:
         """From any thread: end the waits of a step in progress. Nobody waits for a peer that rests `alone`."""
@@ -115,7 +115,7 @@ class WeightSync(Protocol):
         """The loop has run out of data. If nobody else trains on, its work makes a last, short step."""
 
     def finalize(self, timeout: float) -> bool:
-        """The run has ended: take its final weights. Returns whether they are known to be those."""
+        """Load the final weights of a run that has ended. Returns whether the model is known to hold them."""
 
     def hand_over(self, halt: Halt | None, cut_short: Callable[[], bool]) -> None:
         """Before leaving, give the swarm what only this peer has."""

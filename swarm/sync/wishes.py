@@ -11,7 +11,7 @@ from swarmpulse.schemas.task import OptimizerWish
 
 
 class Wishes:
-    """The organiser's choice comes first, then a script's, and a default last. Whoever is overruled is told once."""
+    """A script's optimizer settings. They override defaults, and the organiser's override them, with one log line."""
 
     def __init__(self) -> None:
         self.values: dict[str, float] = {}
@@ -19,7 +19,7 @@ class Wishes:
         self._told: set[str] = set()
 
     def add(self, values: Mapping[str, float], defaults: Container[str] = ()) -> None:
-        """`defaults` names those that a framework has filled in."""
+        """Record settings; the first valid value of each stays. `defaults` names those that a framework filled in."""
         for name, value in values.items():
             with suppress(ValueError):  # such as a rate of zero, which a scheduler may start from
                 OptimizerWish.model_validate({name: float(value)})
@@ -27,7 +27,7 @@ class Wishes:
                 self._defaults |= {name} if name in defaults else set()
 
     def open_in(self, spec: RunSpec | None) -> dict[str, float]:
-        """Those that nobody has chosen otherwise."""
+        """The script's settings for which the run has no value yet."""
         undecided = self.values if spec is None else [name for name, each in spec.left_open.items() if each is None]
         return {name: value for name, value in self.values.items() if name in undecided}
 

@@ -7,15 +7,15 @@ from loguru import logger
 
 from swarmpulse.schemas.work import DROP_CAUSES, Work
 
-_UNREMARKABLE = ("ended", "left", "non_finite")  # the receipt and the step's driver tell of these
+_UNREMARKABLE = ("ended", "left", "non_finite")  # no warning: the receipt and `StepDriver` report these
 
 
 class WorkAccount:
-    """For any thread. A sample is held until it is delivered or dropped, so none can go unmentioned."""
+    """Counts each computed sample as held until it is delivered or dropped, so none goes missing. Thread-safe."""
 
     def __init__(self) -> None:
         self.work = Work()
-        """It is replaced and never changed."""
+        """The current counts. The object is replaced, never changed in place."""
         self.computed = 0
         self._drops: Counter[str] = Counter()
         self._lock = threading.Lock()
@@ -28,7 +28,7 @@ class WorkAccount:
         self._move(held=-samples, delivered=samples)
 
     def drop(self, samples: int, cause: str, why: str | None = None) -> None:
-        """The log tells of the first for each cause, and then ever more seldom."""
+        """Count samples that went into no step. Warns at the 1st, 2nd, 4th, 8th... drop for each cause."""
         if samples > 0:
             self._move(held=-samples, dropped={cause: samples})
             self._drops[cause] += 1

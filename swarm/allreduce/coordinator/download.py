@@ -29,7 +29,7 @@ JOIN_TIMEOUT = 30.0
 _SLOWEST_LINK = 100_000  # bytes a second
 _SILENCE = 60.0
 _STOCK_DONORS = 3
-_LONGEST_STOCK_DOWNLOAD = 6 * 3600.0  # its size is not known beforehand, and silence ends it sooner
+_LONGEST_STOCK_DOWNLOAD = 6 * 3600.0  # long, as the size is unknown. A silent donor times out sooner
 
 
 class Downloaded(NamedTuple):
@@ -40,7 +40,7 @@ class Downloaded(NamedTuple):
 
 
 class ModelDownload:
-    """Raises `SwarmpulseError` or `OSError` when it fails. `cancel` may come from any thread."""
+    """Downloads the weights from a `Source`. Raises `SwarmpulseError` or `OSError`. Any thread may call `cancel`."""
 
     def __init__(self, context: KeeperContext, cancelled: Callable[[], bool]) -> None:
         self._context = context
@@ -65,7 +65,7 @@ class ModelDownload:
 
     @contextmanager
     def _visiting(self) -> Iterator["Node"]:
-        """A passing node in a process of its own, so that no failure or size disturbs the figures."""
+        """A temporary node in its own process, so that a failed or large download cannot disturb the run's figures."""
         context = self._context
         with closing(start_visitor_node(context.invitation)) as visitor:
             self._visitor = visitor
@@ -99,7 +99,7 @@ class ModelDownload:
         raise SwarmpulseError(problem)
 
     def _take_offer(self, offer: CopyOffer, parameters: int, draft: Path) -> Downloaded:
-        """Through our own node, to which even a client has a connection."""
+        """Fetch the copy that a leaving peer offers. This uses our own node, to which even a client is connected."""
         import safetensors.torch
 
         from swarmpulse.swarm.protocol.fingerprint import fingerprint
@@ -126,7 +126,7 @@ class ModelDownload:
     def _fetch(
         self, fetcher: BlobFetcher, digests: list[str], source: str, on_bytes: Callable[[int], object] = int
     ) -> None:
-        """The peer has the only copy, so it is given up only after a long time without a byte."""
+        """Fetch blobs, retrying until the peer has long been silent, because it has the only copy."""
         heard_at = time.monotonic()
         while True:
             before = fetcher.bytes_received

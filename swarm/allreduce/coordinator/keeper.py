@@ -36,7 +36,7 @@ from swarmpulse.swarm.sync.model_keeper import KeeperContext
 _SOURCES_TO_TRY = 3
 _FINAL_ROUNDS = 3
 _IDLE = 3600.0
-_UNASKED_PERIOD = 600.0  # for when the last peer is killed, and cannot hand the model over
+_UNASKED_PERIOD = 600.0  # between copies without `checkpoint_every`, in case the last peer is killed
 
 
 class _Job(NamedTuple):
@@ -46,7 +46,7 @@ class _Job(NamedTuple):
 
 
 class ModelArchiver:
-    """The `ModelKeeper` of an all-reduce run. Stock trainers' state it takes only with `checkpoint_every`."""
+    """The `ModelKeeper` of an all-reduce run. It downloads from stock trainers only if `checkpoint_every` is set."""
 
     def __init__(self, context: KeeperContext) -> None:
         self._context = context
@@ -118,7 +118,7 @@ class ModelArchiver:
         return spec.checkpoint_every is not None or self._has_averaged
 
     def _trusts_stock_trainers(self, ledger: Ledger) -> bool:
-        """Anybody can pass for one, and must not replace the model of a run's members."""
+        """Whether to take stock trainers' weights. Anyone can pose as one, and must not replace members' weights."""
         return not self._context.node.is_private or not any(each.latest.report.averaging for each in ledger)
 
     def _is_due(self, spec: RunSpec, step: int) -> bool:
@@ -211,7 +211,7 @@ class ModelArchiver:
         if not latest.exists():
             return
         info = load_stored(latest / CHECKPOINT_INFO_FILE, CheckpointInfo)
-        if info.source is None and self._context.node.is_private:  # a stock trainer's
+        if info.source is None and self._context.node.is_private:  # the copy came from a stock trainer
             return
         with (latest / WEIGHTS_FILE).open("rb") as file:
             parts = [self._served.put(part) for part in iter(partial(file.read, PART_SIZE), b"")]

@@ -32,7 +32,7 @@ def tell_upload(task: Task, parameters: int) -> None:
 
 
 class AllReduceNotices:
-    """Says each thing once."""
+    """Warns the organiser about an all-reduce run's problems, once for each."""
 
     def __init__(self, timeline: Timeline) -> None:
         self.warnings: list[str] = []
@@ -67,7 +67,7 @@ class AllReduceNotices:
                 self._timeline.note("model", text)
 
     def _compare_rates(self, peers: list[tuple[PeerStatus, Averaging]]) -> None:
-        """Each steps an optimizer of its own, so nothing else would show that they disagree."""
+        """Warn if peers' learning rates differ. Each steps its own optimizer, so nothing else would show it."""
         rates = sorted(
             (each.learning_rate, peer.label) for peer, each in peers if each.learning_rate and peer.state == "training"
         )

@@ -17,7 +17,7 @@ from swarmpulse.swarm.dht.fork_safety import kill_family
 from swarmpulse.swarm.dht.process import forget_dead_lock
 
 State = tuple[dict[str, Any], list[torch.Tensor]]
-"""As hivemind sends it: the step and the optimizer's metadata; then the weights and the optimizer's tensors."""
+"""A peer's state as hivemind sends it: (the step and optimizer metadata, the weights and optimizer tensors)."""
 
 
 class _Interruptible(DecentralizedAverager):
@@ -46,14 +46,14 @@ class _Interruptible(DecentralizedAverager):
         if gracefully and self.is_alive():
             self.shutdown()
         else:
-            self._inner_pipe.send(("_SHUTDOWN", None))  # for its thread in this process
+            self._inner_pipe.send(("_SHUTDOWN", None))  # ends the averager's helper thread in this process
         kill_family(self.pid)
         self.join()
         if self.exitcode:
             forget_dead_lock()
 
     def load_state_from_peers(self, wait: bool = True, timeout: float | None = None) -> State | None:
-        """hivemind's download is silent, has a fixed time limit, and goes on when that has passed."""
+        """Use our download. hivemind's shows no progress, has a fixed time limit, and keeps running after it."""
         return self.download()
 
 
@@ -63,21 +63,21 @@ class _StateAverager(TrainingStateAverager, _Interruptible):
 
 class _GradientAverager(GradientAverager, _Interruptible):
     def step(self, *args: Any, **kwargs: Any) -> Any:
-        """hivemind would empty the accumulators as a round begins, and fall back on those zeros if it fails."""
+        """Keep the accumulators. hivemind empties them as a round begins, and uses those zeros if it fails."""
         return super().step(*args, **kwargs | {"reset_accumulators": False})
 
     def load_accumulators_into_averager_(self) -> None:
-        """hivemind weighs batches by size but divides by their number, which is wrong when the sizes differ."""
+        """Average correctly over unequal batches: hivemind weighs them by size but divides by their number."""
         if self._anchor_batch_size and not self.reuse_grad_buffers:
             self.local_times_accumulated = self.local_samples_accumulated / self._anchor_batch_size
         super().load_accumulators_into_averager_()
 
     def load_state_from_peers(self, wait: bool = True, timeout: float | None = None) -> None:
-        """hivemind would download another peer's stale gradients, as large as the model, and drop them."""
+        """Do nothing. hivemind would download another peer's stale gradients, as large as the model, and drop them."""
 
 
 def float32_gradient_averager(parameters: Sequence[torch.Tensor], **options: Any) -> GradientAverager:
-    """hivemind would sum gradients in the model's own type, which its float32 copy of the weights then refuses."""
+    """An averager that sums in float32. hivemind's uses the model's dtype, which its float32 weights then refuse."""
     averaged = [torch.zeros(each.shape, dtype=torch.float32, device="cpu").share_memory_() for each in parameters]
     averager = GradientAverager(parameters, averaged_grads=averaged, **options)
     if averager._local_accumulators is not None:
@@ -86,14 +86,14 @@ def float32_gradient_averager(parameters: Sequence[torch.Tensor], **options: Any
 
 
 def keep_signals_out_of_averagers() -> None:
-    """Starting one would make this process ignore SIGINT, or raise outside the main thread. Its child ignores it."""
+    """Starting an averager would make us ignore SIGINT, or raise off the main thread. Its child ignores it anyway."""
     averager_module.signal = SimpleNamespace(SIGINT=None, SIG_IGN=None, signal=lambda *_: None)
 
 
 def make_interruptible(
     averager: DecentralizedAverager, own_step: Callable[[], object], download: Callable[[], State | None]
 ) -> _Interruptible:
-    """The class changes after the fork, because the names of an averager's handlers come from its class."""
+    """Swap a running averager's class for ours. It must come after the fork: handlers are named after the class."""
     averager.rounds = []
     averager.own_step = own_step
     averager.download = download

@@ -1,4 +1,4 @@
-"""A peer's dealings with the coordinator's copy of the model: taking it, and giving a newer one before it leaves."""
+"""How a peer downloads the coordinator's copy of the model, and hands over a newer one before it leaves."""
 
 import math
 import shutil
@@ -30,7 +30,7 @@ _POLL = 0.25
 def download_copy(
     member: Membership, offer: CopyOffer, layout: Layout, cancelled: Callable[[], bool]
 ) -> list[torch.Tensor]:
-    """The weights in the order of `layout`. What a failed attempt has fetched is kept for the next."""
+    """Download the copy's weights, in the order of `layout`. A failed attempt keeps its parts for the next."""
     store = BlobStore(member.folder.path / "downloads")
     fetcher = BlobFetcher(member.node, store, cancelled)
     fetcher.fetch([offer.digest], offer.node)
@@ -46,14 +46,14 @@ def download_copy(
 
 
 class HandOver:
-    """Keeps a leaving peer until the coordinator has what it needs, or no longer answers, or `cut_short` says so."""
+    """Delays a peer's exit until the coordinator has the weights it needs, stops answering, or `cut_short` says so."""
 
     def __init__(self, member: Membership, cut_short: Callable[[], bool]) -> None:
         self._member = member
         self._cut_short = cut_short
 
     def await_final_download(self) -> None:
-        """The coordinator chooses among the peers that can be dialled, and they are all about to leave."""
+        """Stay until the coordinator has the final weights: every peer that it could dial is about to leave."""
         standing = self._member.ask_standing()
         if standing is not None and standing.wants_weights:
             logger.info("Waiting for the coordinator to download the final weights. Ctrl-C skips that.")
@@ -87,7 +87,7 @@ class HandOver:
             logger.warning("The coordinator has no copy of step {}. Keep this peer's checkpoint.", step)
 
     def _wait_for(self, condition: Callable[[Standing], bool], timeout: float = _LONGEST_HANDOVER) -> Standing | None:
-        """The coordinator's last answer."""
+        """Poll until the coordinator's answer meets `condition`, or we give up. Returns its last answer."""
         standing: Standing | None = None
         heard_at = 0.0
 

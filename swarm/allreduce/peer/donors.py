@@ -32,7 +32,7 @@ _TICK = 0.1
 
 
 class Donors:
-    """One attempt to download. `layout` is our own, and `cancelled` ends the attempt at any moment."""
+    """One attempt to download the run's weights. `layout` is our model's, and `cancelled` ends it at any moment."""
 
     def __init__(
         self, member: Membership, averager: TrainingStateAverager, layout: Layout, cancelled: Callable[[], bool]
@@ -43,7 +43,7 @@ class Donors:
         self._cancelled = cancelled
 
     def download(self, *, swarm_has_stepped: bool) -> State | None:
-        """None if nobody has better weights than ours, or none could send them. Raises `OtherModel`."""
+        """The best state on offer. None if none is better than ours, or none arrived. Raises `OtherModel`."""
         own_step = self._averager.local_epoch
         donors = self._with_our_model(self._listed(own_step))
         standing = self._member.ask_standing() if self._member.orders.spec else None
@@ -63,7 +63,7 @@ class Donors:
         return self._from_copy(copy) if copy else None
 
     def _listed(self, least_step: int) -> dict[str, float]:
-        """The peers that offer their weights, furthest first, and about which step they are at."""
+        """The peers that offer their weights, furthest first, each with its approximate step."""
         try:
             listed = read_subkeys(self._averager.dht, f"{self._averager.prefix}.all_averagers")
         except OSError:  # a timeout is one
@@ -80,7 +80,7 @@ class Donors:
         return {peer: best[peer] for peer in members[:_MOST_DONORS]}
 
     def _with_our_model(self, steps: dict[str, float]) -> dict[str, tuple[float, Layout | None]]:
-        """A stock trainer names no layout, and is tried. It is an error if all who name one have another model."""
+        """Donors with our model, and stock trainers, which name none. Raises if all who name one have another."""
         with ThreadPoolExecutor(_MOST_DONORS) as pool:
             layouts = dict(zip(steps, pool.map(self._member.node.ask_layout, steps), strict=True))
         fitting = {}
@@ -132,11 +132,11 @@ class Donors:
         try:
             wait([future])
         finally:
-            left = True  # by Ctrl-C, perhaps
+            left = True  # ends the transfer if Ctrl-C has interrupted the wait
         return future.result()
 
     async def _receive(self, donor: str, on_bytes: Callable[[int], None], over: Callable[[], bool]) -> State | None:
-        """Its connection to the daemon is its own, so that closing it ends the transfer at both ends."""
+        """Receive a donor's state on a new connection to the daemon, so closing it ends the transfer at both ends."""
         p2p = await P2P.replicate(self._member.node.daemon_address())
         peer = PeerID.from_base58(donor)
         task = asyncio.create_task(receive_state(p2p, peer, self._layout, with_optimizer=True, on_bytes=on_bytes))
@@ -149,7 +149,7 @@ class Donors:
             await p2p.shutdown()
 
     def _from_copy(self, copy: CopyOffer) -> State | None:
-        """A copy has no optimizer state, so we keep ours."""
+        """Download the coordinator's copy. It has no optimizer state, so we keep ours."""
         try:
             weights = download_copy(self._member, copy, self._layout, self._cancelled)
         except OtherModel:

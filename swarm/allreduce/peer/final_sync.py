@@ -1,8 +1,8 @@
 """At the end of a run, all peers take the same weights.
 
 A failed or partial last round leaves peers with different weights, and no later round will mend that. So each peer
-posts a mark. Whoever differs from the best one downloads those weights, and everyone stays until all marks agree, which
-also lets stragglers finish.
+posts a `Mark` that describes its weights. Whoever differs from the best one downloads those weights, and everyone stays
+until all marks agree, which also lets stragglers finish.
 """
 
 import contextlib
@@ -20,9 +20,9 @@ _MAX_DOWNLOADS = 4
 
 
 def sync_final_weights(optimizer: SwarmOptimizer, cancelled: Callable[[], bool], timeout: float) -> bool:
-    """Whether all peers that were still there agreed. Our own downloads do not count towards `timeout`."""
+    """Returns whether all remaining peers agreed on their weights. Our downloads do not count towards `timeout`."""
     give_up = time.monotonic() + timeout
-    optimizer.weights.take_from_model()  # what we serve must be what we mark
+    optimizer.weights.take_from_model()  # so that the weights we serve are those that our mark describes
     mine = _own_mark(optimizer, optimizer.group_size)
     downloads = 0
     while time.monotonic() < give_up and not cancelled():

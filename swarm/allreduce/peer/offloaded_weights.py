@@ -8,7 +8,7 @@ from hivemind.optim.state_averager import TrainingStateAverager
 
 
 class OffloadedWeights:
-    """Tells the user's changes of the model from hivemind's, by the tensors' version counters."""
+    """hivemind's copy of the weights. Version counters tell the user's changes to the model from hivemind's."""
 
     def __init__(self, averager: TrainingStateAverager) -> None:
         self._averager = averager
@@ -30,7 +30,7 @@ class OffloadedWeights:
 
     @contextmanager
     def first_download(self) -> Iterator[None]:
-        """The model's own weights may be a checkpoint's, whose step we have yet to be told, so they are set aside."""
+        """Set the model's weights aside around the first download: they may be from a checkpoint with a later step."""
         own = [each.detach().to("cpu", copy=True) for each in self._averager.main_parameters]
         before = self._model_versions()
         yield

@@ -22,7 +22,7 @@ class Callbacks(NamedTuple):
     """What the optimizer asks of its owner."""
 
     step: Callable[..., Any]
-    """Takes the arguments of the user's `step`, and calls `take_step` if it sees fit."""
+    """Gets the arguments of the user's `step`, and calls `take_step` if the batch should count."""
     download: Callable[[], State | None]
     giving_up: Callable[[], bool]
     on_jump: Callable[[], None]
@@ -30,11 +30,11 @@ class Callbacks(NamedTuple):
 
 
 class _Abandoned(Exception):
-    """Leaves a global step before it touches the weights."""
+    """Aborts a global step before it touches the weights."""
 
 
 class _Behind(Exception):
-    """The same, because our group turned out to be at the later step in `args[0]`."""
+    """Aborts a global step because our group turned out to be at a later one, which is in `args[0]`."""
 
 
 class SwarmOptimizer(hivemind.Optimizer):
@@ -69,12 +69,12 @@ class SwarmOptimizer(hivemind.Optimizer):
         return int(self.grad_averager.local_samples_accumulated) if self.grad_averager is not None else 0
 
     def take_step(self, batch_size: int, **kwargs: Any) -> int:
-        """hivemind's own `step`. Returns how many of our samples have gone into the weights."""
+        """Call hivemind's own `step`. Returns how many of our samples have gone into the weights."""
         stepped = self._stepping(partial(super().step, batch_size=batch_size, **kwargs))
         return batch_size if self.grad_averager is None else stepped  # with local updates, each batch goes in at once
 
     def take_short_step(self) -> int:
-        """hivemind would wait for the rest of the step for ever."""
+        """Take a global step with the samples so far. hivemind would wait for ever for the target batch size."""
         return self._stepping(partial(self._update_global_epoch, None))
 
     def _stepping(self, step: Callable[[], object]) -> int:
@@ -89,7 +89,7 @@ class SwarmOptimizer(hivemind.Optimizer):
         return self._samples_stepped
 
     def rejoin(self) -> None:
-        """After a rest. What we hold still counts, unless the next step finds that we have missed one."""
+        """Rejoin after a rest. Accumulated gradients still count, unless the next step finds that we missed one."""
         self._missed_in_a_row = 0
         self._should_check_synchronization_on_update = True
         self.tracker.rejoin(self.local_epoch, self.samples_held)
@@ -100,7 +100,7 @@ class SwarmOptimizer(hivemind.Optimizer):
 
     @property
     def state(self) -> dict[Any, Any]:
-        """Copies: Lightning would move the real ones to the GPU, away from the weights that they update."""
+        """A copy of the state: Lightning would move the real tensors to the GPU, away from the weights they update."""
         return {key: dict(each) if isinstance(each, dict) else each for key, each in super().state.items()}
 
     def load_state_from_peers(self, **kwargs: Any) -> None:
@@ -109,7 +109,7 @@ class SwarmOptimizer(hivemind.Optimizer):
         self._callbacks.on_jump()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """hivemind would keep its own copy of the weights, and discard the checkpoint's at the next step."""
+        """Load a checkpoint. hivemind would keep its own copy of the weights, and restore that at the next step."""
         state = dict(state_dict["state"])
         step = state.pop("local_epoch", self.local_epoch)
         if self.weights.are_first_download:
@@ -127,7 +127,7 @@ class SwarmOptimizer(hivemind.Optimizer):
         self._callbacks.on_jump()
 
     def shutdown(self, *, gracefully: bool = True) -> None:
-        """hivemind's would wait for rounds in progress. With the DHT dead, it cannot be done `gracefully`."""
+        """Stop without waiting for rounds in progress, as hivemind would. `gracefully` needs a live DHT."""
         if self.is_shut_down:
             return
         self.is_shut_down = True
@@ -140,14 +140,14 @@ class SwarmOptimizer(hivemind.Optimizer):
         self.state_averager.step_executor.shutdown(wait=False)
 
     def __del__(self) -> None:
-        """Lightning's wrapper inherits this method, and hivemind's would shut us down when a wrapper is dropped."""
+        """Do nothing. Lightning's wrapper inherits this, and hivemind's would shut us down when one is dropped."""
 
     def _make_progress_tracker(self, target_batch_size: int, **options: Any) -> Tracker:
         options |= {"client_mode": self.client_mode, "status_loglevel": self.status_loglevel}
         return Tracker(self._callbacks.is_outsider, self.dht, self.run_id, target_batch_size, start=True, **options)
 
     def _should_load_state_from_peers(self) -> bool:
-        """hivemind does not tell a peer that it is always behind."""
+        """Also warn a peer that is always behind, which hivemind does not."""
         behind: bool = super()._should_load_state_from_peers()
         self._missed_in_a_row += behind
         if behind and self._missed_in_a_row == _MISSES_BEFORE_WARNING:
@@ -158,7 +158,7 @@ class SwarmOptimizer(hivemind.Optimizer):
         return behind
 
     def _maybe_schedule_gradient_averaging(self) -> None:
-        """Alone, hivemind starts and cancels a round at each step, faster than its averager can wind them down."""
+        """Not when alone: hivemind would start and cancel a round at each step, faster than it can wind them down."""
         if self.tracker.global_progress.num_peers > 1:
             super()._maybe_schedule_gradient_averaging()
 
@@ -167,7 +167,7 @@ class SwarmOptimizer(hivemind.Optimizer):
             super()._maybe_schedule_state_averaging()
 
     def _update_global_epoch(self, grad_scaler: Any) -> None:
-        """Undoes `_skip_weights_round`."""
+        """Take the global step, count its samples, and restore the peer count that `_skip_weights_round` changes."""
         progress = self.tracker.global_progress
         peers = progress.num_peers
         samples = self.samples_held
@@ -192,7 +192,7 @@ class SwarmOptimizer(hivemind.Optimizer):
             self._compare_steps(list(control.result().values()))
 
     def _load_local_gradients_into_optimizer(self) -> None:
-        """hivemind's silent fallback after a failed round."""
+        """hivemind's fallback after a failed round. It is silent there, so count the failure and warn."""
         if self._callbacks.giving_up():
             raise _Abandoned
         if self.tracker.global_progress.num_peers > 1 and not self.tracker.alone:
@@ -212,8 +212,8 @@ class SwarmOptimizer(hivemind.Optimizer):
         return list(Member(int(self.local_epoch), serves=not self.client_mode))
 
     def _compare_steps(self, group: list[object]) -> None:
-        """A peer that downloads weights during a round can join the next one a step late, and hivemind lets it stay
-        there: one update short, and with no time to contribute."""
+        """Reconcile our step with the group's. A peer that downloads during a round can join the next a step late, and
+        hivemind lets it stay there: one update short, and with no time to contribute."""
         self.group_size = len(group)
         if self.delay_grad_averaging:
             return
@@ -229,8 +229,8 @@ class SwarmOptimizer(hivemind.Optimizer):
             self._skip_weights_round()
 
     def _skip_weights_round(self) -> None:
-        """For when others will not come to it. Peers who are half a step apart would otherwise each wait in the round
-        that the other has just left, for ever."""
+        """Skip weight averaging, which others will not join, by telling hivemind that we are alone. Peers half a step
+        apart would otherwise each wait in the round that the other has just left, for ever."""
         self.tracker.global_progress.num_peers = 1
 
     def _catch_up_beyond(self, step: int) -> None:

@@ -1,4 +1,4 @@
-"""Those whom hivemind lists among our peers: strangers without the run's key, and peers of another run with its ID."""
+"""Finds outsiders in hivemind's list of our peers: nodes without the run key, and peers of another run with our ID."""
 
 import time
 
@@ -9,7 +9,7 @@ _MEMORY = 60.0
 
 
 def is_outsider(layout: Layout | None, instance: str | None) -> bool:
-    """A stock trainer names no run, and is taken for ours."""
+    """Whether `layout` belongs to another run. A stock trainer names no run, and counts as ours."""
     return layout is not None and None not in (layout.instance, instance) and layout.instance != instance
 
 

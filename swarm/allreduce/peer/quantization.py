@@ -10,7 +10,7 @@ _LENGTH_SIZE = 8
 
 
 class Uniform8Bit(Uniform8BitQuantization):
-    """hivemind's cannot decode on NumPy 2.4, loses the mean when it works in place, and fails on constant tensors."""
+    """Replaces hivemind's codec, which cannot decode on NumPy 2.4, loses the mean in place, and fails on constants."""
 
     def quantize(
         self, tensor: torch.Tensor, allow_inplace: bool = False

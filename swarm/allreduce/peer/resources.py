@@ -1,4 +1,4 @@
-"""What hivemind's optimizer takes of a machine. Without it, it fails halfway, in processes of its own."""
+"""Checks up front that the machine has what hivemind's optimizer needs, or it would fail midway, in a subprocess."""
 
 import math
 import os
@@ -21,7 +21,7 @@ _ROUND_MARGIN = 2  # among many peers, each moves twice as much as among two
 
 
 def require_resources(tensor_sizes: Sequence[int]) -> None:
-    """Raises `ConfigError`."""
+    """Raise `ConfigError` if there is too little shared memory, or the limit on open files is too low."""
     memory = _COPIES * sum(4 * size + _PAGE for size in tensor_sizes) + _SPARE_MEMORY
     if os.path.isdir(SHARED_MEMORY) and memory > (free := shutil.disk_usage(SHARED_MEMORY).free):
         raise ConfigError(
@@ -39,7 +39,7 @@ def require_resources(tensor_sizes: Sequence[int]) -> None:
 
 
 def require_bandwidth(parameters: int, timeout: float, traffic: Traffic) -> None:
-    """A round that one peer is too slow for fails for all of them."""
+    """Raise `ConfigError` if a bandwidth cap is too low: one slow peer makes the round fail for all."""
     needed = megabits_for_a_round(parameters, timeout)
     for flag, cap in ("--max_upload", traffic.up.cap), ("--max_download", traffic.down.cap):
         if cap is not None and cap < _ROUND_MARGIN * needed:

@@ -15,7 +15,7 @@ _COMPRESSIONS = {"none": NoCompression, "float16": Float16Compression, "uniform8
 
 
 def settings_for(task: Task, overrides: Mapping[str, Any], signing_key: object) -> dict[str, Any]:
-    """The shorter waits follow from `matchmaking_time`. At its default they are hivemind's own."""
+    """The optimizer's keywords. The shorter waits scale with `matchmaking_time`, and are hivemind's at its default."""
     settings = {
         "target_batch_size": task.target_batch_size,
         "grad_compression": _COMPRESSIONS[task.compression](),

@@ -18,7 +18,7 @@ _TRIES_BEFORE_WARNING = 2
 
 
 class StartCheck:
-    """A peer that is behind is judged at its first batch, since the user may load a checkpoint until then."""
+    """Decides whether a peer may start. One that is behind is judged at its first batch, after any checkpoint loads."""
 
     def __init__(self, context: SyncContext) -> None:
         self.passed = False
@@ -28,12 +28,12 @@ class StartCheck:
         self._tries = 0
 
     def pass_if_up_to_date(self, step: int) -> None:
-        """Most peers need no more than this, before their first batch."""
+        """Pass at once if `step` is not behind the run's, as is true of most peers before their first batch."""
         standing = self._ask()
         self.passed = standing is None or step >= (standing.model_step or 0)
 
     def run(self, optimizer: SwarmOptimizer) -> None:
-        """If it has neither `passed` nor a `refusal` after this, it has tried to download, and must be run again."""
+        """Set `passed` or `refusal`, or else try a download, after which the caller must run the check again."""
         standing = self._ask()
         if standing is None or standing.model_step is None:
             self.passed = True
@@ -71,7 +71,7 @@ class StartCheck:
                 self.refusal = Halt("disconnected", reason, lacks_weights=True)
 
     def _ask(self) -> Standing | None:
-        """A silent coordinator's last summary still names the step. It may come back with a copy, so we wait for it."""
+        """The coordinator's answer, or else its last summary, as if it held the weights: it may return with a copy."""
         member = self._context.member
         with suppress(NodeDown):
             if (standing := member.ask_standing()) is not None:

@@ -55,7 +55,7 @@ class AllReduceSync:
             if options["scheduler"] is None and (own.has_schedule or context.of_task):
                 options |= {"scheduler": own.schedule}
         self._settings = {
-            "client_mode": node.client_mode,  # it does not follow the DHT's
+            "client_mode": node.client_mode,  # the optimizer does not inherit this from the DHT
             "params": context.groups,
             **settings_for(spec.task if spec else Task(), options, node.stock_signer.key),
         }
@@ -112,13 +112,13 @@ class AllReduceSync:
         self._start.pass_if_up_to_date(self._completed_step)
 
     def propose(self, settings: Mapping[str, float], defaults: Container[str] = ()) -> None:
-        """An optimizer that the user has built is the choice that counts."""
+        """Apply the script's settings to the task's optimizer. One that the user has built keeps its own."""
         if self._task_optimizer is not None:
             self._task_optimizer.wishes.add(settings, defaults)
             self._follow_wishes()
 
     def pause(self, *, alone: bool) -> None:
-        """When all rest, all stay listed: should the run end meanwhile, they must find each other."""
+        """End a step's waits. Unless we rest `alone`, stay listed: peers must find each other if the run ends."""
         self._resting = True
         if alone:
             self._current.tracker.withdraw()
@@ -130,7 +130,7 @@ class AllReduceSync:
             self._current.rejoin()
 
     def interrupt(self, *, at_once: bool) -> None:
-        """An all-reduce that is under way is left to finish, unless `at_once`: others' weights depend on it."""
+        """Take no further step. Unless `at_once`, a running all-reduce finishes, since others' weights depend on it."""
         self._ending = True
         self._abandoned |= at_once
         self._end_waits(running_too=at_once)
@@ -193,8 +193,8 @@ class AllReduceSync:
         return self._ending or self._resting or self._cut_off or self._current.is_shut_down
 
     def _build(self, initial: str | None) -> SwarmOptimizer:
-        """hivemind lists us as a donor halfway through. Without a layout by then, others would take us for a stock
-        trainer, and download starting weights that they already have."""
+        """Create the optimizer, but post our layout first: hivemind lists us as a donor while it starts. Without one,
+        others would take us for a stock trainer, and download starting weights that they already have."""
         callbacks = Callbacks(self._step, self._download, self._giving_up, self._note_jump, self._outsiders.includes)
         self._built_in = self._namespace
         prefix = self._built_in or self._context.member.run.run_id.replace(".", "_")  # hivemind forbids dots
@@ -210,7 +210,7 @@ class AllReduceSync:
         return self._context.driver.step(work, closure, batch_size, check_gradients="grad_scaler" not in kwargs)
 
     def _take_batch(self, samples: int, **kwargs: Any) -> None:
-        """hivemind empties its accumulators at many places, so what is in neither them nor a step is dropped."""
+        """Accumulate a batch, and count as dropped whatever hivemind has since emptied out without stepping on it."""
         self._accumulate(samples, **kwargs)
         lost = self._account.work.held - self._current.samples_held
         self._account.drop(lost, "ended" if self._ending else "stale")
@@ -248,7 +248,7 @@ class AllReduceSync:
         self._current.load_state_from_peers()
 
     def _download(self) -> State | None:
-        """It must not raise, or hivemind would try again for ever."""
+        """Download the swarm's state for hivemind. This must not raise, or hivemind would retry for ever."""
         optimizer = self._current
         donors = Donors(self._context.member, optimizer.state_averager, self._layout, self._cancelled)
         self._downloading = True
@@ -289,7 +289,7 @@ class AllReduceSync:
             instance=self._outsiders.own_instance,
             initial=initial,
         )
-        with suppress(NodeDown):  # a revived node gets it
+        with suppress(NodeDown):  # the node posts it again when it restarts
             self._node.post_layout(self._layout)
 
     def _offer(self, offer: CopyOffer) -> None:

@@ -14,7 +14,7 @@ _KEYS = {"learning_rate": "lr", "weight_decay": "weight_decay"}
 
 
 class TaskOptimizer:
-    """Its two factories go to hivemind. The `groups` that the user has handed over keep their own settings."""
+    """Gives hivemind its `adamw` and `schedule` factories. The user's parameter `groups` keep their own settings."""
 
     def __init__(self, spec: Callable[[], RunSpec | None], groups: Sequence[Any], *, clips: bool) -> None:
         self._spec = spec
@@ -29,7 +29,7 @@ class TaskOptimizer:
         return optimizer
 
     def schedule(self, optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LambdaLR:
-        """It follows the spec, whose schedule an extension stretches."""
+        """A scheduler that reads the current spec at each step, since extending the run stretches the schedule."""
         return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: learning_rate_factor(self._choice, step))
 
     @property
@@ -37,7 +37,7 @@ class TaskOptimizer:
         return self._choice.schedule != "constant" or self._choice.warmup_steps > 0
 
     def follow_wishes(self, optimizer: torch.optim.Optimizer, scheduler: Any) -> None:
-        """Also after each download. A value that has come with the swarm's weights is another script's, and stays."""
+        """Apply the script's rate and decay. Call it after downloads too: another script's downloaded values stay."""
         still_open = self.wishes.open_in(self._spec())
         for number, (group, own) in enumerate(zip(optimizer.param_groups, self._own_keys, strict=True)):
             values = {"learning_rate": base_rate(group), "weight_decay": group["weight_decay"]}
@@ -62,10 +62,10 @@ class TaskOptimizer:
 
     @torch.no_grad()
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """This runs on the averaged gradient, so every peer clips alike.
+        """Clip the averaged gradient, so that every peer clips alike, and exempt some parameters from weight decay.
 
-        Norms, biases and layers that are still frozen get their decay back beforehand. A group of their own would
-        change the order of the parameters, by which checkpoints and other peers name them.
+        Norms, biases and still frozen layers are scaled up by what AdamW is about to decay. A group of their own would
+        change the order of the parameters, by which checkpoints and other peers identify them.
         """
         if self._clips:
             parameters = [each for group in optimizer.param_groups for each in group["params"]]

@@ -18,7 +18,7 @@ _TICK = 0.05
 
 
 class Tracker(ProgressTracker):
-    """It speaks the same protocol, from two plain threads that each keep one call in flight.
+    """A progress tracker with hivemind's protocol, run by two plain threads that each keep one DHT call in flight.
 
     hivemind's starts a signed store at every batch and waits for none. With fast batches they pile up until the DHT
     process serves nothing else, averaging fails, and the process hangs at exit. It also holds the lock that a global
@@ -57,7 +57,7 @@ class Tracker(ProgressTracker):
         self.report_local_progress(epoch, samples_accumulated=samples)
 
     def shutdown(self, timeout: float | None = None, *, goodbye: bool = True) -> None:
-        """Others wait for us at each step until our record is cleared, and hivemind does not see that through."""
+        """Stop, and wait until our record is cleared, which hivemind does not. Until then, others wait for us."""
         self.shutdown_triggered.set()
         self.should_report_progress.set()
         self.shutdown_complete.wait(_GOODBYE_TIMEOUT)
@@ -66,7 +66,7 @@ class Tracker(ProgressTracker):
                 self._store(None).result(_GOODBYE_TIMEOUT)
 
     def __del__(self) -> None:
-        """The optimizer shuts us down."""
+        """Do nothing: the optimizer shuts the tracker down."""
 
     def _keep_reporting(self) -> None:
         contributed_at = -float("inf")
@@ -106,7 +106,7 @@ class Tracker(ProgressTracker):
             self.lock_global_progress.release()
 
     def _outsiders_ahead(self, listed: dict[bytes, Any]) -> set[bytes]:
-        """hivemind takes the furthest peer's step, with or without its weights. So that peer must be of our run."""
+        """The outsiders ahead of us, by key. hivemind adopts the furthest peer's step, even without its weights."""
         ahead = []
         for key, record in listed.items():
             match record:
@@ -122,7 +122,7 @@ class Tracker(ProgressTracker):
         return outsiders
 
     def _stays_apart(self, listed: list[Any]) -> bool:
-        """Nobody can download a client's weights. If it is far ahead, averaging with the others would ruin them."""
+        """Whether we are a client so far ahead that averaging would ruin our weights, which nobody can download."""
         steps = [each.get("epoch") for each in listed if isinstance(each, dict) and not each.get("client_mode")]
         furthest = max((step for step in steps if isinstance(step, int)), default=None)
         apart = self.client_mode and furthest is not None and furthest < self.local_progress.epoch - FAR_AHEAD
