@@ -165,3 +165,9 @@ def stand_by(coordinate):
     return lambda *addresses: coordinate(
         None, standby=True, initial_peers=addresses or None, report_period=None, refresh_period=None
     )
+
+
+@pytest.fixture
+def owner_process(machine):
+    """Starts `sparse_run`'s coordinator in a process of its own."""
+    return lambda: machine.python(ROOT / "tests/support/sparse_owner.py")

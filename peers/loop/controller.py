@@ -107,13 +107,13 @@ class LoopController:
             self.link.update(self._loop)
 
     def should_stop(self, while_paused: Callable[[], object] = lambda: None) -> bool:
-        """Whether to leave the loop. It waits while the run is paused, and calls `while_paused` now and then."""
-        while (verdict := self.poll()) == "pause":
+        """Whether to leave the loop. It waits through every pause or rest, and calls `while_paused` now and then."""
+        while (verdict := self.poll(while_held=while_paused)) == "pause":
             while_paused()
             self._rest(_PAUSE_POLL)
         return verdict == "stop"
 
-    def poll(self, *, last_step: bool = False) -> NextMove:
+    def poll(self, *, last_step: bool = False, while_held: Callable[[], object] = lambda: None) -> NextMove:
         """Like `should_stop`, but it returns when the run is paused, so that the caller can save first.
 
         After the `last_step`, a time limit is not why training ends, and there is nothing to rest for.
@@ -135,6 +135,7 @@ class LoopController:
                 return "go"
             if hold == RUN_PAUSED:
                 return "pause"
+            while_held()
             self._rest(_PAUSE_POLL)
 
     def reason_to_hold(self) -> str | None:

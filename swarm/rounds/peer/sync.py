@@ -232,6 +232,8 @@ class SparseSync:
         if link is not None and self._steps_behind() <= MAX_AGE and not self._buffer.is_full:
             self._buffer.add(samples, link, self._replica.buffers(), self._dealt.signs)
             uploader.nudge()
+        elif link is not None and self._is_rolled_back(link):
+            self._account.drop(samples, "undone")
         else:
             self._account.drop(samples, "stale", TOO_LATE if link else "the model did not hold the run's weights")
         if self._ending:
@@ -286,7 +288,8 @@ class SparseSync:
         went_back = before is not None and before.step.rollback != route.end.step.rollback
         is_far = went_back or route.snapshot is not None or len(route.steps) > MAX_AGE
         if is_far:
-            self._account.drop(self._buffer.clear(), "undone" if went_back else "stale")
+            is_undone = went_back or (before is not None and self._is_rolled_back(before))
+            self._account.drop(self._buffer.clear(), "undone" if is_undone else "stale")
         if went_back:
             logger.info("The organiser has rolled the run back. Going on from step {:,}.", route.end.step.step)
         elif route.snapshot is not None:
@@ -305,9 +308,13 @@ class SparseSync:
         """More than any update may be, if our weights are not the run's."""
         head = self._head()
         link = self._replica.link
-        if link is None or (head is not None and head.rollback > link.step.rollback):
+        if link is None or self._is_rolled_back(link):
             return MAX_AGE + 1
         return 0 if head is None or head.digest == link.digest else max(1, head.step - link.step.step)
+
+    def _is_rolled_back(self, link: Link) -> bool:
+        head = self._head()
+        return head is not None and head.rollback > link.step.rollback
 
     def _reason_to_hold(self) -> str | None:
         spec = self._member.orders.spec

@@ -157,7 +157,7 @@ def test_a_report_that_only_one_replica_takes_also_goes_to_the_coordinator(coord
     run, spec = coordinator._context.run, coordinator._context.spec
     full = [start_node(coordinator.addresses) for _ in range(5)]
     for node in full[1:]:
-        node.adopt(run, [], [], Load(reports=0), sparse=False)
+        node.adopt(run, [], [], Load(reports=0), spec_needed=False)
     writer = start_node(coordinator.addresses, client_mode=True)
     adopt(writer, run, spec)
     publish_reports(writer, *(make_report(at=time.time(), total=1) for _ in range(48)))

@@ -6,13 +6,10 @@ import pytest
 
 import swarmpulse
 from support import LOOPBACK, wait_until
-from support.sparse import TASK, Net, row_of
+from support.reporting import says
+from support.sparse import row_of
 from swarmpulse.peers.coordinator.store.history_store import HistoryStore
 from swarmpulse.peers.loop import sensors, vitals
-
-
-def says(coordinator, text):
-    return wait_until(lambda: text in (coordinator.status().bottleneck or ""))
 
 
 def test_a_plain_loop_reports_its_device_memory_version_connection_and_rests(coordinate, train, machine):
@@ -39,18 +36,6 @@ def test_a_gpu_in_use_is_named_with_its_memory_and_temperature(coordinate, train
     loop = train(coordinator)
     row = wait_until(lambda: (row := row_of(coordinator, loop)) and row.device and row.gpu_temperature and row)
     assert (row.device, row.gpu_memory_bytes, row.gpu_temperature) == ("GPU number 1", 5 * 10**9, 71)
-
-
-@pytest.mark.parametrize("cap", ["max_upload", "max_download"])
-def test_a_cap_holds_and_the_run_names_that_link(coordinate, trainee, cap):
-    coordinator = coordinate(task=TASK, model=Net(width=300))
-    began = time.monotonic()
-    slow = trainee(coordinator, Net(width=300), name="ada", **{cap: 0.1})
-    says(coordinator, "the link of ada limits the run")
-    wait_until(lambda: slow.step >= 4)
-    row = row_of(coordinator, slow)
-    moved = row.bytes_sent if cap == "max_upload" else row.bytes_received
-    assert 0 < moved < 12_500 * (time.monotonic() - began) + 25_000  # each part is paid for after it
 
 
 @pytest.mark.slow

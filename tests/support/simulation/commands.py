@@ -56,7 +56,7 @@ def _run(first, *arguments):
             return cli.main(arguments[1:])
         sys.argv = [first, *arguments]  # a script reads it before it first waits
         source = arguments[0] if first == "-c" else Path(first).read_text()
-        exec(source.replace("import time\n", ""), {"__name__": "__main__", "time": time})
+        exec(source.replace("import time\n", ""), {"__name__": "__main__", "__file__": first, "time": time})
     except SystemExit as leaving:
         return leaving.code
     except Exception:
@@ -73,6 +73,7 @@ class SimulatedMachine(Machine):
         patch.chdir(folder)
         patch.setattr(cli, "_prepare_process", lambda saves_first: None)
         patch.setattr(sys, "argv", sys.argv)
+        patch.setattr(sys, "path", list(sys.path))
 
     def python(self, *arguments):
         for name in "stdout", "stderr":  # only now, since pytest replaces them between a test's phases

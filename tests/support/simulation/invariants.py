@@ -52,28 +52,33 @@ def no_honest_peer_is_left_out(swarm):
             require("failed_checks" not in peer.flags, f"{host} has left out {peer.name}")
 
 
-def who_disobeys(swarm):
-    """Those who lack one of the owner's orders, or have not carried it out."""
+def disobedience(swarm):
+    """For each host that lacks one of the owner's orders or has not carried it out, which that is."""
+    if swarm.owner.role is None:
+        return {swarm.owner: "is down"}
     orders = swarm.owner.role._context.database.orders()
-    rollback = orders.spec.rollback.revision if orders.spec.rollback else 0
+    return {host: what for host in swarm.hosts if (what := _disobedience(host, orders))}
 
-    def obeys(host):
-        if host in swarm.coordinators:
-            theirs = host.role._context.database.orders()
-            has_acted = True
-        else:
-            participant = host.role.participant
-            theirs = participant.orders
-            is_paused = orders.paused or host.id in orders.spec.banned
-            has_acted = (participant.state == "paused") == is_paused
-            has_acted &= participant.preview().saved >= orders.checkpoint_number
-            if is_paused:
-                return has_acted and (theirs.spec, theirs.in_force) == (orders.spec, orders.in_force)
-        step = _step_of(host)
-        has_acted &= step is not None and step.rollback >= rollback
-        return has_acted and (theirs.spec, theirs.in_force) == (orders.spec, orders.in_force)
 
-    return [host for host in swarm.hosts if host.role is None or not obeys(host)]
+def _disobedience(host, orders):
+    if host.role is None:
+        return "is down"
+    is_peer = host in host.swarm.peers
+    participant = host.role.participant if is_peer else None
+    theirs = participant.orders if is_peer else host.role._context.database.orders()
+    must_rest = is_peer and (orders.paused or host.id in orders.spec.banned)
+    step = _step_of(host)
+    if (theirs.spec, theirs.in_force) != (orders.spec, orders.in_force):
+        return "lacks an order"
+    if is_peer and (participant.state == "paused") != must_rest:
+        return f"is {participant.state}"
+    if is_peer and participant.preview().saved < orders.checkpoint_number:
+        return "has not saved"
+    if not must_rest and (
+        step is None or step.rollback < (orders.spec.rollback.revision if orders.spec.rollback else 0)
+    ):
+        return "has not rolled back"
+    return None
 
 
 def work_is_dropped_only_for_a_cause(swarm, status):

@@ -119,7 +119,9 @@ def _replace_network(patch, world, folder):
     patch.setattr(agent, "serve", links.serve)
     patch.setattr(seeds, "_knock", world.network.knock)
     patch.setattr(ports, "_try_binding", try_binding)
-    patch.setattr(connect, "check_reachability", lambda *_: Reachability(world.process.machine.public))
+    patch.setattr(
+        connect, "check_reachability", lambda *_: Reachability(world.process.machine.public, "/ip4/127.0.0.1/tcp/1")
+    )
 
 
 def _replace_disk(patch, world, folder):

@@ -20,7 +20,7 @@ _SHORTEST_POLL = 0.005
 class Machine:
     """Its link is in bytes a second, and `latency` is its share of the one-way delay."""
 
-    def __init__(self, world, name, *, batch_time=0.01, up=1e9, down=1e9, latency=1e-4, public=True):
+    def __init__(self, world, name, *, batch_time=0.05, up=1e9, down=1e9, latency=1e-4, public=True):
         self.world, self.name = world, name
         self.batch_time = batch_time
         self.up, self.down, self.latency, self.public = up, down, latency, public

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from io import StringIO
 
 from loguru import logger
@@ -154,11 +155,8 @@ class Swarm:
         return max(host.machine.batch_time for host in self.peers)
 
     def _await_obedience(self):
-        def disobedient():
-            return invariants.who_disobeys(self) if self.owner.role else [self.owner]
-
-        patience = _TIME_TO_OBEY + 2 * self._longest_batch()
-        self.expect(lambda: not disobedient(), lambda: f"{disobedient()} obey", patience)
+        left = partial(invariants.disobedience, self)
+        self.expect(lambda: not left(), lambda: f"all obey: {left()}", _TIME_TO_OBEY + 2 * self._longest_batch())
 
     def _strike(self):
         rng, step_time = self.rng, self.plan.step_time

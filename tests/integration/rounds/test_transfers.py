@@ -2,26 +2,18 @@
 
 import secrets
 
-import pytest
 import torch
 
 from support import LOOPBACK, wait_until
+from support.callers import look
 from support.sparse import Net, same_bits
 from support.vectors import as_update
-from swarmpulse.schemas.rounds import RoundPoll, UploadPart
-from swarmpulse.swarm.network.blob_fetcher import BlobFetcher, FetchFailed
-from swarmpulse.swarm.protocol.admission import Invitation
-from swarmpulse.swarm.protocol.blobs import BlobStore
+from swarmpulse.schemas.rounds import UploadPart
+from swarmpulse.swarm.network.blob_fetcher import BlobFetcher
 from swarmpulse.swarm.protocol.identity import Identity
-from swarmpulse.swarm.rounds.calls import poll_round, upload_part
-from swarmpulse.swarm.rounds.chain.catch_up import fetch_info, find_route
+from swarmpulse.swarm.rounds.calls import upload_part
+from swarmpulse.swarm.rounds.chain.catch_up import find_route
 from swarmpulse.swarm.rounds.updates import Update, pack_update
-
-
-def look(node, coordinator, folder):
-    state = wait_until(lambda: poll_round(node, coordinator.id, RoundPoll()))
-    fetcher = BlobFetcher(node, BlobStore(folder), lambda: False)
-    return state, fetcher, fetch_info(fetcher, coordinator.id, state.head)
 
 
 def test_bad_updates_are_refused_and_counted_and_the_run_goes_on(sparse_run, start_node, trainee, tmp_path):
@@ -63,21 +55,6 @@ def test_bad_updates_are_refused_and_counted_and_the_run_goes_on(sparse_run, sta
     wait_until(lambda: peer.step >= 2)
 
 
-def test_in_an_invite_only_run_only_members_get_weights(sparse_run, start_node, trainee, tmp_path):
-    coordinator = sparse_run(invite_only=True)
-    member = trainee(coordinator, Net(seed=1), invitation=coordinator.invite("ada"))
-    wait_until(lambda: member.step >= 2)
-    digest = member.peer._link.participant._sync._replica.link.digest
-    observer = start_node(coordinator.addresses, True, Invitation.parse(coordinator.invite("eve", observer=True)))
-    stranger = start_node(client_mode=True)
-    stranger.call_on(coordinator.addresses)
-    for node in observer, stranger:
-        assert node.hello(coordinator.id) is not None
-        assert poll_round(node, coordinator.id, RoundPoll()) is None
-        with pytest.raises(FetchFailed):
-            BlobFetcher(node, BlobStore(tmp_path / "blobs"), lambda: False).fetch([digest], coordinator.id)
-
-
 def test_a_bootstrap_node_passes_the_snapshot_on(sparse_run, machine, join, start_node, tmp_path):
     seed = machine.swarmpulse("bootstrap", "--host_maddrs", LOOPBACK, "--state_dir", "seed")
     coordinator = sparse_run(initial_peers=seed.address, public=True)
@@ -94,18 +71,3 @@ def test_a_bootstrap_node_passes_the_snapshot_on(sparse_run, machine, join, star
     mirrored = BlobFetcher(node, fetcher.store, lambda: False, lambda: state.mirrors)
     mirrored.fetch(parts, coordinator.id)
     assert mirrored.bytes_received == 4 * info.size
-
-
-def test_a_download_resumes_and_a_damaged_part_is_fetched_again(sparse_run, start_node, join, tmp_path):
-    coordinator = sparse_run(model=Net(width=1024))
-    folder = tmp_path / "peer/downloads"
-    state, fetcher, info = look(start_node(coordinator.addresses, client_mode=True), coordinator, folder)
-    parts = find_route(fetcher, coordinator.id, state.head, info.size, lambda link: False).snapshot.weights.parts
-    fetcher.fetch(parts[:12], coordinator.id)
-    (folder / parts[3]).write_bytes(b"as a power cut leaves it")
-    model = Net(seed=1, width=1024)
-    with join(coordinator, state_dir=folder.parent) as peer:
-        peer.optimizer(model)
-    assert same_bits(model, Net(width=1024).state_dict())
-    (row,) = wait_until(lambda: [each for each in coordinator.status().peers if each.state == "left"])
-    assert row.bytes_received < 4 * info.size / 2

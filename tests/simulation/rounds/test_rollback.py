@@ -62,7 +62,6 @@ def test_peers_follow_to_a_recent_step_and_the_credit_after_it_is_gone(sparse_ru
     assert peer.wait() and coordinator.wait(60) and same_bits(peer.model, kept(coordinator.state_dir))
 
 
-@pytest.mark.slow
 def test_a_live_run_and_its_standby_go_back_to_a_checkpoint_that_the_chain_has_dropped(sparse_run, stand_by, trainee):
     coordinator = sparse_run()
     standby = stand_by(*coordinator.addresses)
@@ -87,7 +86,6 @@ def test_a_live_run_and_its_standby_go_back_to_a_checkpoint_that_the_chain_has_d
     assert root.step == early and weights.encode() in base64.b64decode(root.document)
 
 
-@pytest.mark.slow
 def test_an_ended_run_goes_back_without_its_coordinator_and_publishes_that(coordinate, volunteer, machine, tmp_path):
     task = chat_task(tmp_path, chats=400, evaluation={"every": 4, "samples": 8})
     with coordinate(task=task, max_steps=12) as coordinator:

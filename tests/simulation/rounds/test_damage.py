@@ -28,7 +28,7 @@ def damage_shards(coordinator, count=1):
     return shards
 
 
-@pytest.mark.parametrize("source", ["the organiser's files", pytest.param("another node", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("source", ["the organiser's files", "another node"])
 def test_a_damaged_shard_is_mended(coordinate, stand_by, volunteer, task, tmp_path, source):
     coordinator = coordinate(task=task, max_steps=8)
     if source == "another node":
@@ -39,7 +39,7 @@ def test_a_damaged_shard_is_mended(coordinate, stand_by, volunteer, task, tmp_pa
     (shard,) = damage_shards(coordinator)
     peer = volunteer(coordinator)
     assert peer.wait() and coordinator.wait(60) and set(peer.seen) == set(range(4 * PER_SHARD))
-    assert f"came back from {source}" in line(coordinator.status())
+    wait_until(lambda: f"came back from {source}" in line(coordinator.status()))
     assert (coordinator.state_dir / "steps/damaged" / shard).exists()
 
 
@@ -54,7 +54,6 @@ def test_a_shard_that_nobody_has_is_named_and_skipped(coordinate, volunteer, tas
     assert len(Chain.load(coordinator.state_dir / "steps").returned) <= 3
 
 
-@pytest.mark.slow
 def test_with_no_data_left_the_status_blames_that(coordinate, volunteer, task, tmp_path):
     coordinator = coordinate(task=task)
     (tmp_path / "chats.jsonl").unlink()

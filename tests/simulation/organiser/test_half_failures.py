@@ -1,6 +1,5 @@
 """The network process fails once, in the middle of something. The next turn makes up for it."""
 
-import psutil
 import pytest
 
 from support import lines_with, wait_until
@@ -53,7 +52,7 @@ def test_a_revival_that_fails_halfway_is_finished(coordinate, train, fail_once):
     coordinator = coordinate()
     node = coordinator._context.node
     failures = fail_once(Node, "repeat_lasting_calls", lambda each: each is node)
-    psutil.Process(node.dht.pid).kill()
+    node._process.process.kill()
     wait_until(lambda: failures)
     loop = train(coordinator)  # which needs the offer and the spec, and so all that a revival repeats
     wait_until(lambda: coordinator.status().step)

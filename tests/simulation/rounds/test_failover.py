@@ -1,46 +1,12 @@
 """Sparse runs whose coordinators die, come back, or close steps apart."""
 
-import sys
-
-import psutil
-import pytest
-
-from support import LOOPBACK, ROOT, wait_until
+from support import wait_until
 from support.sparse import Net, kept, same_bits
 from swarmpulse.swarm.protocol.blobs import BlobStore
 from swarmpulse.swarm.rounds.peer.sync import NO_COORDINATOR
 from swarmpulse.swarm.sync.kept_models import KeptModels
 
 STANDING_BY = "Standing by. The owner is up and takes the decisions."
-OWNER = f"""
-import swarmpulse
-from support import FAST
-from support.sparse import TASK, Net
-options = dict(state_dir="run", host_maddrs="{LOOPBACK}", dashboard="off")
-with swarmpulse.coordinate("run", model=Net(), task=TASK, **options, **FAST) as coordinator:
-    coordinator.wait()
-"""
-
-
-@pytest.fixture
-def owner_process(machine):
-    return lambda: machine.start(sys.executable, "-c", f"import sys; sys.path.append({str(ROOT / 'tests')!r})" + OWNER)
-
-
-def test_a_killed_coordinator_loses_no_step_and_peers_rest_meanwhile(owner_process, machine, trainee, log):
-    owner = owner_process()
-    peer = trainee([owner.address])
-    wait_until(lambda: peer.step >= 35)
-    owner.popen.kill()
-    owner.wait()
-    wait_until(lambda: f"Paused: {NO_COORDINATOR}." in log)
-    reached = peer.step
-
-    again = machine.swarmpulse("coordinator", "--state_dir", "run", "--max_steps", reached + 5, "--dashboard", "off")
-    assert peer.wait() == f"reached step {reached + 5}"
-    assert again.wait() == 0
-    assert same_bits(peer.model, kept(machine.folder / "run"))
-    assert not any("snapshot" in line for line in log)  # so the new steps followed the peer's last one
 
 
 def test_without_a_coordinator_a_peer_still_keeps_the_deadline(sparse_run, trainee):
@@ -63,7 +29,6 @@ def test_the_stop_command_ends_a_run_whose_coordinator_is_down(sparse_run, train
     assert same_bits(peer.model, kept(coordinator.state_dir))
 
 
-@pytest.mark.slow
 def test_a_standby_takes_over_the_steps_and_the_owner_catches_up(owner_process, machine, stand_by, trainee, log):
     owner = owner_process()
     peer = trainee([owner.address])
@@ -135,7 +100,6 @@ def test_a_step_that_could_not_be_written_is_filled_again(sparse_run, trainee, m
     assert same_bits(peer.model, kept(coordinator.state_dir)) and not any(failures.values())
 
 
-@pytest.mark.slow
 def test_steps_go_on_after_the_coordinators_network_process_has_died(sparse_run, trainee):
     coordinator = sparse_run()
     peer = trainee(coordinator)
@@ -143,6 +107,6 @@ def test_steps_go_on_after_the_coordinators_network_process_has_died(sparse_run,
     coordinator.pause()
     wait_until(lambda: peer.peer._link.participant.state == "paused")
     reached = coordinator.status().step
-    psutil.Process(coordinator._context.node.dht.pid).kill()
+    coordinator._context.node._process.process.kill()
     coordinator.resume()
     wait_until(lambda: peer.step >= reached + 5)

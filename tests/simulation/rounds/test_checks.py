@@ -1,4 +1,4 @@
-"""Bad peers among honest ones, on real nodes."""
+"""Bad peers among honest ones."""
 
 import json
 import threading
@@ -31,7 +31,6 @@ def shows_work_left_out(status):
 
 
 # An honest peer's error buffer has built up, so a newcomer's first update can be a tenth of its factor times as large.
-@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "why"), [(-100_000, "over a hundred times"), (0, "all zero")])
 def test_without_the_data_a_wild_peer_is_left_out_told_why_and_comes_back(
     sparse_run, trainee, machine, log, factor, why
@@ -66,7 +65,6 @@ def test_a_restart_does_not_let_a_bad_peer_back_in(sparse_run, trainee):
     assert sparse_run().status().flagged == {"failed_checks": 1}
 
 
-@pytest.mark.slow
 def test_a_flipped_sign_is_found_by_recomputing_and_forgiven_once_mended(coordinate, volunteer, tmp_path, log):
     coordinator = coordinate(task=chat_task(tmp_path, chats=50_000, learnable=False), check_share=0.5)
     good, bad = volunteer(coordinator), volunteer(coordinator, batch_size=1)
@@ -127,13 +125,3 @@ def test_a_newcomers_claim_buys_half_a_step_at_most(sparse_run, trainee, join, m
     steps = [json.loads(line) for line in export.out.splitlines()]
     assert [each["step"] for each in steps] == list(range(len(steps))) and steps[-1]["signer"] == coordinator.id
     assert max(each["samples"].get(greedy.id, 0) for each in steps) == TASK["target_batch_size"] / 2
-
-
-@pytest.mark.slow
-def test_a_run_goes_on_if_the_checking_process_dies(coordinate, volunteer, tmp_path, log):
-    coordinator = coordinate(task=chat_task(tmp_path))
-    peer = volunteer(coordinator)
-    checker = coordinator._refresh._keeper._checker
-    wait_until(lambda: checker._process._process).kill()
-    wait_until(lambda: lines_with(log, "Updates cannot be recomputed, so for now they are only screened"))
-    wait_until(lambda: peer.peer.id in checker.trust.proven)

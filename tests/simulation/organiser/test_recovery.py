@@ -28,7 +28,7 @@ def listening_address(coordinator):
     return coordinator.addresses[0].split("/p2p/")[0]
 
 
-@pytest.mark.parametrize("client_mode", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("client_mode", [False, True])
 def test_a_stop_is_obeyed_after_a_restore_from_before_an_extension(coordinate, train, machine, client_mode):
     coordinator = coordinate(max_steps=10**6)
     loops = [train(coordinator, client_mode=client_mode) for _ in range(2)]
@@ -44,7 +44,6 @@ def test_a_stop_is_obeyed_after_a_restore_from_before_an_extension(coordinate, t
     assert stop.wait() == 0 and "2 of 2 peers acknowledged the stop" in stop.out
 
 
-@pytest.mark.slow
 def test_a_stop_that_was_given_before_the_swarm_answered_is_repeated(coordinate, train, log):
     coordinator = coordinate(max_steps=10**6)
     loop = train(coordinator, client_mode=True)
@@ -92,7 +91,6 @@ def test_a_key_that_is_used_again_after_its_run_has_ended_starts_a_new_one(coord
     assert second._context.spec.instance != instance and second.status().state != "stopped"
 
 
-@pytest.mark.slow
 def test_an_invite_only_run_comes_back_with_the_key_and_any_invitation(coordinate, train):
     coordinator = coordinate(invite_only=True)
     invitation = coordinator.invite("peer")
@@ -105,7 +103,6 @@ def test_an_invite_only_run_comes_back_with_the_key_and_any_invitation(coordinat
     assert loop.wait() == "stopped by the organiser" and again._context.spec.invite_only
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("restored", [["steps"], []])
 def test_a_sparse_run_goes_on_from_its_steps_and_never_from_step_0(sparse_run, trainee, log, restored):
     coordinator = sparse_run()
@@ -125,7 +122,6 @@ def test_a_sparse_run_goes_on_from_its_steps_and_never_from_step_0(sparse_run, t
         assert peer.wait() == "stopped by the organiser" and peer.step >= step and peer.peer.should_save
 
 
-@pytest.mark.slow
 def test_a_folder_that_was_copied_with_its_links_followed_still_saves(sparse_run, trainee):
     with sparse_run(max_steps=2) as coordinator:
         assert trainee(coordinator).wait() and coordinator.wait(60)
@@ -138,7 +134,6 @@ def test_a_folder_that_was_copied_with_its_links_followed_still_saves(sparse_run
     assert same_bits(peer.model, kept(again.state_dir)) and same_bits(peer.model, kept(again.state_dir, "latest"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("client_mode", [False, True])
 def test_a_copy_that_runs_beside_its_original_is_noticed_by_both(coordinate, train, machine, tmp_path, client_mode):
     original = coordinate()

@@ -8,6 +8,7 @@ import pytest
 from support import lines_with, wait_until
 from support.tasks import chat_task
 from swarmpulse.peers.training.models.blueprint import Blueprint
+from swarmpulse.peers.training.objectives import objective_of
 from swarmpulse.schemas.checks import Check
 from swarmpulse.swarm.rounds.chain.chain import Chain
 from swarmpulse.swarm.rounds.dealing import spans
@@ -19,7 +20,9 @@ def test_peers_get_disjoint_data_and_what_a_visitor_took_is_dealt_again(coordina
     (tmp_path / "chats.jsonl").unlink()
     with join(coordinator, client_mode=True) as visitor:
         visitor.optimizer(Blueprint(visitor.spec.task).base())
-        assert wait_until(lambda: np.size(visitor.shared_model.dealt.take(8)) > 1)
+        assert wait_until(
+            lambda: np.size(visitor.shared_model.dealt_samples(objective_of(visitor.spec.task).unpack).take(8)) > 1
+        )
     coordinator.pause()
     peers = [volunteer(coordinator, batch_size=size) for size in (1, 4)]
     checker = coordinator._refresh._keeper._checker
@@ -38,7 +41,6 @@ def test_peers_get_disjoint_data_and_what_a_visitor_took_is_dealt_again(coordina
     assert not list(tmp_path.glob("state/**/dealt"))
 
 
-@pytest.mark.slow
 def test_a_restart_goes_on_with_the_pass_and_needs_no_files(coordinate, volunteer, tmp_path, log):
     task = chat_task(tmp_path, chats=200)
     with coordinate(task=task, max_steps=5) as coordinator:
@@ -56,7 +58,6 @@ def test_a_restart_goes_on_with_the_pass_and_needs_no_files(coordinate, voluntee
     assert laps[0] != laps[1]
 
 
-@pytest.mark.slow
 def test_a_standby_has_the_data_and_deals_on(coordinate, stand_by, volunteer, tmp_path):
     owner = coordinate(task=chat_task(tmp_path))
     standby = stand_by(*owner.addresses)
