@@ -12,17 +12,13 @@ from crowd import Crowd
 from measuring import LOOPBACK, RUN, check, cpu_cost, elsewhere, family, megabytes
 
 import swarmpulse
-from swarmpulse.peers.cli.roles import spare_the_collector
 
 IDLE_TURNS = 4  # every fourth also looks for stock records
 
 
 @contextmanager
 def quiet_coordinator() -> Iterator[swarmpulse.Coordinator]:
-    """It takes a turn only when asked. The period is long, since one machine must send the whole swarm's reports.
-
-    The garbage collector is as Python sets it, which is what `coordinate()` leaves it.
-    """
+    """It takes a turn only when asked. The period is long, since one machine must send the whole swarm's reports."""
     options = {"host_maddrs": LOOPBACK, "dashboard": "off", "public": True, "report_period": 300, "max_samples": 10**15}
     with tempfile.TemporaryDirectory() as folder, swarmpulse.coordinate(RUN, state_dir=folder, **options) as running:
         running._refresh._turns.close(timeout=60)
@@ -41,18 +37,13 @@ def clocked(owner: object, method: str, times: dict[str, float]) -> None:
     setattr(owner, method, timed)
 
 
-def measure(sizes: list[int], rounds: int, *, as_command: bool = True) -> dict[int, dict[str, Any]]:
-    """Times are the least of the rounds: on a shared machine, noise only adds. With none, the first read is timed.
-
-    `as_command` tunes this process's garbage collector for good, as `swarmpulse coordinator` does.
-    """
+def measure(sizes: list[int], rounds: int) -> dict[int, dict[str, Any]]:
+    """Times are the least of the rounds: on a shared machine, noise only adds. With none, the first read is timed."""
     results, times = {}, dict[str, float]()
     with (
         quiet_coordinator() as coordinator,
         elsewhere(Crowd, coordinator.addresses, coordinator._context.spec) as crowd,
     ):
-        if as_command:
-            spare_the_collector()
         helpers, aggregator = family(coordinator._context.node.dht.pid), coordinator._refresh._aggregator
         parts = (
             (coordinator._refresh, "_turn"),

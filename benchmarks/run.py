@@ -18,7 +18,6 @@ from rich.table import Table
 TARGETS = {
     "refresh_vs_stock": (">=", 12),
     "refresh_vs_floor": ("<=", 1.5),
-    "library_refresh_vs_floor": ("<=", 1.5),
     "idle_refresh_vs_floor": ("<=", 0.15),
     "growth_10x": ("<=", 11),
     "publish_bytes_vs_stock": (">=", 700),
@@ -41,7 +40,6 @@ def measure(tiny: bool) -> dict[str, Any]:
 
     sizes, rounds = ([3, 30], 1) if tiny else ([10, 100, 1000, 10_000], 3)
     steps = {
-        "refresh_in_library": lambda: refresh.measure(sizes[-1:], rounds, as_command=False)[sizes[-1]],
         "refresh": lambda: refresh.measure(sizes, rounds),
         "stock": lambda: stock.measure(sizes[:-1], rounds),
         "training": lambda: training.measure(*((1, 0.2) if tiny else (3, 8))),
@@ -60,7 +58,6 @@ def measure(tiny: bool) -> dict[str, Any]:
     return {
         "refresh_vs_stock": theirs["read"] / middle["refresh"],
         "refresh_vs_floor": large["refresh"] / large["floor"],
-        "library_refresh_vs_floor": details["refresh_in_library"]["refresh"] / details["refresh_in_library"]["floor"],
         "idle_refresh_vs_floor": large["idle"] / large["floor"],
         "growth_10x": large["refresh"] / middle["refresh"],
         "publish_bytes_vs_stock": theirs["bytes"] / middle["bytes"],

@@ -1,6 +1,5 @@
 """The commands that start a role. Each takes the flags that were given, and returns the exit code."""
 
-import gc
 import time
 from contextlib import suppress
 from typing import Any
@@ -25,22 +24,12 @@ def demo(flags: dict[str, Any]) -> int:
 def coordinator(flags: dict[str, Any]) -> int:
     options = load_options(flags, as_flag)
     with Coordinator(options) as running, watching() as show:
-        spare_the_collector()
         while not (ended := running.wait(0.25)) or options.keep_serving:
             with suppress(OSError):  # a full disk or a closed pipe must not end the run
                 show(running.status())
             time.sleep(_WATCH_PERIOD if ended else 0)
         show(running.status())
     return running.exit_code
-
-
-def spare_the_collector() -> None:
-    """Reports are many and form no cycles, and PyTorch's objects last. Searching them took a third of each refresh.
-
-    This concerns the whole process, so the command does it and `coordinate` does not.
-    """
-    gc.freeze()
-    gc.set_threshold(200_000)
 
 
 def peer(flags: dict[str, Any]) -> int:

@@ -25,6 +25,7 @@ from swarmpulse.schemas.status import RunStatus
 from swarmpulse.swarm.network.connect import announce
 from swarmpulse.swarm.protocol.credentials import Credentials
 from swarmpulse.swarm.runtime.closing import before_exit
+from swarmpulse.swarm.runtime.files import explaining_a_full_disk
 from swarmpulse.swarm.runtime.listening import OFF, listen
 from swarmpulse.swarm.runtime.options import Duration
 
@@ -46,7 +47,7 @@ class Coordinator:
     def __init__(self, options: CoordinatorOptions, *, deliver_only: bool = False) -> None:
         if options.dashboard not in (None, OFF):
             listen(options.dashboard).close()  # before a run is created, and its time limit starts
-        with ExitStack() as stack:
+        with explaining_a_full_disk(), ExitStack() as stack:
             self._context = context = open_context(options, stack)
             self.id = context.identity.id
             self.run_id = context.run.run_id

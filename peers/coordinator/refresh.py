@@ -33,6 +33,7 @@ from swarmpulse.swarm.network.aggregator import Aggregator
 from swarmpulse.swarm.network.supervisor import Supervisor
 from swarmpulse.swarm.protocol.standings import ModelFacts, Standings
 from swarmpulse.swarm.runtime.errors import NodeDown
+from swarmpulse.swarm.runtime.garbage import collecting_rarely
 from swarmpulse.swarm.runtime.worker import Worker
 from swarmpulse.swarm.sync.model_keeper import KeeperContext, ModelKeeper
 
@@ -135,6 +136,7 @@ class RefreshLoop:
             deed = f"started again, and the run {state}" if context.resumed else f"{verb.lower()} the run"
             self.recorder.note("coordinator", f"the {role} {deed}")
 
+    @collecting_rarely()  # or the collector would search the whole ledger again and again, as new reports replace old
     def _turn(self) -> float:
         began = time.monotonic()
         before = self.status

@@ -16,6 +16,7 @@ from swarmpulse.peers.peer.shared_model import SharedModel
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.swarm.control.orders import Halt
 from swarmpulse.swarm.runtime.errors import JoinError, SwarmpulseError, gist
+from swarmpulse.swarm.runtime.files import explaining_a_full_disk
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,8 @@ class PeerLink:
     def _join(self, options: PeerOptions, volunteer: bool) -> Joined | SwarmpulseError:
         """A failure is returned, so that it can be raised on every rank."""
         try:
-            participant = Participant(options, self._controller, self.reporter, self._network, volunteer)
+            with explaining_a_full_disk():
+                participant = Participant(options, self._controller, self.reporter, self._network, volunteer)
             self.participant = participant
             member = participant.member
             return Joined(

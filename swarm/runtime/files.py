@@ -1,10 +1,13 @@
 """Reading the files that people bring, and writing ours so that a crash leaves the old content or the new."""
 
+import errno
 import itertools
 import json
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -52,6 +55,18 @@ def write_atomically(path: Path, content: bytes) -> None:
     finally:
         Path(draft).unlink(missing_ok=True)
     flush_to_disk(path.parent)
+
+
+@contextmanager
+def explaining_a_full_disk() -> Iterator[None]:
+    """For a role's start, where any of many small writes may be the first to find no room."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        place = error.filename or "the state folder"
+        raise ConfigError(f"Cannot write to {place}: {error.strerror}. Free some space, and start again.") from None
 
 
 def set_aside(path: Path, folder: Path) -> None:

@@ -6,7 +6,6 @@ from collections import deque
 import torch
 
 from support.sparse import kept
-from swarmpulse.swarm.rounds.chain.chain import Chain
 from swarmpulse.swarm.rounds.dealing import spans
 
 _CONTAINERS = (dict, list, set, frozenset, tuple, deque)
@@ -31,7 +30,8 @@ def steps_never_fall_unasked(swarm, seen):
     may_lose_steps = any("damage" in each.faults or (each.faults and swarm.plan.standby) for each in swarm.coordinators)
     for host in swarm.hosts:
         if (step := _step_of(host)) is not None and step.rollback >= swarm.last_rollback:
-            before, seen[host] = seen.get(host, step), step
+            holder = host if host in swarm.coordinators else (host, host.launches)
+            before, seen[holder] = seen.get(holder, step), step
             has_fallen = step.step < before.step and step.rollback == before.rollback
             require(may_lose_steps or not has_fallen, f"{host} fell from step {before.step} to {step.step}")
 
@@ -72,7 +72,7 @@ def _disobedience(host, orders):
         return "lacks an order"
     if is_peer and (participant.state == "paused") != must_rest:
         return f"is {participant.state}"
-    if is_peer and participant.preview().saved < orders.checkpoint_number:
+    if is_peer and participant.preview().saved < orders.checkpoint_number and "fill_disk" not in host.faults:
         return "has not saved"
     if not must_rest and (
         step is None or step.rollback < (orders.spec.rollback.revision if orders.spec.rollback else 0)
@@ -107,7 +107,7 @@ def every_sample_is_accounted_for_once(swarm, status):
             require(row.samples_total <= named <= host.computed, account)
         else:
             require(row.samples_total == named == host.computed, account)
-    chain = Chain.load(swarm.owner.folder / "steps")
+    chain = swarm.owner.role._refresh._keeper._chain
     require(chain.credit.total() == status.samples_accepted, "the status and the steps differ in their samples")
     if swarm.plan.dealt:
         require(spans.count(chain.returned) == chain.credit.total(), "a dealt sample has counted twice, or not at all")

@@ -25,7 +25,6 @@ from support import ROOT
 from support.simulation import network as links
 from support.simulation import stdlib
 from support.simulation.scheduler import World
-from swarmpulse.peers.cli import roles
 from swarmpulse.peers.coordinator import task_services
 from swarmpulse.peers.coordinator.store import database
 from swarmpulse.peers.loop import causes, resting, sensors, vitals
@@ -89,7 +88,6 @@ def _replace_stdlib(patch, world, folder):
     patch.setattr(random, "_urandom", entropy.randbytes)
     random.seed(world.rng.getrandbits(64))
     torch.manual_seed(world.rng.getrandbits(63))
-    patch.setattr(roles, "spare_the_collector", lambda: None)
     patch.setattr(resting, "_time_rested", 0.0)
     patch.setattr(causes, "_in_this_process", _SetOfEachProcess(world))
 
