@@ -31,7 +31,7 @@ _METAVARS |= dict.fromkeys(("steps", "samples", "tokens", "size", "step", "every
 
 
 class Parser(argparse.ArgumentParser):
-    """A mistake gets one line, not the whole usage."""
+    """An argument parser that reports a mistake in one line, as a `ConfigError`, not with the whole usage."""
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **settings)
@@ -41,7 +41,7 @@ class Parser(argparse.ArgumentParser):
         raise ConfigError(f"{printable(message)}. See `{self.prog} --help`.")
 
     def add_options(self, options: type["Options"]) -> None:
-        """A model's own fields come before those that it inherits."""
+        """Add a flag for each field that has a description. A model's own fields come before inherited ones."""
         declared = [name for owner in options.__mro__ for name in vars(owner).get("__annotations__", {})]
         for name in dict.fromkeys(name for name in declared if name in options.model_fields):
             field = options.model_fields[name]
@@ -61,23 +61,23 @@ class Parser(argparse.ArgumentParser):
         from swarmpulse.swarm.protocol.admission import PREFIX
 
         close = difflib.get_close_matches(extra.split("=")[0], self.flags, n=1) if extra.startswith("-") else []
-        extra = "an invitation" if extra.startswith(PREFIX) else extra.split(f"={PREFIX}")[0]  # a secret
+        extra = "an invitation" if extra.startswith(PREFIX) else extra.split(f"={PREFIX}")[0]  # never echo one
         self.error(f"{extra} is not understood here" + (f"; did you mean {close[0]}" if close else ""))
 
 
 def with_underscores(arguments: Sequence[str] | None) -> list[str]:
-    """--initial-peers is --initial_peers."""
+    """The arguments with dashes in flag names made underscores, so that --initial-peers is --initial_peers."""
     result = []
     for argument in sys.argv[1:] if arguments is None else arguments:
-        argument = visible(argument) if _is_ours(argument) else argument
+        argument = visible(argument) if _is_flag_or_command(argument) else argument
         name, equals, value = argument.partition("=")
         is_flag = name.startswith("--") and " " not in name
         result.append("--" + name[2:].replace("-", "_") + equals + value if is_flag else argument)
     return result
 
 
-def _is_ours(argument: str) -> bool:
-    """A flag or a command, perhaps as it was copied from a coloured log. A value may hold what it likes."""
+def _is_flag_or_command(argument: str) -> bool:
+    """Whether this is a flag or a command, perhaps pasted from a coloured log. Values must be left as they are."""
     return re.fullmatch(r"--[\w-]+|peer|doctor|status", visible(argument)) is not None
 
 

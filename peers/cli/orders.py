@@ -58,7 +58,7 @@ def give_order(flags: dict[str, Any]) -> int:
 
 
 def _steer(command: str, flags: dict[str, Any]) -> int:
-    """Here or, with --initial_peers, through the owner's coordinator."""
+    """Give an order in a local state folder or, with --initial_peers, through the owner's coordinator."""
     own_flags = {name: value for name, value in flags.items() if name not in OperatorOptions.model_fields}
     order = order_type(command).parse(own_flags, as_flag)
     place = OperatorOptions.parse({name: flags[name] for name in flags.keys() - own_flags.keys()}, as_flag)
@@ -87,7 +87,7 @@ def _steer(command: str, flags: dict[str, Any]) -> int:
 
 
 def _pause_or_resume(command: str, flags: dict[str, Any]) -> int:
-    """A volunteer need not say --mine where the command cannot mean a run."""
+    """Pause or resume the run, or this machine's peers. --mine is implied where no run can be meant."""
     mine = flags.pop("mine", False)
     state_dir = RunStoreOptions.parse({"state_dir": flags.get("state_dir")}, as_flag).state_dir
     peers = running_peers(state_dir)
@@ -126,7 +126,7 @@ def _roll_back(store: RunStore, flags: RollBack) -> None:
 
 
 def _revise(store: RunStore, order: Order) -> None:
-    with store.database.writing():  # before any stand-in starts: it needs no news, and may be a typo
+    with store.database.writing():  # first, so that a typo starts no stand-in; this needs no fresh status
         before = store.database.spec()
         order.give(_controls(store))
         after = store.database.spec()
@@ -142,7 +142,7 @@ def invite(flags: dict[str, Any]) -> int:
             raise ConfigError("The coordinator has no address yet. Start it once, then invite.")
         addresses = memory.join_line.split()[3:4]
         extras = memory.join_line.split()[4:]
-        if not store.folder.in_use():  # the line should work now too
+        if not store.folder.in_use():  # add other nodes, so that the line works while the coordinator is down
             addresses += list(dict.fromkeys([*memory.initial_peers, *memory.neighbours]))[:_SPARE_ADDRESSES]
         secret = options.issue(_controls(store))
     line = join_line(list(dict.fromkeys(addresses)), *extras, "--invitation", secret)

@@ -48,7 +48,7 @@ class PlanOptions(Options):
 def init(flags: dict[str, Any]) -> int:
     options = InitOptions.parse(flags, as_flag)
     path = options.config
-    if os.path.lexists(path):  # before the data, which can take long
+    if os.path.lexists(path):  # checked before the data is read, which can take long
         raise ConfigError(f"Cannot write {path}: File exists. Name another file with --config.")
     inputs = Inputs(*_model_and_start(options), *_data_and_validation(options), options.text_field)
     from swarmpulse.peers.planning.first_reading import settings_for  # imports PyTorch
@@ -72,7 +72,7 @@ def init(flags: dict[str, Any]) -> int:
 
 
 def _model_and_start(options: InitOptions) -> tuple[str | None, Path | None]:
-    """A folder is the start, if it says which model on the hub it was made from."""
+    """The model's hub name, and the folder of starting weights. A --model folder gives both, if it names its origin."""
     name = options.model
     if name is not None and options.init_from is None and (folder := model_folder(name, Path())):
         if origin := hub_origin(folder):
@@ -86,7 +86,7 @@ def _model_and_start(options: InitOptions) -> tuple[str | None, Path | None]:
 
 
 def _data_and_validation(options: InitOptions) -> tuple[list[Path], list[Path]]:
-    """A shell turns data/* into paths that are named outright, so those are sorted into their splits here."""
+    """The training and validation paths. A shell expands data/* to single files, so split those by name here."""
     files = [each for each in options.data if each.exists()]
     if len(files) < 2:
         return options.data, options.validation

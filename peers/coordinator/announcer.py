@@ -1,4 +1,4 @@
-"""Signs the spec and the standing decisions in the database, and keeps them in the DHT."""
+"""Signs the spec and the decisions in force, as the database has them, and keeps them in the DHT."""
 
 import secrets
 import time
@@ -29,7 +29,7 @@ class Announcer:
         self._edition = 0
 
     def announce_orders(self) -> bool:
-        """Publish what is new, and now and then the rest. Returns whether anything was new.
+        """Publish new orders at once, and unchanged ones now and then. Returns whether any were new.
 
         Each coordinator vouches for the others' decisions too, so a stop outlasts the standby that took it.
         """
@@ -52,12 +52,12 @@ class Announcer:
             return False
         context.database.note("announced", edition)
         self._edition = edition
-        with suppress(OSError):  # it only hastens a recovery
+        with suppress(OSError):  # the remembered edition only speeds up recovery from a restore
             context.folder.remember(edition=edition)
         return True
 
     def announce(self, kind: Kind, message: Message, repeat: bool = False) -> None:
-        """A repeat sends the same bytes, so it wakes nobody who has them."""
+        """Publish `message` if it is new, or on `repeat`. A repeat sends the same bytes, so it wakes no listener."""
         context = self._context
         expiry = time.time() + MAX_LIFETIME[kind] - _DAY
         old_message, record = self._signed_record.get(kind, (None, None))
@@ -77,7 +77,7 @@ class Announcer:
         return [record for _, record in list(self._signed_record.values())]
 
     def outdate(self, found: Record) -> None:
-        """Sign our orders anew, if the replicas prefer an outdated record that a copy of us has signed."""
+        """Sign our orders anew if `found`, from a copy of this coordinator, is outdated but expires after ours."""
         message, ours = self._signed_record.get(found.kind, (None, None))
         if ours is None or found.expires_at <= ours.expires_at:
             return

@@ -31,10 +31,10 @@ from swarmpulse.swarm.runtime.options import Duration
 
 
 class Coordinator:
-    """It works in the background. Get one from `swarmpulse.coordinate`, and close it, best with `with`.
+    """A coordinator, running in the background. Get one from `swarmpulse.coordinate`, and close it, best by `with`.
 
     Each order raises `ConfigError` if it cannot be given. A standby may stop, pause, resume and checkpoint.
-    One that is `deliver_only` only delivers orders and counts: it decides nothing by itself.
+    With `deliver_only`, it delivers orders and counts reports, but decides nothing by itself.
     """
 
     id: str
@@ -76,12 +76,12 @@ class Coordinator:
         return self._refresh.status
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Whether the run has ended and its peers have left, or have had their time. Waits for up to `timeout`."""
+        """Wait up to `timeout` for the run to end and its peers to leave or time out. Returns whether that happened."""
         return self._refresh.finished.wait(timeout)
 
     @property
     def exit_code(self) -> int:
-        """0 unless the run stalled or diverged. 124 is for the peers: a coordinator has nothing to requeue."""
+        """0 unless the run stalled or diverged. At a time limit only peers exit with 124, to be requeued."""
         return self._refresh.exit_code
 
     def stop(self, reason: str = "stopped by the organiser", *, now: bool = False, at_step: int | None = None) -> None:
@@ -132,7 +132,7 @@ class Coordinator:
         return cast(str, self._give(Ban, subject=peer, reason=reason, undo=undo))
 
     def invite(self, name: str, *, expires: Duration | None = None, observer: bool = False) -> str:
-        """A new invitation. It is a secret and is stored nowhere. An `observer` may only watch."""
+        """Issue an invitation, and return its secret, which is stored nowhere. An `observer` may only watch."""
         return Invite.parse({"name": name, "expires": expires, "observer": observer}, "--{}".format).issue(
             self._controls
         )
@@ -150,7 +150,7 @@ class Coordinator:
         self._give(Operator, subject=operator, reason=reason, undo=undo)
 
     def close(self) -> None:
-        """Go away without ending the run. A later start resumes it."""
+        """Shut down without ending the run. A later start resumes it."""
         self._stack.close()
 
     def __enter__(self) -> Self:

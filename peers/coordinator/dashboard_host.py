@@ -34,7 +34,7 @@ class DashboardHost:
         self._worker.close(timeout=_CHECK_PERIOD)
         with suppress(subprocess.TimeoutExpired):
             self._process.communicate(b"\n", timeout=LINGERING + 1)
-        self._process.kill()  # it only reads
+        self._process.kill()  # safe, since the dashboard only reads
         self._process.wait()
 
     def _spawn(self, listener: socket.socket) -> subprocess.Popen[bytes]:

@@ -12,7 +12,7 @@ from swarmpulse.schemas.text import printable
 
 
 class HubUploads:
-    """It belongs to the refresh thread. Of the checkpoints that come during an upload, only the last goes next."""
+    """Uploads checkpoints one at a time, for the refresh thread. Of those kept meanwhile, only the newest goes next."""
 
     def __init__(self, state_dir: Path, repo: str | None) -> None:
         self._state_dir = state_dir
@@ -25,7 +25,7 @@ class HubUploads:
         return self._upload is not None
 
     def review(self, models_kept: int, *, has_ended: bool) -> None:
-        """The last upload is the model that `swarmpulse publish` gives. Each before it replaces the one before."""
+        """Start an upload if one is due. Until the run ends they are provisional: each replaces the one before."""
         if self._upload is not None and self._upload[0].poll() is not None:
             self._tell(*self._upload)
             self._upload = None

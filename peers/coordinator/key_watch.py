@@ -1,4 +1,4 @@
-"""Watches the owner's own keys while it runs: for records that peers hand back, and for a copy of itself."""
+"""Watches the owner's own DHT keys, for lost orders that peers hand back and for a duplicate coordinator."""
 
 import math
 import random
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from swarmpulse.swarm.dht.node import Node
 
 _PERIOD = 0.5
-_READS_UNTIL_GONE = 12  # the two overwrite each other's summary, so a read often finds our own
+_READS_UNTIL_GONE = 12  # duplicates overwrite each other's summary, so a read often finds our own
 _CLOSING_TIME = 15.0
 _DUPLICATE = (
     "Another coordinator runs with this run's key, probably from a copy of its folder. Peers reach only one of the "
@@ -31,7 +31,7 @@ _DUPLICATE = (
 
 
 class KeyWatch:
-    """Two coordinators with one key cannot dial each other. They meet only in the summaries that both sign."""
+    """Recovers lost orders, and detects a duplicate by its summaries: two nodes with one key cannot dial each other."""
 
     def __init__(
         self, context: RunContext, announcer: Announcer, recorder: Recorder, on_order: Callable[[], None]
@@ -77,7 +77,7 @@ class KeyWatch:
         return _PERIOD
 
     def _look_for_duplicate(self, summaries: list[Summary]) -> None:
-        """It takes two summaries: one may be the last of our own earlier start."""
+        """Update `has_duplicate`. It takes two summaries of another launch: one may be from our own last start."""
         for summary in summaries:
             if summary.launch != self._announcer.launch and summary.status.updated_at > self._started_at:
                 earlier = self._other
@@ -94,7 +94,7 @@ class KeyWatch:
             self._recorder.note("coordinator", text)
 
     def _visit_former_address(self) -> list[Record]:
-        """If all peers are clients, a copy shares no node with its original. So it calls there under another key."""
+        """Swap records with the original's address, under another key: if all peers are clients, no node is shared."""
         context = self._context
         if self._former_address is None:
             return []

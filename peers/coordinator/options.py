@@ -35,7 +35,7 @@ def _scientific(value: object) -> object:
 
 
 def _folder_of(config: Any) -> Path:
-    """That of the config file, against which its paths are read."""
+    """The config file's folder, against which its relative paths are resolved."""
     return Path(os.path.expanduser(config or "config")).parent
 
 
@@ -102,7 +102,7 @@ class CoordinatorOptions(SinkOptions, NodeOptions):
     task: Task | None = None
     data_files: list[UserPath] = Field([])
     validation_files: list[UserPath] = Field([])
-    """They are given as `task.data.files` and `task.data.validation`."""
+    """This and `data_files` come from `task.data.validation` and `task.data.files` in the config."""
     model: Any = None
     params: list[Any] | None = None
 
@@ -156,11 +156,11 @@ class CoordinatorOptions(SinkOptions, NodeOptions):
         return self
 
     def splits(self) -> Splits:
-        """Raises `ConfigError` if the organiser's files are not there."""
+        """The organiser's data files, by split. Raises `ConfigError` if they are not there."""
         return find_splits(self.data_files, self.validation_files)
 
     def chosen_for_optimizer(self) -> set[str]:
-        """The settings that the organiser has named, in the task or in a parameter group."""
+        """The names of the optimizer settings that the organiser has set, in the task or in a parameter group."""
         has_rates = any(isinstance(group, dict) and "lr" in group for group in self.params or ())
         in_task = self.task.optimizer.model_fields_set if self.task else set()
         return in_task | ({"learning_rate"} if has_rates else set())
@@ -170,13 +170,13 @@ class CoordinatorOptions(SinkOptions, NodeOptions):
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
     def given_settings(self) -> dict[str, Any]:
-        """What is remembered of a start, so that the next can tell what is new."""
+        """The settings to store at this start, so that the next start can tell which have changed."""
         settings = {name: value for name, value in self.spec_settings().items() if name != "task"}
         return settings | (self.task.tunables if self.task else {})
 
 
 def load_options(given: Mapping[str, Any], name_of: Callable[[str], str] = str) -> CoordinatorOptions:
-    """What is given directly overrides the config file."""
+    """Parse `given`, merged over the config file that it names, if any."""
     given = {key: value for key, value in given.items() if value is not None}
     if "config" not in given:
         return CoordinatorOptions.parse(given, name_of)

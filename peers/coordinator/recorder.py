@@ -1,4 +1,4 @@
-"""What a coordinator's turn leaves behind: history, events, and readings for the sinks."""
+"""Recording each refresh of a coordinator: history points, events, and updates for the sinks."""
 
 import math
 import time
@@ -42,7 +42,7 @@ class Recorder:
         self.note("model", f"kept the model of step {step:,}")
 
     def note_evaluation(self, held_out: HeldOut, closed_at: float) -> None:
-        """It goes into the history at its own step and time, however long it took."""
+        """Record a held-out loss at the step and time of the model that was evaluated, however long that took."""
         with self._database.writing():
             self._database.note_held_out(held_out)
             around = self._history_store.point_before(closed_at) or Point(0, 0, None, None, None, None, 0, 0, None)
@@ -51,21 +51,21 @@ class Recorder:
             )
 
     def with_alerts(self, status: RunStatus) -> RunStatus:
-        """The next `record` tells of those that have begun or ended."""
+        """`status` with the alerts that are firing. The next `record` announces those that began or ended."""
         if self._alerts is None:
             return status
         self._untold += self._alerts.review(status)
         return status.model_copy(update={"alerts": list(self._alerts.firing)})
 
     def record(self, before: RunStatus, status: RunStatus, orders: Orders, idle: float) -> None:
-        """`idle` is how long the run has made no progress."""
+        """Store a refresh's events and, if due, a history point. `idle` is the seconds since the last progress."""
         assert orders.spec is not None
         changes = changes_between(before, status)
         self._history_store.add_events(events_of(changes, status.updated_at))
         self._series.record_changes(changes, status.updated_at)
         point = point_of(status)
         news = [*self._news_of_alerts(), *filter(None, [self._news_of_end(orders) or self._news_of_stall(idle)])]
-        # Turns come faster while acknowledgements are due, and go on after the end.
+        # Not every turn gets a point: turns come faster while acknowledgements are due, and go on after the end.
         due = not 0 <= point.time - self._recorded_at < 0.9 * orders.spec.refresh_period
         if orders.stop is not None and not status.active_peers:
             due = (point[1:], status.user_metrics) != (point_of(before)[1:], before.user_metrics)
@@ -94,7 +94,7 @@ class Recorder:
         return news
 
     def _news_of_end(self, orders: Orders) -> str | None:
-        """Once for each term, also across restarts."""
+        """The sinks' message that the run has ended. It is given once for each term, even across restarts."""
         stop = orders.stop
         if stop is None or not self._outlets or self._database.noted("told_end_of_term") == stop.term:
             return None

@@ -1,4 +1,4 @@
-"""A coordinator's loop. Its turn reads top to bottom: read, fold, decide, publish."""
+"""A coordinator's main loop. Each turn reads reports, folds them into a status, decides, and publishes."""
 
 import math
 import threading
@@ -44,7 +44,7 @@ _STATES = {"running": "goes on", "paused": "is still paused", "stopped": "has en
 
 
 class RefreshLoop:
-    """Its thread owns the ledger and the policy. Others read `status`, which is replaced and never changed.
+    """The refresh thread, which owns the ledger and the policy. Others read `status`, which is replaced, not mutated.
 
     A second thread publishes orders, so that none waits for a turn. Everything that it opens goes on `stack`.
     """
@@ -95,7 +95,7 @@ class RefreshLoop:
             stack.callback(worker.close, timeout=_CLOSING_TIME)
 
     def note_order(self) -> None:
-        """From any thread: something new is in the database."""
+        """Signal, from any thread, that the database has a new order to publish."""
         if self._database.orders().stop is None:
             self.finished.clear()
         self._announcements.nudge()
@@ -136,13 +136,13 @@ class RefreshLoop:
             deed = f"started again, and the run {state}" if context.resumed else f"{verb.lower()} the run"
             self.recorder.note("coordinator", f"the {role} {deed}")
 
-    @collecting_rarely()  # or the collector would search the whole ledger again and again, as new reports replace old
+    @collecting_rarely()  # or the garbage collector would rescan the whole ledger as new reports replace old
     def _turn(self) -> float:
         began = time.monotonic()
         before = self.status
         spec = self._context.spec
         status = self._read(before)
-        self._follow_size(status)
+        self._revise_crowd(status)
         self._keep_apart()
         in_charge = self._replication.may_decide(spec)
         orders = self._apply_policy(status) if in_charge and not self._deliver_only else self._database.orders()
@@ -178,7 +178,7 @@ class RefreshLoop:
     def _note(self, launches: list[Launch]) -> None:
         self._unsaved |= {(launch.peer_id, launch.report.launch): launch for launch in launches}
 
-    def _follow_size(self, status: RunStatus) -> None:
+    def _revise_crowd(self, status: RunStatus) -> None:
         with self._database.writing():
             spec = self._context.spec
             crowd = crowd_for(status.active_peers, spec.crowd)
@@ -230,7 +230,7 @@ class RefreshLoop:
             )
 
     def _track_acks(self, orders: Orders, before: RunStatus, *, must_stay: bool) -> bool:
-        """Whether answers or goodbyes are still due."""
+        """Track the latest decision's acknowledgements, and set `finished`. Returns whether peers are still awaited."""
         decision = orders.latest
         now = time.monotonic()
         if decision is None:
@@ -271,7 +271,7 @@ class RefreshLoop:
         return _DATABASE_POLL
 
     def _sign_off(self) -> None:
-        """Leave the last word with the nodes that stay, for observers and for peers that come too late."""
+        """Publish the orders and a last summary to the nodes that stay, for observers and for latecomers."""
         with suppress(NodeDown):
             self._announcer.repeat_soon()
             self._announcer.announce_orders()

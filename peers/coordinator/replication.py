@@ -1,4 +1,4 @@
-"""A run's other coordinators.
+"""Replication between a run's owner and its standbys.
 
 All of them read the peers' reports themselves. They also copy each other's ledgers, for the peers who left while one
 was away. Ledgers and decisions both merge in any order, so there is no election: a standby only holds back its own
@@ -48,7 +48,7 @@ class Replication:
         self._role: Role = "owner"
 
     def meet(self, spec: RunSpec) -> None:
-        """Keep in touch with whomever the spec names. A lone owner starts nothing."""
+        """Start copying from each other coordinator that the spec names. A lone owner starts nothing."""
         if self._subscriber is None and (spec.standbys or not self._context.owns):
             self._subscribe()
         for signer in self._others(spec).keys() - self._copiers.keys():
@@ -56,11 +56,11 @@ class Replication:
             self._copiers[signer] = self._start(Worker("ledger copy", partial(self._copy_from, signer)))
 
     def launches(self) -> list[Launch]:
-        """What the others have sent since the last call."""
+        """The ledger entries that other coordinators have sent since the last call."""
         return [launch for _ in range(self._pages.qsize()) for launch in self._pages.get_nowait()]
 
     def note_turn(self, spec: RunSpec) -> None:
-        """We have just done our job. If we stop saying so, as with a full disk, a standby takes over."""
+        """Mark a completed refresh. If these stop, as with a full disk, a standby takes over."""
         self._fit_until = time.monotonic() + takeover_time(spec) + spec.report_period
 
     def may_decide(self, spec: RunSpec) -> bool:
@@ -68,7 +68,7 @@ class Replication:
         owner = self._context.run.owner or ""
         role = role_of(own_id, owner, spec, self._silence(owner))
         if role == "unauthorised":
-            self._heard_at[owner] = time.monotonic()  # it does not answer us yet, and that is no failure
+            self._heard_at[owner] = time.monotonic()  # the owner ignores us until then, which is no outage
         if role != self._role:
             self._role = role
             logger.log("INFO" if role == "standing_by" else "WARNING", _NEWS[role], own_id)
@@ -93,7 +93,7 @@ class Replication:
         return worker
 
     def _subscribe(self) -> None:
-        """If it fails halfway, nothing is left running, and the next turn tries again."""
+        """Start following the run's orders. A failure leaves nothing running, and the next turn tries again."""
         context = self._context
         with ExitStack() as stack:
             subscriber: Subscriber = Subscriber(context.node, context.run, lambda: self._adopt_orders(subscriber))
@@ -106,7 +106,7 @@ class Replication:
         self._start(Worker("ledger service", self._answer_next))
 
     def _adopt_orders(self, subscriber: Subscriber) -> None:
-        """The owner has `OwnRecords` for any spec that it has lost."""
+        """Store the subscriber's decisions and, on a standby, its spec. The owner recovers specs by `OwnRecords`."""
         orders = subscriber.orders
         database = self._context.database
         if orders.spec is not None and orders.spec.instance == database.spec().instance:
@@ -117,7 +117,7 @@ class Replication:
                 database.add_decisions(orders.in_force.values())
 
     def _republish_spec(self) -> None:
-        """Only the owner can sign it. Without this, nobody could join a standby that has restarted alone."""
+        """Publish our copy of the owner's signed spec, or nobody could join a standby that has restarted alone."""
         context = self._context
         if (noted := context.database.noted("signed_spec")) is not None:
             with suppress(Rejected):  # it has expired, or an earlier release has signed it

@@ -13,7 +13,7 @@ _LONGEST_SILENCE = 900.0  # an earlier start of the coordinator has recorded tho
 
 
 class SeriesRecorder:
-    """In a large swarm the peers take turns, so that a refresh costs the same at any size."""
+    """Records custom metrics and per-peer points. Peers take turns, so that a refresh costs the same at any size."""
 
     def __init__(self, database: Database) -> None:
         self._store = SeriesStore(database)
@@ -25,7 +25,7 @@ class SeriesRecorder:
         self._record_peers(status)
 
     def record_changes(self, changes: Changes, now: float) -> None:
-        """The run's timeline names only a few of the peers to whom the same thing happened. Their own name each."""
+        """Add each change to its peer's own timeline. The run's timeline names only a few peers for each event."""
         self._store.add_peer_events(
             [(peer.id, now, kind, deed) for (kind, deed), peers in changes.items() for peer in peers]
         )
@@ -49,5 +49,5 @@ class SeriesRecorder:
 
 
 def _time_of_news(peer: PeerStatus) -> float:
-    """A peer is lost from just after its last report."""
+    """The time of a peer's newest point: that of its last report, or just after it if the peer is lost."""
     return (peer.last_report_at or 0) + 0.001 * (peer.state == "lost")

@@ -8,7 +8,7 @@ from swarmpulse.swarm.sync.kept_models import CHAIN_FOLDER
 
 
 class TaskServices:
-    """It imports transformers only when it is asked, since many runs never need it."""
+    """Gives a `ModelKeeper` the task's files, data and worker processes. It imports transformers only on demand."""
 
     def __init__(self, context: RunContext, options: CoordinatorOptions) -> None:
         self._context = context

@@ -1,4 +1,4 @@
-"""How a peer gets into a run: a first look through a passing client, then its own node and the run's orders."""
+"""How a peer joins a run: checks through a short-lived client, then its own node and the run's orders."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -43,7 +43,7 @@ IDENTITY_IN_USE = (
 
 
 def join_run(options: PeerOptions, stack: ExitStack, on_change: Callable[[], None], need_spec: bool) -> Membership:
-    """Everything that it opens goes on `stack`. With `need_spec`, a run without a coordinator cannot be joined."""
+    """Join a run, putting all that is opened on `stack`. With `need_spec`, a run without a coordinator is refused."""
     folder = stack.enter_context(closing(StateFolder.claim(options.state_dir, "peer")))
     identity = Credentials(folder).identity(options.identity_path)
     invitation = None
@@ -112,7 +112,7 @@ def _tell_whom_we_obey(member: Membership) -> None:
 def _start_node(
     options: PeerOptions, folder: StateFolder, identity: Identity, need_owner: bool
 ) -> tuple["Node", Offer, list[str]]:
-    """Our own node starts only after the checks: a second daemon with a live peer's identity would disturb that one."""
+    """Check that our identity is free, then start our node: a second daemon with a live peer's key disturbs it."""
     listening = [] if options.client_mode else listening_addresses(options.host_maddrs, [])
     if identity.id in map(peer_id_in, options.initial_peers):
         raise JoinError(IDENTITY_IN_USE.format(identity.id))
@@ -140,7 +140,7 @@ def _find_run(node: "Node", seeds: list[str], options: PeerOptions, folder: Stat
 
 
 def _place(visitor: "Node", seeds: list[str], options: PeerOptions, listening: list[str]) -> dict[str, list[str]]:
-    """Where to listen and what to announce. Whoever has arranged a way in is believed."""
+    """Where to listen and what to announce, by a dial-back test unless the user has arranged a way in."""
     placing = {"host_maddrs": listening, "announce_maddrs": options.announce_maddrs}
     if options.announce_maddrs or options.nat_port_map or options.use_ipfs:
         return placing

@@ -21,7 +21,7 @@ from swarmpulse.swarm.runtime.files import explaining_a_full_disk
 
 @dataclass(frozen=True)
 class Joined:
-    """The facts of a join. On ranks that Lightning launches, they are empty until training starts."""
+    """What every rank learns from the join. On ranks that Lightning launches, it is empty until training starts."""
 
     id: str = ""
     run_id: str = ""
@@ -59,7 +59,7 @@ class PeerLink:
             self.participant.update(loop)
 
     def meet_ranks(self) -> None:
-        """Under srun, each task has joined by itself, not knowing that it is a rank. Only rank 0 stays a peer."""
+        """Leave only rank 0 a peer. Under srun, each task has joined by itself, not knowing that it is a rank."""
         ranks = self._controller.ranks
         if ranks.rank != 0:
             self.leave(None, lambda: True)
@@ -91,7 +91,7 @@ class PeerLink:
             self.participant.leave(halt, cut_short)
 
     def _join(self, options: PeerOptions, volunteer: bool) -> Joined | SwarmpulseError:
-        """A failure is returned, so that it can be raised on every rank."""
+        """Join the run on rank 0. A failure is returned, so that it can be raised on every rank."""
         try:
             with explaining_a_full_disk():
                 participant = Participant(options, self._controller, self.reporter, self._network, volunteer)

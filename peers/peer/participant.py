@@ -36,7 +36,7 @@ from swarmpulse.swarm.sync.weight_sync import SyncStatus, WeightSync
 class Participant:
     """Joins a run, publishes the loop's reports, and turns the run's orders into instructions for its controller.
 
-    Everything that it opens goes on `stack`. A `volunteer` trains the run's task, and watches this log.
+    All that it opens goes on `stack`. A `volunteer` is `swarmpulse peer`: it trains the run's task, and logs more.
     """
 
     def __init__(
@@ -65,7 +65,7 @@ class Participant:
         reporter.volunteer = vouch_for(person, member.identity.id) if person else None
         reporter.admission = member.admission
         reporter.started_at = member.clock.now()
-        reporter.saved = self.orders.checkpoint_number  # asked for before we had anything to save
+        reporter.saved = self.orders.checkpoint_number  # skip requests from before we had anything to save
         self.already_ended = member.ended_reason()
         if self.already_ended is not None:
             return
@@ -90,12 +90,12 @@ class Participant:
         return self._loop.state
 
     def claim_stock_records(self) -> None:
-        """Before hivemind's optimizer writes its progress record, so that we are not taken for a stock trainer."""
+        """Report our stock ID before hivemind's optimizer writes under it, or we would count as a stock trainer too."""
         self._reporter.stock_id = self.member.node.stock_signer.id
         self.report_now()
 
     def attach(self, model: SharedModel, sync: WeightSync) -> ExitStack:
-        """From now on, the step is the swarm's. Closing the result undoes this, and closes `sync`."""
+        """Have `sync` supply the step from now on. Closing the returned stack closes `sync` and settles its work."""
         attached = self._stack.enter_context(ExitStack())
         account = self._reporter.account = model.driver.account
         attached.callback(lambda: account.drop(account.work.held, "ended" if self._has_run_ended() else "left"))
@@ -122,10 +122,10 @@ class Participant:
         )
 
     def update(self, loop: LoopState) -> None:
-        """Also acknowledges the last decision, which the loop's state has taken into account."""
+        """Apply the loop's state to the sync and the reports, and acknowledge the decision that it has acted on."""
         if self._sync is not None and loop.state == "paused":
             self._sync.pause(alone=loop.hold != RUN_PAUSED)
-        elif self._sync is not None:  # at every step: the watchdog may have paused it for a pause that is over already
+        elif self._sync is not None:  # at every step, as the watchdog may have acted on a pause that is now over
             self._sync.resume()
         news = loop.state != self._loop.state or loop.checkpoint_saved > self._reporter.saved
         self._loop = loop
@@ -149,7 +149,7 @@ class Participant:
             logger.warning("All {:,} samples have made a single step. {}", computed, _advice(spec))
 
     def failure_of_work(self, *, was_untrained: bool) -> Halt | None:
-        """For a loop that has ended by itself, and `was_untrained` then: it must not report success for nothing."""
+        """A failure, if a loop that ended by itself delivered no samples, or ended before the first step."""
         if self._model is None or not (account := self._model.driver.account).computed:
             return None
         spec = self.orders.spec
@@ -179,7 +179,7 @@ class Participant:
             logger.warning("Not every peer confirmed the final weights in time, so theirs may differ from ours.")
         self.note_jump()
         self.report_now()
-        if halt.ending in ("target", "organiser"):  # we may have got there before the coordinator saw it
+        if halt.ending in ("target", "organiser"):  # we may have reached the last step before the coordinator saw it
             self.member.subscriber.wait_for(lambda orders: orders.stop, 2 * spec.refresh_period + 1)
         self._acknowledge()
 
@@ -195,7 +195,7 @@ class Participant:
         self._loop = self._loop._replace(state="stopping")
 
     def note_jump(self) -> None:
-        """The step has changed by a download, which says nothing about speed."""
+        """Tell the meter that the step has changed by a download, which says nothing about speed."""
         if self._sync is not None:
             with self._controller.tally.current() as meter:
                 meter.jump_to(self._sync.status().step)
@@ -218,7 +218,7 @@ class Participant:
             return Halt("shut_out", reason)
         if status is None:
             return orders.halt(now, self._controller.tally.state.step, shared=False)
-        if self._loop.hold not in (None, RUN_PAUSED):  # it cannot reach an agreed step, and nobody waits for it
+        if self._loop.hold not in (None, RUN_PAUSED):  # paused alone: we reach no agreed step, and nobody waits
             halt = orders.halt(now, None, shared=False)
             return halt and replace(halt, shared=not status.ends_with_others)
         return orders.halt(now, status.step, shared=True)
@@ -227,7 +227,7 @@ class Participant:
         return self._controller.halt is not None and self._controller.halt.shared
 
     def _note_left(self) -> None:
-        """Only once the optimizer has closed and its work is settled: a coordinator ends on the first such report."""
+        """Enter the state "left", only after the optimizer has closed: a coordinator may end on that report."""
         self._loop = self._loop._replace(state="left")
 
     def _print_receipt(self) -> None:
@@ -250,7 +250,7 @@ class Participant:
             self.report_now()
 
     def preview(self) -> Report:
-        """From any thread: what a report would say now."""
+        """What a report would say now, without sending one. Any thread may ask."""
         return self._compose(periodic=False, sent=False)
 
     def _compose(self, periodic: bool, *, sent: bool = True) -> Report:

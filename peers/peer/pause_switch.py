@@ -1,4 +1,4 @@
-"""A volunteer's own pause. It is the name of a file in the peer's state folder, so that any process can flip it."""
+"""A volunteer's own pause, kept as the name of a file in the peer's state folder so that any process can flip it."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +13,7 @@ _PERIOD = 0.5
 
 
 class PauseSwitch:
-    """The peer's side. Each start begins unpaused."""
+    """Polls the switch file for a running peer. Each start begins unpaused."""
 
     def __init__(self, folder: Path) -> None:
         self.is_paused = False
@@ -43,13 +43,13 @@ def is_paused(folder: Path) -> bool:
 
 
 def running_peers(state_dir: Path | None) -> list[Path]:
-    """That one, or else all in the default place."""
+    """The folders of running peers: `state_dir` if given, or else those in the default place."""
     folders = [state_dir] if state_dir else sorted(default_root().glob("peer-*"))
     return [each for each in folders if any((each / name).exists() for name in SWITCH_FILES) and is_in_use(each)]
 
 
 def flip(folder: Path, *, paused: bool) -> bool:
-    """Returns whether that changed anything."""
+    """Pause or resume the peer in `folder`, and return whether that changed anything."""
     old, new = SWITCH_FILES if paused else reversed(SWITCH_FILES)
     try:
         (folder / old).rename(folder / new)

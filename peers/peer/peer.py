@@ -84,7 +84,7 @@ class Peer:
         return self.controller.should_checkpoint()
 
     def check_weights(self, parameters: Iterable["torch.Tensor"]) -> bool:
-        """Whether these may be saved: the step that ruins them can have a finite loss. Every rank must ask."""
+        """Whether these weights are fit to save: a step can ruin them at a finite loss. Every rank must ask."""
         return self.controller.check_weights(parameters)
 
     @property

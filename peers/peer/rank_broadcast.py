@@ -22,7 +22,7 @@ class RankBroadcast:
         self._versions = [[], _versions_of(self._frozen)]
 
     def sync(self, step: int, *, buffers_too: bool = False) -> None:
-        """Only rank 0's `step` counts. DDP copies the buffers at each batch, so they matter only after the last."""
+        """Copy rank 0's `step` and changed tensors. `buffers_too` is for the end: DDP copies them at each batch."""
         leads = self._ranks.rank == 0
         versions = [_versions_of(self._parameters), _versions_of(self._frozen)]
         changes = [new != old for new, old in zip(versions, self._versions, strict=True)]
@@ -64,4 +64,4 @@ class FollowingOptimizer(torch.optim.Optimizer):
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """The state lives on rank 0."""
+        """Do nothing: the optimizer's state lives on rank 0."""

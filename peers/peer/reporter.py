@@ -70,13 +70,13 @@ class Reporter:
     def add_evaluation(self, loss: float, samples: int) -> None:
         with self._tally.current() as state:
             state.end_evaluation(loss)
-            self._evaluation = Evaluation(step=state.step, loss=loss, samples=samples) if _travels(loss) else None
+            self._evaluation = Evaluation(step=state.step, loss=loss, samples=samples) if _is_reportable(loss) else None
 
     def add_metrics(self, metrics: Mapping[str, SupportsFloat]) -> None:
-        """A value that is not finite withdraws its metric."""
+        """Set custom metrics for the next reports. A value that is not finite withdraws its metric."""
         merged = self._user_metrics | {name: float(value) for name, value in metrics.items()}
         try:
-            self._user_metrics = _USER_METRICS.validate_python({k: v for k, v in merged.items() if _travels(v)})
+            self._user_metrics = _USER_METRICS.validate_python({k: v for k, v in merged.items() if _is_reportable(v)})
         except ValidationError:
             raise ValueError(
                 f"A peer reports up to {MAX_USER_METRICS} metrics, each named with up to 32 letters, digits or _./-, "
@@ -146,5 +146,5 @@ class Reporter:
         return report
 
 
-def _travels(value: float) -> bool:
+def _is_reportable(value: float) -> bool:
     return math.isfinite(value) and abs(value) <= MAX_MAGNITUDE

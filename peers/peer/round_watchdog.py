@@ -1,4 +1,4 @@
-"""A round can hold the training thread for minutes, so causes to stop or pause are also watched from a thread."""
+"""Watches for causes to stop or pause from a thread, since a round can block the training thread for minutes."""
 
 from collections.abc import Callable
 

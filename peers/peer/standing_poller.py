@@ -1,4 +1,4 @@
-"""Am I counted? The coordinator's answer, in the volunteer's log. It also keeps the peer on the swarm's time."""
+"""Logs the coordinator's count of this peer's work, and keeps the peer's clock on the swarm's time."""
 
 import math
 import random
@@ -51,7 +51,7 @@ class StandingPoller:
         if self.standing is None or self.standing.rank is None:
             return f"{text} No coordinator has acknowledged them yet."
         if work is not None and (counted := self.standing.samples_accepted) is not None and counted < work.delivered:
-            text += f" The coordinator has taken {work.delivered:,}."  # a slow step makes its last count old
+            text += f" The coordinator has taken {work.delivered:,}."  # its last count lags during a slow step
         return f"{text} At the coordinator's last count you had {place_of(self.standing)}. Thank you!"
 
     def _period(self) -> float:

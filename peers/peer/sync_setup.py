@@ -26,7 +26,7 @@ _SPEC_TIMEOUT = 45.0
 
 
 class SyncRequest(NamedTuple):
-    """What the user has asked for."""
+    """The arguments of `peer.optimizer`, and the peer's own settings that bear on them."""
 
     model: torch.nn.Module
     params: Iterable[Any] | None
@@ -38,7 +38,7 @@ class SyncRequest(NamedTuple):
 
 
 def share_model(request: SyncRequest, participant: Participant | None, controller: LoopController) -> SharedModel:
-    """Every rank must call this, and only rank 0 has a `participant`. A failure raises on all."""
+    """Set up training with the swarm. Every rank must call, only rank 0 with a `participant`. All fail together."""
     ranks = controller.ranks
     groups = _groups(request)
     parameters = parameters_in(groups)
@@ -71,13 +71,13 @@ def share_model(request: SyncRequest, participant: Participant | None, controlle
 
 
 def _copy_of_adapters(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """A trainer that is built later would take the swarm's for its reference."""
+    """Copy the peft adapters before the swarm's replace them, so that a later trainer's reference keeps these."""
     named = model.named_parameters() if hasattr(model, "peft_config") else ()
     return {name: each.detach().to("cpu", copy=True) for name, each in named if ".default." in name}
 
 
 def _await_sparse_spec(member: Membership) -> JoinError | None:
-    """Without a spec a peer would all-reduce, and so train for nothing if the run is sparse."""
+    """Wait for the spec if a seed says that the run is sparse. Without it, we would all-reduce and train in vain."""
     hellos = (member.node.hello(peer_id_in(seed)) for seed in member.seeds)
     is_needed = any(hello is not None and member.run in hello.spec_needed for hello in hellos)
     if is_needed and not member.subscriber.wait_for(lambda orders: orders.spec, _SPEC_TIMEOUT):

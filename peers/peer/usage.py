@@ -12,7 +12,7 @@ _LONGEST_WINDOW = 600.0
 
 
 class UsageMeter:
-    """Only one thread's reads may be `periodic`. Shares cover the last few minutes, and so several long steps."""
+    """Measures memory, and each activity's share of the last few minutes. Only one thread's reads may be `periodic`."""
 
     def __init__(self, activities: Activities, vitals: Vitals) -> None:
         self._activities = activities
@@ -21,7 +21,7 @@ class UsageMeter:
         self._marks.append((time.monotonic(), activities.seconds()))
 
     def read(self, *, periodic: bool) -> tuple[Usage, str | None]:
-        """With the device, once training has begun: until then the model may not be on it."""
+        """The usage, and the device in use once training has begun: until then the model may not be on it."""
         now = time.monotonic()
         seconds = self._activities.seconds()
         spent = {name: seconds[name] - before for name, before in self._marks[0][1].items()}

@@ -1,4 +1,4 @@
-"""Our part of the DHT process. `node.Node` calls its public coroutines, and documents them."""
+"""swarmpulse's code inside the DHT process. `node.Node` calls its public coroutines, and documents them."""
 
 import asyncio
 import contextlib
@@ -49,7 +49,7 @@ from swarmpulse.swarm.protocol.records import Kind, Record
 from swarmpulse.swarm.protocol.run_key import RunKey
 from swarmpulse.swarm.protocol.standings import Standings
 
-CONTROL_REPLICAS = 8  # they are few and small, and must outlast their writer
+CONTROL_REPLICAS = 8  # control records are few and small, and must outlast their writer
 _NEIGHBOURS = 8
 _SEEDS_TO_WATCH = 2
 _CALL_TIMEOUT = 3.0
@@ -59,7 +59,7 @@ _SWEEP_PERIOD = 10.0
 
 
 class Service(Protocol):
-    """Answers calls that a sync method adds to the node's own."""
+    """RPC handlers that a sync method adds to the node's own."""
 
     def handlers(self) -> Mapping[str, Handler]: ...
 
@@ -91,7 +91,7 @@ class Agent:
         self._address_of: dict[PeerID, str] = {}
 
     async def service(self, kind: Callable[[Auth, Callable[[PeerID], bool]], ServiceT]) -> ServiceT:
-        """This process's one service of that kind, which answers other nodes from the first time that it is asked for.
+        """This process's single service of that `kind`. The first call creates it and registers its handlers.
 
         `kind` gets the `Auth`, and a function that says whether a caller is one of the run's coordinators.
         """
@@ -153,7 +153,7 @@ class Agent:
                 PeerID.from_base58(peer_id), call, self._auth.stamp(request) + attachment
             )
             return bytes(await asyncio.wait_for(reply, timeout))
-        except Exception:  # it is down or a plain hivemind node, in whichever way the daemon says so
+        except Exception:  # the peer is down or is a plain hivemind node; the daemon's errors vary
             return b""
 
     async def post_standings(self, standings: Standings) -> None:
@@ -173,7 +173,7 @@ class Agent:
 
     async def serve_blobs(self, store: BlobStore, mirror_capacity: int) -> None:
         self._blobs.serve(store, mirror_capacity)
-        await self._add_handler(BLOB, self._blobs.answer)  # a client too: its coordinator can call over the same line
+        await self._add_handler(BLOB, self._blobs.answer)  # on clients too: they answer over the connection they opened
 
     async def fetch_blobs(
         self, source: str, origin: str, digests: list[str], folder: Path, timeout: float
@@ -189,12 +189,12 @@ class Agent:
         self._tree.room = load.listeners
         self._replicas.spares_the_full = load.least_pause > 0
         self._record_store.reserved.update(keys)
-        self._record_store.sweep(time.time())  # reports that came before now count as this run's
+        self._record_store.sweep(time.time())  # reports that arrived earlier now count as this run's
 
     async def publish(self, record: Record, urgent: bool) -> int:
         if record.kind == Kind.REPORT:
             return await self._replicas.store_report(record, REPORT_REPLICAS, self._reachable_coordinators(), urgent)
-        self._record_store.offer(record.key, record.raw, time.time())  # wakes those who watch us
+        self._record_store.offer(record.key, record.raw, time.time())  # wakes the nodes that long-poll us
         seeds = [seed.peer for seed in self._seeds.values() if seed.connected]
         return await self._replicas.store(record, CONTROL_REPLICAS, also=seeds)
 
@@ -218,7 +218,7 @@ class Agent:
             asyncio.create_task(self._tree.pull_once(source, keys, _CALL_TIMEOUT)) for source in self._sources(sources)
         ]
         await asyncio.gather(*map(self._read_control, keys))
-        if pulls:  # a source with no news holds the call, so one that has news is given only a moment more
+        if pulls:  # a source with no news holds the call open, so wait only briefly if we have a record already
             await asyncio.wait(pulls, timeout=0.3 if self._tree.expiries(keys)[keys[0]] else _CALL_TIMEOUT)
         return await self.news(dict.fromkeys(keys, 0.0), 0)
 
@@ -248,7 +248,7 @@ class Agent:
         await self._hand_to(self._reachable_coordinators(), records)
 
     async def _show_credentials(self) -> None:
-        """A client too: whomever it calls can ask over the same line."""
+        """Answer `MEMBER` calls. Clients do too: a node that they dial can ask back over that connection."""
         await self._add_handler(MEMBER, self._auth.guard(self._members.answer))
 
     async def _hand_to(self, coordinators: list[PeerID], records: list[Record]) -> None:
@@ -256,7 +256,7 @@ class Agent:
             await asyncio.gather(*(self._replicas.store_at_all(coordinators, record) for record in records))
 
     async def _await_return(self, source: PeerID) -> None:
-        """A coordinator may have come back without its records, and cannot ask a client for them."""
+        """Wait for a lost seed. Then resend a coordinator its records: it may have lost them, and can't ask clients."""
         if seed := next((seed for seed in self._seeds.values() if seed.peer == source), None):
             await seed.await_return()
         if source in self._handlers.coordinators and self._replicas.usable(source):
@@ -267,7 +267,7 @@ class Agent:
         return [each for each in self._handlers.coordinators if not self._is_lost_seed(each)]
 
     def _is_lost_seed(self, peer: PeerID) -> bool:
-        """Calls to it would only make the daemon shun it for longer. `Seed` finds out when it is back."""
+        """Whether `peer` is a seed that is down. Calls would prolong the daemon's backoff; `Seed` redials it."""
         states = [seed.state for seed in self._seeds.values() if seed.peer == peer]
         lost = bool(states) and all(not state.connected and not state.hopeless for state in states)
         return lost and peer not in self._node.protocol.routing_table
@@ -277,7 +277,7 @@ class Agent:
         return {*map(PeerID.from_base58, peer_ids), *seeds} - {self._node.peer_id}
 
     async def _read_control(self, key: bytes) -> None:
-        """Store what the replicas hold, and give ours to them if none has it: hivemind re-replicates nothing."""
+        """Copy a key's records from its replicas, and give them those they lack: hivemind re-replicates nothing."""
         found = {entry.raw for entries in await self._replicas.read(key, CONTROL_REPLICAS) for entry in entries or ()}
         for raw in found:
             self._record_store.offer(key, raw, time.time())
@@ -289,7 +289,7 @@ class Agent:
         polled_at = time.monotonic()
         while True:
             await asyncio.sleep(max(_POLL_WITHOUT_OWNER, self._load.least_pause * random.uniform(0.5, 1.5)))
-            await self._replicas.nearest(self._followed[0], 1)  # keeps the lookups fresh, for when the owner goes
+            await self._replicas.nearest(self._followed[0], 1)  # keeps the lookup fresh in case the owner goes down
             in_touch = self._handlers.coordinators - {self._node.peer_id} <= self._tree.listening_to
             if not in_touch or time.monotonic() - polled_at > _POLL_WITH_OWNER:
                 await asyncio.gather(*map(self._read_control, self._followed))
@@ -307,7 +307,7 @@ class Agent:
             await asyncio.sleep(_SWEEP_PERIOD)
             self._record_store.sweep(time.time())
             self._replicas.sweep()
-            handlers = self._client.control._handler_tasks  # hivemind forgets to drop those of cancelled calls
+            handlers = self._client.control._handler_tasks  # hivemind leaks the tasks of cancelled calls
             for call_id in [call_id for call_id, task in handlers.items() if task.done()]:
                 del handlers[call_id]
 

@@ -35,7 +35,7 @@ _MAX_PASS_SIZE = 2048
 
 
 class Auth:
-    """Checks the pass of each caller and each callee. It lets everyone through until `require_passes`, or a `key`."""
+    """Checks callers' and callees' credentials. It admits everyone until `require_passes` is called or `key` is set."""
 
     def __init__(self, protocol: DHTProtocol) -> None:
         self._protocol = protocol
@@ -71,7 +71,7 @@ class Auth:
         return self.policy.refusal(shown, caller.to_base58(), time.time(), writing=writing) if self.policy else None
 
     def is_member(self, shown: Request, peer: PeerID) -> bool:
-        """Whether it may have the weights and the data, which an observer may not."""
+        """Whether the credentials in `shown` entitle `peer` to the weights and the data. An observer's do not."""
         has_key = self.key is None or self.key.admits(shown.key_proof, peer.to_base58())
         return has_key and self.refusal(shown.admission, peer, writing=True) is None
 
@@ -80,7 +80,7 @@ class Auth:
             raise PermissionError("only the run's members may ask")
 
     def guard(self, handler: Handler) -> Handler:
-        """For our own calls, which only read."""
+        """Wrap a handler so that it demands a valid pass. An observer's will do, as these calls only read."""
 
         async def guarded(request: bytes, caller: PeerID) -> bytes:
             if self.policy and (refusal := self.refusal(Request.model_validate_json(request).admission, caller)):
@@ -115,7 +115,7 @@ class _Caller(AuthorizerBase):
         return self._auth.refusal(shown, self._callee, writing=True) is None
 
     async def validate_request(self, request: Any) -> bool:
-        return False  # `Auth` does the serving
+        return False  # unused: `Auth._serve` checks incoming requests
 
     async def sign_response(self, response: Any, request: Any) -> None:
         pass

@@ -14,7 +14,7 @@ from swarmpulse.swarm.dht.metering import turn_to_send
 from swarmpulse.swarm.protocol.blobs import BlobStore, MissingBlob, digest_of
 
 Outcome = int | Literal["missing", "failed"]
-"""A blob's size if it came. Otherwise the source lacks it, or gave no answer or a false one."""
+"""A fetched blob's size; "missing" if the source lacks it; "failed" after no answer or the wrong bytes."""
 
 _FOUND = b"\x01"
 _MISSING = b"\x00"
@@ -23,7 +23,7 @@ _MOST_READS_THROUGH = 256
 
 
 class BlobService:
-    """Answers requests from a folder. As a mirror, it asks a run's coordinator once for each blob that it lacks."""
+    """Serves and fetches blobs. As a mirror, it asks the coordinator once for each blob it lacks, and caches it."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class BlobService:
         self._knows_coordinator = knows_coordinator
         self._store = BlobStore(Path())
         self._capacity = 0
-        self._mirrored: dict[str, int] = {}  # sizes, the least lately used first
+        self._mirrored: dict[str, int] = {}  # size by digest, least recently used first
         self._reads_through: dict[str, asyncio.Task[bytes]] = {}
 
     def serve(self, store: BlobStore, mirror_capacity: int) -> None:

@@ -3,7 +3,7 @@
 These are unary calls: under load the daemon loses streams, and polling does not scale.
 
 The daemon trims its connections above 512, so a node takes only so many listeners and refers the rest to those. That
-makes a tree. Whoever is referred hangs on two branches, so that no single node can keep a decision from it.
+makes a tree. A referred node listens on two branches, so that no single node can keep a decision from it.
 """
 
 import asyncio
@@ -37,7 +37,7 @@ class BroadcastTree:
     def __init__(self, p2p: P2P, auth: Auth, *, serves: bool) -> None:
         self.room = Load().listeners
         self._serves = serves
-        self._listeners: dict[bool, dict[PeerID, float]] = {False: {}, True: {}}  # by whether they serve
+        self._listeners: dict[bool, dict[PeerID, float]] = {False: {}, True: {}}  # keyed by `Watch.serves`
         self._client = p2p._client
         self._own_id = p2p.peer_id
         self._auth = auth
@@ -47,7 +47,7 @@ class BroadcastTree:
         self.listening_to: set[PeerID] = set()
 
     async def news(self, known: dict[bytes, float], timeout: float) -> list[Record]:
-        """The control records on our store that expire later than `known` says, as soon as there is one."""
+        """Wait up to `timeout` for stored control records that expire later than `known` says, and return them."""
         if not self._newer_than(known):
             with self._waiter(known) as changed, contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(changed.wait(), timeout)
@@ -73,7 +73,7 @@ class BroadcastTree:
     async def pull_once(
         self, source: PeerID, keys: list[bytes], timeout: float = _HOLD + 10, *, insist: bool = False
     ) -> News | None:
-        """The source's answer, if it gave one. What it sent is verified by the store."""
+        """Poll `source` once, and offer its records to the store, which verifies them. None if it did not answer."""
         watch = Watch(known=list(self.expiries(keys).items()), serves=self._serves, insists=insist)
         try:
             call = self._client.call_unary_handler(source, WATCH, self._auth.stamp(watch))
@@ -91,8 +91,8 @@ class BroadcastTree:
             began = time.monotonic()
             self.listening_to.add(source)
             referred = await self._hold_line(source, keys)
-            if referred is not None and not await self._hang_on_branches(referred, keys):
-                with contextlib.suppress(TimeoutError):  # until then, others may have come who have room
+            if referred is not None and not await self._listen_on_branches(referred, keys):
+                with contextlib.suppress(TimeoutError):  # try the tree again later: nodes with room may have joined
                     await asyncio.wait_for(self._insist(source, keys), _INSISTENCE)
             self.listening_to.discard(source)
             pause = 0.25 if time.monotonic() - began > _HOLD / 2 else min(2 * pause, _LONGEST_RETRY)
@@ -101,10 +101,10 @@ class BroadcastTree:
 
     async def _insist(self, source: PeerID, keys: list[bytes]) -> None:
         if await self._hold_line(source, keys, insist=True) is not None:
-            await asyncio.sleep(_PAUSE_AFTER_REFUSAL)  # it is a laptop, and we listen to the coordinators too
+            await asyncio.sleep(_PAUSE_AFTER_REFUSAL)  # a volunteer refused; we listen to the coordinators too
 
     async def _hold_line(self, source: PeerID, keys: list[bytes], *, insist: bool = False) -> list[PeerID] | None:
-        """Returns whom the source refers us to, or None once it is down, or answers at once with nothing."""
+        """Poll `source` until it refers us to others, and return them. None if it fails or answers empty at once."""
         while True:
             before = self.expiries(keys)
             began = time.monotonic()
@@ -115,8 +115,8 @@ class BroadcastTree:
             if self.expiries(keys) == before and time.monotonic() - began < _HOLD / 2:
                 return None
 
-    async def _hang_on_branches(self, referred: list[PeerID], keys: list[bytes]) -> bool:
-        """Until one of them breaks. Returns whether they held for a while."""
+    async def _listen_on_branches(self, referred: list[PeerID], keys: list[bytes]) -> bool:
+        """Listen through the `referred` nodes until one branch fails. Returns whether they lasted a while."""
         began = time.monotonic()
         lines = [asyncio.create_task(self._descend(referred[n::_BRANCHES], keys)) for n in range(_BRANCHES)]
         try:
@@ -132,13 +132,13 @@ class BroadcastTree:
                 candidates += await self._hold_line(candidates.pop(), keys) or []
 
     def _admit(self, caller: PeerID, watch: Watch) -> bool:
-        """Clients have places of their own, so that they cannot crowd out the nodes that would relieve us."""
+        """Whether to take `caller` as a listener. Clients have their own quota, so they never crowd out servers."""
         now = time.monotonic()
         listeners = self._listeners[watch.serves]
         while listeners and now - listeners[oldest := next(iter(listeners))] > _HOLD + 10:
             del listeners[oldest]
         if listeners.pop(caller, None) is None and len(listeners) >= self.room:
-            return watch.insists and self.record_store.report_quota is None  # a server takes all who have nowhere else
+            return watch.insists and self.record_store.report_quota is None  # only volunteers have a quota
         listeners[caller] = now
         return True
 
@@ -183,5 +183,5 @@ def _pairs(records: Sequence[Record]) -> list[tuple[bytes, bytes]]:
 
 @lru_cache(maxsize=8)
 def _encoded(records: tuple[Record, ...]) -> bytes:
-    """All who wait get the same answer."""
+    """The encoded reply, cached because all waiting listeners get the same one."""
     return encode(News(records=_pairs(records)))

@@ -39,7 +39,7 @@ class Channel:
         threading.Thread(target=self._receive, name="swarmpulse-channel", daemon=True).start()
 
     def call(self, method: Callable[..., Awaitable[Result]], *args: object, timeout: float) -> Result:
-        """Run `method(target, *args)` at the other end. It travels by its name, so it must be importable."""
+        """Run `method(target, *args)` in the DHT process. `method` is pickled by name, so it must be importable."""
         number = next(self._numbers)
         future = self._pending[number] = Future[Result]()
         try:

@@ -1,4 +1,4 @@
-"""The main process's calls for a peer's weights. Each keeps its node busy, so use one that has nothing else to do."""
+"""Downloading a peer's weights, from the main process. A download keeps its node busy, so use a spare node."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,7 +19,7 @@ def download_weights(node: "Node", contact: str, layout: Layout, path: Path, tim
 
 
 def stock_donors(node: "Node", run_id: str) -> list[str]:
-    """The nodes that offer the state of a `hivemind.Optimizer` with this `run_id`, furthest first."""
+    """The nodes that offer the state of a `hivemind.Optimizer` with this `run_id`, highest step first."""
     return stock_state.donors_among(node.fetch_stock([stock_state.donors_key(run_id)])[0])
 
 

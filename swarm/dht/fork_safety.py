@@ -1,4 +1,4 @@
-"""hivemind forks processes that would outlive a killed parent."""
+"""Prepares the processes that hivemind forks, and ends them with their parent, which they would otherwise outlive."""
 
 import contextlib
 import gc
@@ -39,7 +39,7 @@ def _place_for_sockets() -> str:
 
 
 def _multiprocessing_folder() -> str:
-    """hivemind passes descriptors through a socket in it, whose path a scheduler's long TMPDIR would overflow."""
+    """multiprocessing's temp folder, in /tmp if TMPDIR is too long for the socket that hivemind opens in it."""
     config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
     if len(os.fsencode(config.get("tempdir") or f"{tempfile.gettempdir()}/pymp-12345678")) > _LONGEST_LISTENER_FOLDER:
         config["tempdir"] = folder = tempfile.mkdtemp(prefix="pymp-", dir="/tmp")
@@ -48,7 +48,7 @@ def _multiprocessing_folder() -> str:
 
 
 def raise_open_files_limit() -> int:
-    """Each shared tensor and each connection takes a descriptor. Returns the limit that holds now."""
+    """Raise the limit, since each shared tensor and connection takes a descriptor, and return the one in force."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft != resource.RLIM_INFINITY and soft < _OPEN_FILES:
         with contextlib.suppress(OSError, ValueError):
@@ -81,7 +81,7 @@ def kill_family(pid: int) -> None:
 
 
 class LiveCalls(dict[Any, Any]):
-    """A reply to a cancelled call kills the daemon client's reader task, unless that call no longer seems pending."""
+    """The daemon client's pending calls, hiding cancelled ones: a reply to one of those would kill its reader task."""
 
     def __contains__(self, call_id: object) -> bool:
         return call_id in self.keys() and not self[call_id].done()
@@ -93,9 +93,9 @@ def _after_fork() -> None:
     if plan is None:
         return
     parent, socket_folder, multiprocessing_folder, traffic, prepare = plan
-    # In a group of their own, they miss the terminal's Ctrl-C, and are still there to carry the goodbye.
+    # In its own process group, the child misses the terminal's Ctrl-C, and survives to send the peer's last report.
     os.setpgid(0, 0)
-    gc.freeze()  # or the collector would search, and so copy, all that the parent has
+    gc.freeze()  # or the collector would scan the parent's objects, and so copy their pages
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -104,7 +104,7 @@ def _after_fork() -> None:
     meter_this_process(traffic)
     if prepare is not None:
         prepare()
-    threading.Thread(target=_outlast, args=(parent, [socket_folder, multiprocessing_folder]), daemon=True).start()
+    threading.Thread(target=_die_with, args=(parent, [socket_folder, multiprocessing_folder]), daemon=True).start()
 
 
 def _mend_daemon_client() -> None:
@@ -123,7 +123,7 @@ def _mend_daemon_client() -> None:
     P2P._make_process_args = staticmethod(arguments_with_static_relays)
 
 
-def _outlast(parent: int, litter: list[Path]) -> None:
+def _die_with(parent: int, litter: list[Path]) -> None:
     while os.getppid() == parent:
         time.sleep(_WATCH_PERIOD)
     for folder in litter:

@@ -1,25 +1,25 @@
-"""Calls whose answers only the main process knows."""
+"""Hands incoming calls from the DHT process to the main process, when only that knows the answer."""
 
 import asyncio
 import contextlib
 from typing import NamedTuple
 
-_WAITING = 16
+_MAX_WAITING = 16
 
 
 class Question(NamedTuple):
-    """What another node has asked, while it waits for the answer."""
+    """A request from another node, which is waiting for the answer."""
 
     caller: str
     body: bytes
 
 
 class Mailbox:
-    """The main process takes one question at a time, and answers it before it takes the next."""
+    """A queue of questions. The main process takes one, and answers it before it takes the next."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._questions: asyncio.Queue[tuple[Question, asyncio.Future[bytes]]] = asyncio.Queue(_WAITING)
+        self._questions: asyncio.Queue[tuple[Question, asyncio.Future[bytes]]] = asyncio.Queue(_MAX_WAITING)
         self._reply: asyncio.Future[bytes] | None = None
 
     async def ask(self, question: Question) -> bytes:
@@ -28,7 +28,7 @@ class Mailbox:
         return await asyncio.wait_for(reply, self._timeout)
 
     async def take(self, timeout: float) -> Question | None:
-        """One whose caller has given up is skipped."""
+        """The next question, or None if none came within `timeout` or its caller has given up."""
         with contextlib.suppress(TimeoutError):
             question, self._reply = await asyncio.wait_for(self._questions.get(), timeout)
             return None if self._reply.done() else question

@@ -1,4 +1,4 @@
-"""Keeps hivemind's averagers among a run's members.
+"""Restricts hivemind's averagers to exchanging tensors with a run's members.
 
 Their calls have no field for a key or a pass, and their names are no secret: libp2p lists them to anybody. So before a
 stream opens, in either direction, the averager's own node asks the other for its credentials.
@@ -22,7 +22,7 @@ _REMEMBERED = 4096
 
 
 class Members:
-    """In the DHT process. It remembers credentials and not verdicts, since an invitation can be revoked."""
+    """Checks other nodes' membership. It caches credentials and not verdicts, since an invitation can be revoked."""
 
     def __init__(self, node: DHTNode, auth: Auth, ask: Callable[[str, str, Request, float], Awaitable[bytes]]) -> None:
         self._auth = auth
@@ -35,7 +35,7 @@ class Members:
         return self._auth.stamp(Request())
 
     async def includes(self, peer: PeerID) -> bool:
-        """For a run that has a key or invitations. A revived process admits nobody until it has heard of them."""
+        """Whether `peer` is a member of a private run. A revived process admits nobody until it has a key or policy."""
         if self._auth.key is None and self._auth.policy is None:
             return False
         if peer == self._own_id or self._has_shown_enough(peer):
@@ -53,7 +53,7 @@ class Members:
 
 
 def keep_streams_among_members(dht: DHT) -> None:
-    """In an averager's process. Matchmaking, averaging and downloads are all streams, which pass these functions."""
+    """In an averager's process, refuse streams with non-members. That covers matchmaking, averaging and downloads."""
     add_handler = P2P.add_binary_stream_handler
     open_stream = P2P.call_binary_stream_handler
 

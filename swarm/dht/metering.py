@@ -1,4 +1,4 @@
-"""Puts what a forked process of hivemind's transfers on its node's `Traffic`."""
+"""Counts and throttles the transfers of a forked hivemind process, through its node's `Traffic`."""
 
 import asyncio
 import time
@@ -12,7 +12,7 @@ _traffic = Traffic()
 
 
 def meter_this_process(traffic: Traffic) -> None:
-    """Averagers move tensors in streams, which all pass through two functions. The DHT's own calls do not."""
+    """Patch the two functions through which averagers' streams pass. The DHT's own calls are not metered."""
     global _traffic
     _traffic = traffic
     send = P2P.send_raw_data
@@ -35,5 +35,5 @@ def meter_this_process(traffic: Traffic) -> None:
 
 async def turn_to_send(size: int) -> None:
     delay = _traffic.up.delay
-    _traffic.up.add(size, time.monotonic())  # first, so that parts which wait together do not leave together
+    _traffic.up.add(size, time.monotonic())  # before the sleep, or concurrent parts would all leave together
     await asyncio.sleep(delay)

@@ -56,7 +56,7 @@ _claiming = threading.Lock()
 
 
 class Node:
-    """Given a user's running `dht` instead of a `network`, it works inside that, and leaves it running.
+    """The handle on a DHT node. Given a user's running `dht` instead of a `network`, it uses that and leaves it up.
 
     With an `invitation`, it deals only with nodes that were invited to that run. Every call may raise `NodeDown`.
     """
@@ -71,7 +71,7 @@ class Node:
     ) -> None:
         self.traffic = traffic or Traffic()
         self.record_traffic = Traffic()
-        """Reports, orders and standings, which `traffic` leaves out."""
+        """The bytes of reports, orders and standings, which `traffic` leaves out."""
         self._network = network
         self._closed = False
         self._changing = threading.Lock()
@@ -95,7 +95,7 @@ class Node:
 
     @property
     def dht(self) -> Any:
-        """Another object after `revive`."""
+        """The `hivemind.DHT`. `revive` replaces it, so do not keep a reference."""
         return self._process.dht
 
     @property
@@ -121,12 +121,12 @@ class Node:
         self.repeat_lasting_calls()
 
     def repeat_lasting_calls(self) -> None:
-        """It is safe to repeat, should a revival have failed halfway."""
+        """Replay each `call_lastingly` call. Doing so again is safe, should a revival have failed halfway."""
         for method, args in list(self._to_repeat.items()):
             self.call(method, *args)
 
     def answers(self, timeout: float) -> bool:
-        """Whether the process and its daemon both do. A frozen one is still `alive`."""
+        """Whether the DHT process and its daemon both respond. A frozen process is still `alive`."""
         try:
             self.call(Agent.ping_daemon, timeout=timeout)
         except JoinError:
@@ -134,16 +134,16 @@ class Node:
         return True
 
     def daemon_address(self) -> object:
-        """For `P2P.replicate`."""
+        """The multiaddr of the daemon's control socket, for `P2P.replicate`."""
         return self.call(Agent.daemon_address)
 
     @property
     def is_private(self) -> bool:
-        """Whether its run's model is for members only."""
+        """Whether the run's model is for members only."""
         return self.invite_only or self.key is not None
 
     def use_key(self, key: RunKey | None) -> None:
-        """From now on, show it in each call, and refuse calls about the model that lack it."""
+        """From now on, prove the run key in each call, and refuse calls about the model that do not."""
         self.key = key
         self.call_lastingly(Agent.use_key, key)
 
@@ -152,7 +152,7 @@ class Node:
         return not self.is_private or self.call(Agent.is_member, peer_id)
 
     def forking_averagers(self) -> contextlib.AbstractContextManager[None]:
-        """Those that start in the block are tied to this process, and deal only with members."""
+        """Averagers that start in this block die with this process, and in a private run deal only with members."""
         return tied_to_this_process(self.socket_folder, self.traffic, self._prepare_averager)
 
     def _prepare_averager(self) -> None:
@@ -164,13 +164,13 @@ class Node:
         self.call_lastingly(Agent.revoke, invitations)
 
     def add_seeds(self, addresses: list[str]) -> None:
-        """Dial these in the background, and again whenever they are lost."""
+        """Dial these initial peers in the background, and again whenever they are lost."""
         self._seeds = self._seeds + addresses
         self._to_repeat[Agent.add_seeds] = self._seeds, False
         self.call(Agent.add_seeds, addresses, True)
 
     def call_on(self, addresses: list[str]) -> None:
-        """Dial these once, and wait a few seconds at most."""
+        """Dial these addresses once, and wait a few seconds at most."""
         self.call(Agent.call_on, addresses)
 
     def seeds(self) -> dict[str, SeedState]:
@@ -195,14 +195,14 @@ class Node:
         return None
 
     def dial_back(self, peer_id: str, wish: DialBack) -> str | None:
-        """The address at which that node tried to reach us, if it did try."""
+        """Ask a node to dial us back. Returns the host that it dialled, or None if it did not try."""
         reply = self.call(Agent.ask, peer_id, DIAL_BACK, wish, DIAL_BACK_TIMEOUT + _ANSWER_TIMEOUT)
         with contextlib.suppress(ValueError):
             return Dialled.model_validate_json(reply).host
         return None
 
     def ask_standing(self, contact: str, peer_id: str) -> bytes:
-        """Unverified, and empty if the coordinator did not answer."""
+        """The signed standing of `peer_id` from the coordinator `contact`: unverified, and empty without an answer."""
         answer = self.call(Agent.ask, contact, STANDING, Whose(peer_id=peer_id), _ANSWER_TIMEOUT)
         self.record_traffic.down.add(len(answer))
         return answer
@@ -222,7 +222,7 @@ class Node:
         return None
 
     def name_operators(self, operators: list[str]) -> None:
-        """Only they may `steer` through this node."""
+        """Set the IDs that may `steer` the run through this node."""
         self.call_lastingly(Agent.name_operators, operators)
 
     def next_question(self, call: str) -> Question | None:
@@ -242,15 +242,15 @@ class Node:
         return None
 
     def serve_blobs(self, store: BlobStore, mirror_capacity: int = 0) -> None:
-        """Let members fetch the blobs in `store`. With a capacity in bytes, get those that it lacks, and keep them."""
+        """Let members fetch the blobs in `store`. With a `mirror_capacity` in bytes, fetch and cache missing ones."""
         self.call_lastingly(Agent.serve_blobs, store, mirror_capacity)
 
     def fetch_blobs(self, source: str, origin: str, digests: list[str], folder: Path, timeout: float) -> list[Outcome]:
-        """Ask `source` for all of these at once, and put those that are genuine into `folder`."""
+        """Ask `source` for all these blobs at once, and put those that match their digest into `folder`."""
         return self.call(Agent.fetch_blobs, source, origin, digests, folder, timeout, timeout=timeout + _CALL_TIMEOUT)
 
     def adopt(self, offer: Offer, keys: list[bytes], contacts: list[str], load: Load, *, spec_needed: bool) -> None:
-        """Name this run to whoever asks, and always keep room for its keys. `contacts` are its coordinators."""
+        """Offer this run to whoever asks, and reserve storage for its `keys`. `contacts` are its coordinators."""
         self.call_lastingly(Agent.adopt, offer, keys, contacts, load, spec_needed)
 
     def publish(self, record: Record, *, urgent: bool = False, timeout: float = _CALL_TIMEOUT) -> int:
@@ -263,12 +263,12 @@ class Node:
         return stored
 
     def fetch_reports(self, keys: list[bytes], cursors: Cursors | None = None) -> Fetched:
-        """With the `cursors` of the last fetch, little but what is new."""
+        """Fetch the reports under `keys`. With the last fetch's `cursors`, few but the new ones are sent."""
         return self.call(Agent.fetch_reports, keys, cursors or {}, timeout=2 * _CALL_TIMEOUT)
 
     @cached_property
     def stock_signer(self) -> StockSigner:
-        """Two nodes with one key would overwrite each other's progress, so only one has the process's own."""
+        """The signer of stock records. Only one node gets the process-wide key: two would overwrite each other."""
         key = self.call(Agent.stock_key)
         if key is None and self._network is not None and not self._has_process_key():
             key = new_stock_key()
@@ -296,7 +296,7 @@ class Node:
         self.call_lastingly(Agent.follow, keys, contacts)
 
     def news(self, known: dict[bytes, float], timeout: float) -> list[Record]:
-        """Our copies that expire later than `known` says, as soon as there is one, or none after `timeout`."""
+        """Wait up to `timeout` for control records that expire later than `known` says, and return them."""
         records = self.call(Agent.news, known, timeout, timeout=timeout + _CALL_TIMEOUT)
         self.record_traffic.down.add(sum(len(each.raw) for each in records))
         return records
@@ -309,7 +309,7 @@ class Node:
         return self.call(Agent.overheard, ask_replicas)
 
     def hand_back(self, records: list[Record]) -> None:
-        """Send these to the run's coordinators."""
+        """Send these records to the run's coordinators, which may have lost them."""
         self.call(Agent.hand_back, records)
 
     def close(self) -> None:

@@ -23,7 +23,7 @@ _STARTUP_TIMEOUT = 60.0  # hivemind's 15 s is too little for many laptops
 
 @dataclass(frozen=True)
 class Network:
-    """How a node meets the network. With neither `host_maddrs` nor `relays` it runs in client mode."""
+    """A node's network settings. With neither `host_maddrs` nor `relays` it runs in client mode."""
 
     identity_path: Path | None = None
     host_maddrs: Sequence[str] = ()
@@ -63,7 +63,7 @@ class DhtProcess:
             host_maddrs=list(network.host_maddrs),
             announce_maddrs=list(network.announce_maddrs) or None,
             identity_path=str(key) if key else None,
-            # A restarted node takes its old place, instead of standing twice in others' routing tables.
+            # A restarted node keeps its DHT ID, so that it does not appear twice in others' routing tables.
             node_id=DHTID.generate(source=key.read_bytes()) if key else None,
             use_ipfs=network.use_ipfs,
             use_auto_relay=network.use_auto_relay,
@@ -104,5 +104,5 @@ def _kill(dht: DHT) -> None:
 
 
 def forget_dead_lock() -> None:
-    """All of hivemind's processes share one lock, and one that was killed may have held it."""
+    """Replace the lock that all of hivemind's processes share, since a killed one may have held it."""
     MPFuture._update_lock = multiprocessing.Lock()

@@ -30,8 +30,8 @@ _GRACE = 1.0  # for the other replicas, once one has acknowledged
 
 
 @dataclass
-class _Place:
-    """What we know about one key."""
+class _KeyState:
+    """One key's candidate replicas, the lookup that finds them, and when each replica was last read."""
 
     candidates: dict[DHTID, PeerID] = field(default_factory=dict)
     lookup: asyncio.Task[None] | None = None
@@ -45,15 +45,15 @@ class Replicas:
     def __init__(self, node: DHTNode) -> None:
         self._node = node
         self._protocol = node.protocol
-        self._places: dict[bytes, _Place] = {}
+        self._places: dict[bytes, _KeyState] = {}
         self._failed_at: dict[PeerID, float] = {}
         self._refused_at: dict[tuple[PeerID, bytes], float] = {}
         self._looked_up_at = 0.0
         self.spares_the_full = False
-        """In a large swarm, a replica that has refused a report is left in peace for a while."""
+        """Whether to skip, for a while, a replica that has refused a report. Large swarms do."""
 
     async def store_report(self, record: Record, count: int, coordinators: list[PeerID], urgent: bool) -> int:
-        """One acknowledgement may be a liar's, so unless two replicas take the report, the coordinators get it too."""
+        """Store a report. Unless two replicas take it, the coordinators get it too: a lone replica may be lying."""
         full = {peer for peer, key in self._refused_at if key == record.key and self.spares_the_full} - {*coordinators}
         stored = await self.store(record, count, coordinators if urgent else [], skip=full)
         if stored < 2 and not urgent:
@@ -66,7 +66,7 @@ class Replicas:
     async def store(
         self, record: Record | StockEntry, count: int, also: list[PeerID], skip: Iterable[PeerID] = ()
     ) -> int:
-        """How many other nodes acknowledged. Our own copy would prove nothing: an isolated node accepts everything."""
+        """Store a record, and count the other nodes that took it. Ours does not count: it accepts even when cut off."""
         asked = {self._node.peer_id, *skip}
         stored = 0
         for _ in range(3):  # later rounds go to the nodes that take the place of those that failed
@@ -87,12 +87,12 @@ class Replicas:
     async def read(self, key: bytes, count: int, *, blame: bool = True) -> list[list[StockEntry] | None]:
         """Each replica's entries, unverified, or None for one that did not answer.
 
-        Without `blame`, that is not held against the node: the key may have outgrown a reply.
+        Without `blame`, silence does not count as a node's failure: the key may have outgrown a reply.
         """
         return await asyncio.gather(*(self.read_at(peer, key, blame) for peer in await self.sources(key, count)))
 
     async def sources(self, key: bytes, count: int) -> list[PeerID]:
-        """The replicas, followed by those that they have just replaced."""
+        """The nodes to read a key from: its replicas, followed by those that they have just replaced."""
         current = await self.nearest(key, count)
         now = time.monotonic()
         place = self._places[key]
@@ -105,9 +105,9 @@ class Replicas:
         return current + former
 
     async def nearest(self, key: bytes, count: int) -> list[PeerID]:
-        """Waits only for a key's first lookup. Later ones run in the background."""
+        """The `count` usable nodes nearest to a key. Its first lookup is awaited; later ones run in the background."""
         key_id = DHTID.from_bytes(key)
-        place = self._places.setdefault(key, _Place())
+        place = self._places.setdefault(key, _KeyState())
         known = dict(self._protocol.routing_table.get_nearest_neighbors(key_id, _CANDIDATES, self._node.node_id))
         if place.lookup is None and (place.looked_up_at is None or self._is_due(place.looked_up_at, len(known))):
             place.lookup = asyncio.create_task(self._look_up(key_id, place))
@@ -132,12 +132,12 @@ class Replicas:
         self._refused_at = {place: when for place, when in self._refused_at.items() if now - when < _REFUSAL_MEMORY}
 
     def _is_due(self, looked_up_at: float, known_nodes: int) -> bool:
-        """In a small swarm any lookup meets every node, so one serves all keys."""
+        """Whether a key needs a new lookup. In a small swarm any lookup meets every node, so one serves all keys."""
         if known_nodes < _CANDIDATES:
             return time.monotonic() - self._looked_up_at > _SMALL_SWARM_LOOKUP_PERIOD * max(1, known_nodes - 2)
         return time.monotonic() - looked_up_at > _LOOKUP_PERIOD * random.uniform(1, 1.5)
 
-    async def _look_up(self, key_id: DHTID, place: _Place) -> None:
+    async def _look_up(self, key_id: DHTID, place: _KeyState) -> None:
         beside = DHTID(key_id ^ 1)  # has the same neighbours as the key, but no value to download
         try:
             found = await self._node.find_nearest_nodes([beside], k_nearest=_CANDIDATES, exclude_self=True)
@@ -175,7 +175,7 @@ class Replicas:
 
 
 def _entries_in(key: bytes, result: dht_pb2.FindResult) -> list[StockEntry]:
-    """A part of the wrong type becomes an empty one, which its reader rejects and counts like other junk."""
+    """The entries in a find result. A field of the wrong type becomes empty, so readers reject and count it."""
     if result.type == dht_pb2.FOUND_REGULAR:
         return [StockEntry(key, b"", result.value, result.expiration_time)]
     if result.type != dht_pb2.FOUND_DICTIONARY:

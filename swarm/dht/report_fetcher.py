@@ -16,7 +16,7 @@ from swarmpulse.swarm.dht.replicas import Replicas
 from swarmpulse.swarm.protocol.record_store import DIGEST_SIZE, RecordStore, digest
 
 REPORT_REPLICAS = 3
-_TIME_PER_NODE = 5.0  # for all its pages together, so that none can hold up the figures
+_TIME_PER_NODE = 5.0  # for all of a node's pages, so that no node can hold up a refresh
 _MAX_HAVE = 2**20 // DIGEST_SIZE
 _MAX_PAGES = 8  # from one node in one turn. The next turn goes on from there
 
@@ -29,11 +29,11 @@ class Fetched:
     """The reports that one fetch brought, unverified, and where the next one should go on."""
 
     values: dict[bytes, set[bytes]]
-    """Unverified, by key. A plain hivemind node sends all that it has."""
+    """The raw reports, by key. A plain hivemind node sends all that it has, not only the new ones."""
     cursors: Cursors = field(default_factory=dict)
     complete: bool = True
     refused: Counter[str] = field(default_factory=Counter)
-    """What our own store has refused since the last fetch."""
+    """How many records our own store has refused since the last fetch, by reason."""
 
 
 class ReportFetcher:
@@ -51,7 +51,7 @@ class ReportFetcher:
         )
 
     async def fetch(self, keys: list[bytes], cursors: Cursors, coordinators: set[PeerID]) -> Fetched:
-        """The `coordinators` hold the reports that their replicas have turned away."""
+        """Fetch new reports from each key's replicas, and from the `coordinators`, which hold any overflow."""
         us = self._node.peer_id
         fetched = Fetched({key: set() for key in keys}, refused=self._record_store.rejected)
         self._record_store.rejected = Counter()
@@ -76,7 +76,7 @@ class ReportFetcher:
     async def _read(
         self, peer: PeerID, keys: list[bytes], have: dict[bytes, list[bytes]], fetched: Fetched, full: dict[bytes, bool]
     ) -> None:
-        """For each key that is read to its end, `full` is told whether the node turns reports away."""
+        """Page `peer`'s reports into `fetched`. For each key read to its end, `full` says if it turns reports away."""
         name = peer.to_base58()
         digests = b"".join([each for key in keys for each in have[key]][:_MAX_HAVE])
         give_up = time.monotonic() + _TIME_PER_NODE
@@ -87,7 +87,7 @@ class ReportFetcher:
                 page = await self._ask(peer, since, give_up)
             except TimeoutError:
                 return None if number else await self._replicas.note_failure(peer)
-            except Exception:  # it is down or a plain hivemind node, in whichever way the daemon says so
+            except Exception:  # the peer is down or is a plain hivemind node; the daemon's errors vary
                 return await self._read_plainly(peer, keys, fetched, full)
             shards = [each for each in page.shards if each.key in keys]
             for shard in shards:

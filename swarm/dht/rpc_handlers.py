@@ -101,7 +101,7 @@ class RpcHandlers:
         return encode(hello)
 
     def _stored_runs(self) -> list[tuple[Offer, RunSpec | None]]:
-        """Those whose specs were published here most lately."""
+        """The runs whose specs this node stores, most recently published first, each with its spec if readable."""
         specs = [each for each in self._record_store if each.kind == Kind.SPEC]
         runs = []
         for spec in sorted(specs, key=lambda each: -each.expires_at)[:MAX_OFFERS]:
@@ -110,9 +110,9 @@ class RpcHandlers:
         return runs
 
     async def _dial_back(self, request: bytes, caller: PeerID) -> bytes:
-        """Only the address that the call came from is dialled, and the caller is not told how that went.
+        """Send the caller's token to its port, only at the address that it called from, and never say how that went.
 
-        It knows from whether its token arrives. So nobody can use us to reach or to scan another machine.
+        The caller can tell from whether the token arrives. So nobody can use us to reach or scan another machine.
         """
         wish = DialBack.model_validate_json(request)
         seen = [
@@ -142,7 +142,7 @@ class RpcHandlers:
         return await self.mailboxes[LEDGER].ask(Question(caller.to_base58(), request))
 
     async def _steer(self, request: bytes, caller: PeerID) -> bytes:
-        """libp2p has proved who calls, so an order needs no signature and cannot be replayed."""
+        """Pass on an operator's order. libp2p has authenticated the caller, so it needs no signature or nonce."""
         if caller.to_base58() not in self.operators:
             return encode(Outcome(authorised=False))
         return await self.mailboxes[STEER].ask(Question(caller.to_base58(), request))

@@ -32,7 +32,7 @@ class SeedState(NamedTuple):
     connected: bool = False
     problem: str | None = None
     hopeless: bool = False
-    """Waiting will not mend the problem."""
+    """Whether retrying cannot help, as with a wrong peer ID or clock, or a refused pass."""
 
 
 class Seed:
@@ -59,7 +59,7 @@ class Seed:
                     break
 
     async def await_return(self) -> None:
-        """For a caller whose call has failed: check on the seed now, and come back once it answers."""
+        """After a failed call: redial the seed now, and return once it answers."""
         await self.dial(in_doubt=True)
         while not self.connected:
             await asyncio.sleep(_RETRY_PERIOD / 10)
@@ -98,7 +98,7 @@ class Seed:
 
 
 async def _knock(route: str) -> None:
-    """After each failed dial the daemon shuns the address for longer, up to five minutes. So we try the port first."""
+    """Try the TCP port first: each failed dial lengthens the daemon's backoff, up to five minutes."""
     if endpoint := re.fullmatch(r"/(?:ip4|ip6|dns4?|dns6)/([^/]+)/tcp/(\d+)", route):
         _, writer = await asyncio.wait_for(asyncio.open_connection(endpoint[1], int(endpoint[2])), _DIAL_TIMEOUT)
         writer.close()

@@ -20,13 +20,13 @@ from swarmpulse.schemas.calls import Layout
 from swarmpulse.swarm.protocol.fingerprint import fingerprint
 
 _CHUNK_TIMEOUT = 30.0
-_WIDEST = 8  # bytes a value
+_WIDEST = 8  # bytes per value, in the widest dtype
 _FRAMING = 2**16
-_LARGEST_STATE = 32  # times the weights
+_LARGEST_STATE = 32  # the optimizer's state, as a multiple of the weights' size
 
 
 async def download_weights(p2p: P2P, peer: PeerID, layout: Layout, path: Path) -> tuple[int, str]:
-    """Write them to `path`, and return their step and fingerprint. It runs in a DHT process of its own."""
+    """Save a peer's weights to `path`, and return their step and fingerprint. Run it in a spare DHT process."""
     torch.set_num_threads(1)  # OpenMP's threads do not survive the fork
     metadata, tensors = await receive_state(p2p, peer, layout, with_optimizer=False)
     save_file(dict(zip(layout.shapes, tensors, strict=True)), path, metadata={"format": "pt"})
@@ -36,7 +36,7 @@ async def download_weights(p2p: P2P, peer: PeerID, layout: Layout, path: Path) -
 async def receive_state(
     p2p: P2P, peer: PeerID, layout: Layout, *, with_optimizer: bool, on_bytes: Callable[[int], object] = int
 ) -> tuple[dict[str, Any], list[torch.Tensor]]:
-    """The peer's metadata, weights and perhaps its optimizer's tensors. It has no time limit while bytes flow."""
+    """Download a peer's metadata, weights and, if asked, optimizer tensors. It never times out while bytes flow."""
     shapes = list(layout.shapes.values())
     tensors: list[torch.Tensor] = []
     parts: list[object] = []
@@ -68,7 +68,7 @@ async def receive_state(
 
 
 async def receive_tensors(p2p: P2P, peer: PeerID, prefix: str, room: int) -> tuple[dict[str, Any], list[torch.Tensor]]:
-    """All that a peer of unknown layout sends, if it fits in `room` bytes."""
+    """Download the metadata and all tensors of a peer whose layout is unknown, if they fit in `room` bytes."""
     metadata: dict[str, Any] = {}
     parts: list[list[object]] = []
     async for message in await _open_stream(p2p, peer, prefix):

@@ -32,7 +32,7 @@ class _Handover:
 
 
 def serve_state_through(folder: Path) -> None:
-    """In an averager's process."""
+    """In an averager's process, take the state from the training process through a file in `folder`."""
 
     async def state_from_host(averager: DecentralizedAverager) -> tuple[bytes, Any, Any]:
         future = MPFuture()

@@ -40,7 +40,7 @@ def key_of(run_id: str, name: str) -> bytes:
 
 
 def state_prefix(run_id: str) -> str:
-    """What hivemind's optimizer calls the averager that serves its weights."""
+    """The name that hivemind's optimizer gives the averager that serves its weights."""
     return f"{run_id}_state_averager"
 
 
@@ -53,7 +53,7 @@ def signer_of(subkey: bytes) -> str:
 
 
 def open_entry(entry: StockEntry, now: float) -> LocalMetrics | None:
-    """None is the Optimizer's goodbye. Its progress records have no loss, so they come with no `mini_steps`."""
+    """Verify and parse an entry. None is the Optimizer's goodbye. A progress record has no loss, so 0 `mini_steps`."""
     if len(entry.raw) > _MAX_SIZE or len(entry.subkey) > _MAX_SIZE:
         raise Rejected("oversized")
     if not (math.isfinite(entry.expires_at) and entry.expires_at <= now + _LONGEST_LIFE):
@@ -79,7 +79,7 @@ def new_stock_key() -> RSAPrivateKey:
 
 
 class StockSigner:
-    """A DHT honours only its first RSA signer, so everything of ours on it must use that key."""
+    """Signs stock records. A DHT honours only its first RSA signer, so all our records on it must use that key."""
 
     def __init__(self, key: RSAPrivateKey | None) -> None:
         self.key = key or RSAPrivateKey.process_wide()

@@ -28,7 +28,7 @@ class StockKeys:
         await self._replicas.store(entry, REPLICAS, also=[])
 
     async def fetch(self, keys: list[bytes]) -> tuple[set[StockEntry], bool]:
-        """Anyone can bloat these keys until reads time out, so a slow read carries on while the last one stands in."""
+        """The entries, and whether all were read. Anyone can bloat a key, so a slow read returns the last result."""
         self._reading = reading = self._reading or asyncio.create_task(self._read(keys))
         await asyncio.wait([reading], timeout=_PATIENCE if self._last else _FIRST_PATIENCE)
         if reading.done():
@@ -53,5 +53,5 @@ class StockKeys:
                     StockEntry(key, sub, *item) for sub, item in items if type(sub) is type(item.value) is bytes
                 )
             elif answers and all(entries is None for entries in answers):
-                complete = not await self._replicas.nearest(key, 1)  # unless they have simply left
+                complete = not await self._replicas.nearest(key, 1)  # silent replicas are no gap if all nodes have left
         return found, complete

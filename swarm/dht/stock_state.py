@@ -19,12 +19,12 @@ def donors_key(run_id: str) -> bytes:
 
 
 def donors_among(entries: set[StockEntry]) -> list[str]:
-    """The nodes that offer their state, furthest first."""
+    """The nodes that offer their state, highest step first."""
     found = []
     for entry in sorted(entries, key=lambda each: each.expires_at):
         try:
             step = MSGPackSerializer.loads(entry.raw)
-        except Exception:  # in whatever way msgpack says that it is junk
+        except Exception:  # msgpack raises many kinds of error for junk
             continue
         found.append((PeerID(entry.subkey).to_base58(), step))
     offers = {node: step for node, step in dict(found).items() if isinstance(step, int | float)}
@@ -32,7 +32,7 @@ def donors_among(entries: set[StockEntry]) -> list[str]:
 
 
 async def download_state(p2p: P2P, peer: PeerID, run_id: str, folder: Path, room: int) -> tuple[int, str, list[str]]:
-    """Write it to `folder`, and return its step, fingerprint and names. It sends no names, so we number them."""
+    """Save a peer's state in `folder`. Returns its step, fingerprint and weight names, which are made up by number."""
     torch.set_num_threads(1)  # OpenMP's threads do not survive the fork
     metadata, tensors = await receive_tensors(p2p, peer, state_prefix(run_id), room)
     layout = metadata.get("optimizer_metadata", [])

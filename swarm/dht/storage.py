@@ -1,4 +1,4 @@
-"""Sends a DHT node's stores and finds for our keys to the store, and leaves all other keys to hivemind.
+"""Routes a DHT node's stores and finds for swarmpulse's keys to a `RecordStore`, and leaves other keys to hivemind.
 
 hivemind's own storage lets a plain value wipe a dictionary, lets one cached record hide it, accepts any size and
 expiry, drops a record early when an older one is replayed, and grows with every overwrite.
@@ -17,7 +17,7 @@ from swarmpulse.swarm.protocol.records import KEY_SUFFIX
 
 _SUFFIX = int.from_bytes(KEY_SUFFIX)
 _SUFFIX_MASK = 2 ** (8 * len(KEY_SUFFIX)) - 1
-_MAX_FOUND = 1000  # so many of the largest reports fit in a reply. Our own readers ask for changes instead
+_MAX_FOUND = 1000  # a reply fits this many of the largest reports. Our own readers page through changes instead
 
 
 def install_record_store(protocol: DHTProtocol, record_store: RecordStore) -> None:

@@ -1,4 +1,4 @@
-"""One read of a run, folded into a ledger: what a coordinator and an observer both begin with."""
+"""Reading a run's reports into a ledger: the first part of each refresh, for coordinators and observers alike."""
 
 import time
 from collections import Counter
@@ -37,7 +37,7 @@ class Aggregator:
         self._ledger = ledger
         self._read_at = 0.0
         self._warned = False
-        self._changed: list[Launch | None] = []  # it outlasts a read that fails halfway
+        self._changed: list[Launch | None] = []  # kept across calls, in case a read fails halfway
 
     @property
     def sees_another_run(self) -> bool:
@@ -45,7 +45,7 @@ class Aggregator:
         return self._reader.other_run_averages
 
     def take(self, previous: RunStatus, orders: Orders) -> tuple[RunStatus, list[Launch]]:
-        """The figures now, and the launches that have changed."""
+        """Read new reports into the ledger. Returns the run's status, and the launches that have changed."""
         spec = orders.spec
         policy = AdmissionPolicy.of(spec, self._owner) if spec and spec.invite_only and self._owner else None
         began = time.time()

@@ -24,18 +24,18 @@ class FetchFailed(SwarmpulseError):
 
 
 class Patience:
-    """The time allowed for one part. It doubles when one takes longer, so no link is too slow while bytes flow."""
+    """An adaptive timeout for one part of a download. It grows with slow attempts, so that slow links still finish."""
 
     def __init__(self) -> None:
         self.timeout = _FIRST_TIMEOUT
 
     def note(self, seconds: float) -> None:
-        """How long the last attempt took, whether it succeeded or not."""
+        """Adjust the timeout to the duration of the last attempt, whether it succeeded or not."""
         self.timeout = min(max(_FIRST_TIMEOUT, 2 * seconds, self.timeout / 2), _LONGEST_TIMEOUT)
 
 
 class BlobFetcher:
-    """Fetches into `store`, for one thread. `mirrors` names nodes to try first, and one that fails is left alone."""
+    """Downloads blobs into `store`, for one thread. It tries `mirrors` first, and avoids a failed one for a while."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class BlobFetcher:
         self._patience = Patience()
 
     def fetch(self, digests: Iterable[str], origin: str, on_bytes: Callable[[int], object] = int) -> None:
-        """Raises `MissingBlob` if the coordinator `origin` lacks one, and `FetchFailed`."""
+        """Download the blobs we lack. Raises `FetchFailed`, or `MissingBlob` if the coordinator `origin` lacks one."""
         wanted = [digest for digest in dict.fromkeys(digests) if digest not in self.store]
         while wanted:
             flow = self._node.traffic.down

@@ -1,4 +1,4 @@
-"""Starting a node, getting it into the swarm, and telling others how to follow."""
+"""Starting a node, getting it into the swarm, and printing its join line."""
 
 import time
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ _REACH_WARNINGS = {
 def start_fixed_node(
     folder: StateFolder, options: NodeOptions, invitation: Invitation | None
 ) -> tuple["Node", list[str]]:
-    """A node that others rely on comes back at the same address. Returns it with its seeds, which last too."""
+    """Start a node at its last address, since others rely on it. Returns it with its given or remembered seeds."""
     memory = folder.memory
     host_maddrs = listening_addresses(options.host_maddrs, memory.host_maddrs)
     announce_maddrs = options.announce_maddrs or ([] if options.host_maddrs else memory.announce_maddrs)
@@ -51,7 +51,7 @@ def start_node(folder: StateFolder, options: NodeOptions, invitation: Invitation
 
 
 def start_visitor_node(invitation: Invitation | None, *, use_ipfs: bool = False) -> "Node":
-    """A passing client that stores nothing for others and has no lasting identity."""
+    """Start a short-lived client node, which stores nothing for others and has no lasting identity."""
     return _node(invitation, use_ipfs=use_ipfs)
 
 
@@ -69,7 +69,7 @@ def _node(invitation: Invitation | None, dht: object = None, traffic: Traffic | 
 
 
 class _Attempts(NamedTuple):
-    """How the calls on the seeds stand. A spare counts only if it answers, or gives hope that it will."""
+    """The state of our attempts to dial the seeds. Spare addresses count only in `connected` and `is_hopeless`."""
 
     connected: list[str]
     problems: dict[str, str]
@@ -124,7 +124,7 @@ def enter(node: "Node", seeds: list[str], timeout: float, spares: Sequence[str] 
 
 
 def reenter(node: "Node", folder: StateFolder, seeds: list[str]) -> None:
-    """After a restart, call on the nodes of last time. They may all have left, and those who have not also dial us."""
+    """After a restart, dial the seeds and last time's neighbours. None need answer: those still up also dial us."""
     node.add_seeds(seeds)
     node.call_on(folder.memory.neighbours + seeds)
 

@@ -26,7 +26,7 @@ def discover(
     timeout: float = 0.0,
     need_owner: bool = False,
 ) -> Offer:
-    """Ask the seeds for whatever the user did not name. The answer lacks an owner if nobody knows of one."""
+    """The run to join. The seeds supply the run ID or owner if the user did not; an unknown owner stays None."""
     if options.invitation is not None:
         return Offer(run_id=options.invitation.policy.run_id, owner=options.invitation.policy.owner)
     run_id = options.run_id
@@ -51,7 +51,7 @@ def discover(
 
 
 def ask_for_offers(node: "Node", seeds: list[str]) -> set[Offer]:
-    """Raises `JoinError` if only nodes of another protocol answer."""
+    """The runs that the seeds know of. Raises `JoinError` if only nodes of another protocol version answer."""
     hellos = [hello for peer_id in dict.fromkeys(map(peer_id_in, seeds)) if (hello := node.hello(peer_id))]
     ours = [hello for hello in hellos if hello.protocol == PROTOCOL]
     if hellos and not ours:
@@ -62,8 +62,8 @@ def ask_for_offers(node: "Node", seeds: list[str]) -> set[Offer]:
 
 
 def offers_nearby(node: "Node", run_id: str) -> set[Offer]:
-    """What the nodes that we have met know, for when the seeds are plain hivemind nodes."""
-    node.fetch_reports(report_keys(run_id))  # which meets the nodes that hold them
+    """The runs that our neighbours know of, for when the seeds are plain hivemind nodes."""
+    node.fetch_reports(report_keys(run_id))  # only to meet the nodes that hold this run's reports
     return ask_for_offers(node, node.neighbours())
 
 
@@ -74,7 +74,7 @@ def choose(
     if offers and not matching:
         wanted = f"run {run_id}" if run_id else f"run of coordinator {owner}"
         raise JoinError(f"The initial peers know of no {wanted}. They offer: {_listed(offers)}.")
-    # Hearsay cannot replace an owner that we have obeyed before. An address of the new owner's own can.
+    # An owner that we have obeyed before is replaced only by one that is itself a seed, not on another node's word.
     owned = {each for each in matching if each.owner}
     in_person = {each for each in owned if each.owner in seed_ids}
     changed = {each for each in owned - in_person if remembered.get(each.run_id, each.owner) != each.owner}

@@ -37,7 +37,7 @@ class Membership:
         return self.subscriber.orders
 
     def ask_standing(self) -> Standing | None:
-        """The answer of the first coordinator that gives one."""
+        """This peer's verified standing, from the first coordinator that gives one."""
         for signer, contact in self.subscriber.coordinators.items():
             raw = self.node.ask_standing(contact, self.identity.id)
             if standing := open_standing(raw, self.run.run_id, signer, self.identity.id, self.clock.now()):

@@ -28,7 +28,7 @@ def _check_owner(peer_id: str) -> str:
 
 
 def _read_peers(value: object) -> list[str]:
-    """A path, or `@path`, stands for the addresses in that file."""
+    """Parse peer addresses. A path, or `@path`, stands for the addresses in that file."""
     items = list(value) if isinstance(value, list | tuple | set) else [value]
     for place, item in enumerate(items):
         name = os.path.expanduser(str(item).removeprefix("@"))
@@ -38,7 +38,7 @@ def _read_peers(value: object) -> list[str]:
 
 
 def _read_invitation(value: object) -> Invitation:
-    """A path, or `@path`, stands for the invitation in that file, which may hold the whole join line."""
+    """Parse an invitation. A path, or `@path`, names a file that holds it or the whole join line."""
     if isinstance(value, Invitation):
         return value
     text = str(value)
@@ -68,7 +68,7 @@ class NetworkOptions(Options):
     use_ipfs: bool = Field(False, description="find nodes through the public IPFS network")
     join_timeout: Seconds = Field(45.0, description="how long to keep trying the initial peers (default: 45s)")
     run_keys: list[InstanceOf[RunKey]] = Field([])
-    """`parse` takes them off the initial peers' addresses."""
+    """The run keys that `parse` splits off the initial peers' addresses."""
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], name_of: Callable[[str], str] = str) -> Self:
@@ -89,7 +89,7 @@ class NetworkOptions(Options):
 
     @staticmethod
     def _is_local(given: Mapping[str, Any]) -> bool:
-        """Whether what was given leaves no use for initial peers."""
+        """Whether the given settings make initial peers needless, so that the environment's are ignored."""
         return given.get("dht") is not None
 
     @model_validator(mode="after")

@@ -18,7 +18,7 @@ _TRIES = 20
 
 
 def listening_addresses(wanted: list[str], last_time: list[str]) -> list[str]:
-    """`wanted`, or else those of last time, with each port 0 replaced by last time's port or by a free one."""
+    """The addresses to listen on: `wanted`, or else last time's. Port 0 becomes last time's port, or a free one."""
     earlier = {_with_port(address, 0): address for address in last_time}
     return [_choose(earlier.get(address, address)) for address in wanted or last_time or [ALL_INTERFACES]]
 
@@ -31,7 +31,7 @@ def _choose(address: str) -> str:
 
 
 def _try_binding(address: str) -> str:
-    """The daemon listens with SO_REUSEPORT, so it would silently share a port with another daemon."""
+    """Check that the port is free. The daemon uses SO_REUSEPORT, so it would silently share one with another daemon."""
     parts = address.split("/")
     if parts[1] not in ("ip4", "ip6") or port_of(address) is None:
         raise ConfigError(f"Cannot listen on {address}. Give --host_maddrs an IP address, like {ALL_INTERFACES}.")

@@ -1,4 +1,4 @@
-"""What a passing client finds out before a peer starts its own node: can it be dialled, and is its identity free?"""
+"""Checks through a short-lived client before a peer starts its own node: can it be dialled, is its identity free?"""
 
 import contextlib
 import secrets
@@ -56,7 +56,7 @@ def check_reachability(visitor: "Node", seeds: list[str], host_maddrs: list[str]
 
 def _token_arrives(listener: socket.socket, token: str) -> bool:
     with contextlib.suppress(OSError):
-        for _ in range(8):  # peers that knew us before a restart knock too
+        for _ in range(8):  # peers that knew us before a restart may connect too
             with listener.accept()[0] as caller, contextlib.suppress(OSError):
                 caller.settimeout(0.5)
                 if caller.recv(len(token)) == token.encode():
@@ -65,7 +65,7 @@ def _token_arrives(listener: socket.socket, token: str) -> bool:
 
 
 def identity_is_live(visitor: "Node", identity: Identity, run_id: str) -> bool:
-    """Whether another process reports under our key. After a kill, telling takes up to one report period."""
+    """Whether another process reports under our key. After a kill, finding out takes up to one report period."""
     first = _open_launches(visitor, identity, run_id)
     overdue_at = max((min(each.sent_at, time.time()) + each.period for each in first.values()), default=0.0)
     overdue_at += min(CLOCK_TOLERANCE, max((each.period for each in first.values()), default=0.0) + 1)

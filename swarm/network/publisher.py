@@ -31,7 +31,7 @@ _FAILURES_BEFORE_WARNING = 2
 
 
 def sign_report(identity: Identity, run_id: str, report: Report, after: float = 0.0) -> Record:
-    """Replicas keep the later expiry, so it lies `after` the last one even when the clock has stepped back."""
+    """Sign a report that expires later than `after`, even if the clock stepped back: replicas keep the later expiry."""
     lifetime = GOODBYE_LIFETIME if report.state == "left" else LIFETIME
     expires_at = max(report.sent_at + lifetime, math.nextafter(after, math.inf))
     body, left_out = encode_report(report)
@@ -46,7 +46,7 @@ def _warn_once_of(metric: str) -> None:
 
 
 class Publisher:
-    """`compose(periodic)` builds the next report. `periodic` is false for the extra ones that `nudge` asks for."""
+    """Publishes the reports that `compose(periodic)` builds: one each period, and an extra one for each `nudge`."""
 
     def __init__(
         self, node: "Node", identity: Identity, run_id: str, compose: Callable[[bool], Report], *, stock_too: bool
@@ -59,9 +59,9 @@ class Publisher:
         self._expires_at = self._due = 0.0
         self._extra_at = math.inf
         self.spread = 0.0
-        """In a large swarm, an extra report waits for up to this long: all peers hear the same news at once."""
+        """The longest random delay of an extra report, since all peers of a large swarm hear the same news at once."""
         self.delivered = False
-        """Whether another node has confirmed the goodbye."""
+        """Whether another node has stored the last report, which `close` sends."""
         self._failures = 0
         self._signing = threading.Lock()
         self._worker = Worker("publisher", self._turn)
@@ -93,7 +93,7 @@ class Publisher:
         return min(self._due, self._extra_at) - time.monotonic()
 
     def publish(self, *, periodic: bool) -> bool:
-        """Whether another node has stored the report."""
+        """Publish one report now, and return whether another node has stored it."""
         record, report = self._next_record(periodic)
         period = report.period
         self._due = min(self._due, time.monotonic() + period)

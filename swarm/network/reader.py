@@ -35,18 +35,18 @@ class Reader:
     def __init__(self, node: "Node", run_id: str, instance: str | None, *, needs_spec: bool = False) -> None:
         self.other_run_averages = False
         self.other_run_stock_ids: set[str] = set()
-        """Peers of another run with this ID write stock records under these, and are not its stock trainers."""
+        """The stock IDs of peers of another run with this ID, which must not be counted as stock trainers."""
         self._needs_spec = needs_spec
         self._node = node
         self._keys = report_keys(run_id)
         self._instance = instance
         self._cursors: Cursors = {}
-        self._expiries: dict[bytes, float] = {}  # of the newest genuine record under each subkey
+        self._expiries: dict[bytes, float] = {}  # the expiry of the newest verified record, by subkey
         self._junk: set[bytes] = set()
         self._swept_at = time.time()
 
     def read(self, take: Callable[[str, Report], object], policy: AdmissionPolicy | None = None) -> ReadResult:
-        """`take` gets each new report with its peer's ID, one by one, so that old and new never fill memory together.
+        """Call `take(peer_id, report)` for each new report, one at a time, so that no second copy fills memory.
 
         In an invite-only run, `policy` says whose reports count.
         """
@@ -80,7 +80,7 @@ class Reader:
         if self._instance is not None and report.instance not in (None, self._instance):
             self._note_other_run(report, now)
             raise Rejected("other_run")
-        if self._needs_spec and report.instance is None:  # whatever it trains, it is not the run's model
+        if self._needs_spec and report.instance is None:  # a peer without the spec is not training the run's model
             raise Rejected("no_spec")
         peer_id = peer_id_of(record.signer)
         if report.volunteer is not None and not is_genuine(report.volunteer, peer_id):

@@ -1,4 +1,4 @@
-"""Reads unmodified hivemind trainers, each record alone and each new one verified once."""
+"""Reads the records of unmodified hivemind trainers. Each is judged alone, and verified only once."""
 
 from collections import Counter
 from collections.abc import Container
@@ -29,7 +29,7 @@ class StockReader:
         self._skips = -1
 
     def read(self, ours: Container[str], rejected: Counter[str], now: float) -> tuple[list[Sighting], bool]:
-        """What has changed, and whether all could be read. `ours` are the stock IDs of peers that also report to us."""
+        """The changed sightings, and whether all could be read. `ours` are swarmpulse peers' stock IDs, to skip."""
         self._skips = (self._skips + 1) % _TURNS_PER_IDLE_READ
         if self._skips and not self._judged:
             return [], True

@@ -25,7 +25,7 @@ _NEWS_TIMEOUT = 30.0
 
 
 def coordinators(run: Offer, spec: RunSpec | None) -> dict[str, str]:
-    """The network ID of each key that may sign decisions, the owner's first."""
+    """Maps each key that may sign decisions to its node's peer ID, the owner's first."""
     if run.owner is None or spec is None:
         return {run.owner: run.owner} if run.owner else {}
     return {run.owner: spec.contact or run.owner} | {standby: standby for standby in spec.standbys}
@@ -63,7 +63,7 @@ class Subscriber:
         self._volunteer = volunteer
         self.orders = Orders()
         self.upgrade_advice: str | None = None
-        """Set once the run needs a feature that this release lacks."""
+        """What to tell the user, once the run needs a feature that this release lacks."""
         self._node = node
         self._run = run
         self._on_change = on_change
@@ -84,7 +84,7 @@ class Subscriber:
         return next((record for record in self._records.values() if record.kind == Kind.SPEC), None)
 
     def start(self) -> None:
-        """Returns with whatever the swarm holds now, so that nobody starts training in a run that has ended."""
+        """Fetch the current orders before returning, so that nobody trains in an ended run. Then follow them."""
         if self._run.owner is not None:
             asked: list[bytes] = []
             while (keys := self._keys()) != asked:  # the spec may name standbys
@@ -98,7 +98,7 @@ class Subscriber:
             return bool(self._changed.wait_for(lambda: condition(self.orders), timeout))
 
     def summaries(self) -> list[Summary]:
-        """What the coordinators last published of this run's figures. The replicas keep it while they are down."""
+        """The coordinators' last summaries of this run. The replicas keep them while the coordinators are down."""
         spec, found = self.orders.spec, []
         keys = keys_of(Kind.SUMMARY, self._run.run_id, self.coordinators)
         for record in self._node.fetch_control(keys, list(self.coordinators.values())) if spec and keys else ():
@@ -127,7 +127,7 @@ class Subscriber:
         return 0
 
     def _forgets(self, new: Record, old: Record) -> bool:
-        """Whether the owner has signed less than before, as it does when its database was restored from a backup."""
+        """Whether the owner's `new` record lacks orders that `old` had, as after a restore from a backup."""
         spec = self.orders.spec
         with suppress(Rejected):
             if spec is not None and new.kind == Kind.SPEC:

@@ -1,4 +1,4 @@
-"""Keeps a node in the swarm: restarts it if it dies or hangs, and finds the way back when all go quiet."""
+"""Keeps a node in the swarm: restarts it if it dies or hangs, and redials old neighbours if it has none left."""
 
 import time
 from collections.abc import Callable
@@ -67,6 +67,6 @@ class Supervisor:
 
 
 def _keep_some_old(current: list[str], remembered: list[str]) -> list[str]:
-    """When our own network drops, neighbours vanish one by one, and the last one may be gone when it returns."""
+    """Current neighbours, then older ones: in an outage they vanish one by one, and the last may not come back."""
     ids = set(map(peer_id_in, current))
     return [*current, *(each for each in remembered if peer_id_in(each) not in ids)][:_REMEMBERED]

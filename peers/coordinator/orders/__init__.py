@@ -1,6 +1,6 @@
 """What an organiser can order. To add a command, write its `Order` in a file here, and name it in `ORDERS`.
 
-It then has its flags, its help, and its way from an operator's machine. This file imports nothing, so that
+That gives it flags, help, and delivery from an operator's machine. This file imports nothing, so that
 `swarmpulse --help` stays quick.
 """
 

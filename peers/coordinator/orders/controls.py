@@ -1,4 +1,4 @@
-"""What orders are given through: a run's database, its figures, and the key that signs."""
+"""What an order needs to act on a run: its database, its status, and its signing key."""
 
 import time
 from collections.abc import Callable
@@ -20,14 +20,14 @@ from swarmpulse.swarm.runtime.state_folder import StateFolder
 
 @dataclass(frozen=True)
 class RunControls:
-    """Its methods raise `ConfigError`."""
+    """Stores a run's decisions and spec revisions. Its methods raise `ConfigError` if the order is not allowed."""
 
     folder: StateFolder
     database: Database
     status: Callable[[], RunStatus]
 
     def owner_key(self, deed: str) -> Identity:
-        """For an order that a standby may not give. `deed` ends the sentence "Only the run's owner can"."""
+        """The owner's key. Raises on a standby, where `deed` ends the sentence "Only the run's owner can"."""
         if self.folder.memory.standby:
             raise ConfigError(f"{self.folder.path} is a standby's. Only the run's owner can {deed}.")
         return self._key()

@@ -1,4 +1,4 @@
-"""Seeing an order from the command line through to the peers.
+"""Delivering an order from the command line to the peers.
 
 If no coordinator is up, the command becomes one for a moment. Peers know that address and key, and their last counts
 need somewhere to go when the whole swarm leaves at once.
@@ -55,7 +55,7 @@ class _StandIn:
 
 
 class Delivery(NamedTuple, Generic[Result]):
-    """What the order returned, the figures from before it, and whoever delivers it."""
+    """What the order returned, the run's status before it, and the stand-in for a coordinator that is down."""
 
     result: Result
     before: RunStatus
@@ -91,9 +91,9 @@ def delivering(store: RunStore, order: Callable[[], Result], ack_timeout: float)
 
 @contextmanager
 def decide_and_track(store: RunStore, order: Callable[[], Decision], ack_timeout: float) -> Iterator[AckTracker]:
-    """Take a decision, and yield the answers that came within `ack_timeout`."""
+    """Take a decision, and yield its tracker once the peers have acknowledged or `ack_timeout` has passed."""
     with delivering(store, order, ack_timeout) as (decision, before, stand_in):
-        # It begins with the peers of last time: those in client mode may take a while to dial a stand-in.
+        # Expect the peers of the last status: those in client mode may take a while to dial a stand-in.
         call = AckTracker(decision, ack_timeout, before, time.monotonic())
         _follow(call, store, stand_in, call.closes)
         yield call

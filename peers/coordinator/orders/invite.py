@@ -22,7 +22,7 @@ class Invite(Options):
     observer: bool = Field(False, description="it lets its holder watch the run, but not take part")
 
     def issue(self, run: RunControls) -> str:
-        """The invitation's secret, which is stored nowhere."""
+        """Record a new invitation, and return its secret, which is stored nowhere."""
         spec = run.database.spec()
         if not spec.invite_only:
             raise ConfigError(

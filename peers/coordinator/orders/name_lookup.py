@@ -17,7 +17,7 @@ _MAX_SHOWN = 10
 
 
 def find_peer(ledger: Ledger, wanted: str, among: list[str] | None) -> tuple[str, str]:
-    """Its ID, and how to call it. IDs come before names: anyone can take another's ID, or name, as a name."""
+    """The `wanted` peer's ID and display name. IDs match first, since anyone can take another's ID as a name."""
     accounts = {account.id: account for account in ledger}
     names = {peer: accounts[peer].latest.report.name if peer in accounts else None for peer in among or accounts}
     if among == []:
@@ -45,7 +45,7 @@ def find_invitations(grants: list[Grant], wanted: str) -> list[Grant]:
 
 
 def find_signer(wanted: str, owner: str) -> str:
-    """An address serves too."""
+    """The ID of a standby or operator, from that ID or from an address that ends in it."""
     signer = peer_id_in(visible(wanted).strip())
     try:
         public_key_of(signer)

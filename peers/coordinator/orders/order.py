@@ -13,10 +13,10 @@ from swarmpulse.swarm.runtime.options import Options, Seconds
 
 
 class Order(Options):
-    """A field with a description is a flag."""
+    """The base class of an organiser's commands. Each field with a description becomes a flag."""
 
     for_operators: ClassVar[bool] = True
-    """Whether it may come from another machine."""
+    """Whether an operator may send this order from another machine."""
     argument: ClassVar[tuple[str, str] | None] = None
     """The name and the help of the command's positional argument, which fills the field `subject`."""
 
@@ -24,7 +24,7 @@ class Order(Options):
 
     @abstractmethod
     def give(self, run: RunControls) -> object:
-        """Write it into the run's database, from where a coordinator delivers it."""
+        """Write the order into the run's database, from where a coordinator delivers it."""
 
 
 class DecisionOrder(Order):

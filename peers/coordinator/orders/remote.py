@@ -35,7 +35,7 @@ def revision_in_words(before: RunSpec, after: RunSpec) -> str:
 
 
 class RemoteOrders:
-    """It works in the background, on the owner's coordinator."""
+    """Answers operators' `STEER` calls one at a time, in a background thread of the owner's coordinator."""
 
     def __init__(
         self, context: RunContext, controls: RunControls, recorder: Recorder, on_order: Callable[[], None]
@@ -49,7 +49,7 @@ class RemoteOrders:
         self._worker.start()
 
     def close(self) -> None:
-        """Whoever has just stopped the run still gets an answer."""
+        """Stop, but first finish the current answer: its operator may have just stopped the run."""
         self._worker.close()
         if self._answering.acquire(timeout=_CLOSING_TIME):
             self._answering.release()

@@ -14,7 +14,7 @@ class Stop(DecisionOrder):
     at_step: Target | None = Field(None, description="let the run go on until this step")
 
     def give(self, run: RunControls) -> Decision:
-        """A stop that is in force stays, unless this one comes sooner."""
+        """Stop the run, or plan a stop. One that is in force already stays, unless this one comes sooner."""
         reason = self.reason or "stopped by the organiser"
         step = run.status().step
         with run.database.writing():

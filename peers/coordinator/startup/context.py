@@ -47,7 +47,7 @@ class RunContext(NamedTuple):
     invitation: Invitation | None
     resumed: bool
     former_address: str | None = None
-    """Where the coordinator listened whose folder ours is a copy of."""
+    """If our state folder is a copy, the address at which the original coordinator listened."""
 
     @property
     def owns(self) -> bool:
@@ -59,7 +59,7 @@ class RunContext(NamedTuple):
 
 
 def open_context(options: CoordinatorOptions, stack: ExitStack) -> RunContext:
-    """Everything that it opens goes on `stack`."""
+    """Create or resume the run, or join it as a standby. Everything that is opened goes on `stack`."""
     standby = options.standby or (options.state_dir is not None and StateFolder(options.state_dir).memory.standby)
     return _stand_by(options, stack) if standby else _own(options, stack)
 
@@ -108,14 +108,14 @@ def _own(options: CoordinatorOptions, stack: ExitStack) -> RunContext:
         }
         _store_spec(database, options, draft.model_copy(update=settled))
     node.use_key(key if has_key else None)
-    # Only now: mistyped seeds must not stick.
+    # Remembered only after a successful start, so that mistyped seeds do not stick.
     folder.remember(initial_peers=seeds, owners={run.run_id: identity.id}, birthmark=folder.birthmark())
     former_address = memory.join_line.split()[3] if is_copy and memory.join_line else None
     return RunContext(folder, database, identity, node, run, invitation, resumed, former_address)
 
 
 def _time_to_redial(options: CoordinatorOptions, memory: Memory) -> float:
-    """Peers can find us again only at a port that they know."""
+    """How long to wait for peers to redial us: not at all, unless we listen on a port that they know."""
     addresses = options.host_maddrs or memory.host_maddrs
     return TIME_TO_REDIAL if any(not re.search(r"/(tcp|udp)/0(/|$)", each) for each in addresses) else 0
 
@@ -131,7 +131,7 @@ def _prepare_model(
 
 
 def _open_run(options: CoordinatorOptions, stack: ExitStack) -> tuple[StateFolder, Database, RunSpec]:
-    """The spec is checked but not stored yet. Settings that do not fit together leave no folder behind."""
+    """Open the folder and database, and draft the spec without storing it. Bad settings leave no folder behind."""
     path = options.state_dir or (default_folder(options.run_id) if options.run_id else None)
     parameters = None
     if is_new := path is None or not (path / FILE_NAME).exists():
@@ -189,7 +189,7 @@ def _draft(options: CoordinatorOptions, database: Database | None) -> RunSpec:
 
 
 def _keep_identity(folder: StateFolder, options: CoordinatorOptions) -> None:
-    """Peers obey one key. With another, the coordinator would count them but could not stop them."""
+    """Refuse to resume without the owner's key. With another, we could count the peers but not stop them."""
     path = Credentials(folder).signing_key_path(options.identity_path)
     if not path.exists():
         raise ConfigError(f"{path} is missing, and this run's peers obey only that key. Restore it.")

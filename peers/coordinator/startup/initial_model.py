@@ -31,7 +31,7 @@ from swarmpulse.swarm.sync.step_driver import parameters_in
 def prepare_chain(
     state_dir: Path, signer: Identity, spec: RunSpec, options: CoordinatorOptions, steps_taken: int, recovered: bool
 ) -> Start | None:
-    """A chain that has steps is never replaced. `steps_taken` is what the run's database says."""
+    """Keep the stored chain, or make step 0. One with steps is never replaced. `steps_taken` is from the database."""
     model = options.model
     folder = state_dir / CHAIN_FOLDER
     head = stored_head(folder)
@@ -76,7 +76,7 @@ def prepare_chain(
 
 
 def _begin(folder: Path, signer: Identity, spec: RunSpec, options: CoordinatorOptions, task: str) -> ModelInfo:
-    """In a folder beside the old one, which stays if the new settings fail."""
+    """Build step 0 in a draft folder, then swap it in, so that the old chain stays if the new settings fail."""
     draft = folder.with_name(f".{folder.name}")
     shutil.rmtree(draft, ignore_errors=True)
     try:
@@ -101,7 +101,7 @@ def _begin(folder: Path, signer: Identity, spec: RunSpec, options: CoordinatorOp
 
 
 def _task_digest(task: Task) -> str:
-    """Step 0 keeps it, so its input is a stored format: that of format 2, and later keys only where they are set."""
+    """The task's digest. Step 0 stores it, so it must stay stable: format 2's JSON, plus later keys only if set."""
     stored = task.tuned(Task().tunables).model_copy(update={"compression": "sparse"})
     later: dict[str, Any] = {
         "objective": task.objective == "sft",
@@ -111,7 +111,7 @@ def _task_digest(task: Task) -> str:
 
 
 def _inputs(options: CoordinatorOptions) -> str | None:
-    """None if this start names no files, or they are gone: the run has its own copy."""
+    """A digest of the input files' paths, sizes and times. None if none are named or left: the run has its own copy."""
     with suppress(ConfigError, OSError):
         splits = options.splits()
         paths = [*splits.train, *splits.validation, *filter(None, [options.init_from])]

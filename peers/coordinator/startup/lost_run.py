@@ -1,4 +1,4 @@
-"""An owner that has its key and no database: whether its run still goes on, and what can be had back."""
+"""Recovering a run from the swarm, for an owner that still has its key but has lost its database."""
 
 import time
 from pathlib import Path
@@ -23,7 +23,7 @@ class Traces(NamedTuple):
 
     instance: str | None = None
     model_step: int | None = None
-    """That of the restored chain of steps."""
+    """The last step of the chain in the folder, if one was restored."""
 
 
 def traces_of_run(state_dir: Path, options: CoordinatorOptions, owner: Identity) -> Traces:
@@ -39,7 +39,7 @@ def traces_of_run(state_dir: Path, options: CoordinatorOptions, owner: Identity)
 
 
 def recover(database: Database, options: CoordinatorOptions, found: OwnRecords, traces: Traces) -> bool:
-    """Whether the swarm has a run that is meant. One that has ended, or trains another task, is an earlier run."""
+    """Restore the run in `found`, if any. Without `traces`, skip one that has ended or trains another task."""
     found = found.of_instance(traces.instance) if traces.instance else found
     if (spec := max(found.specs, key=made_at, default=None)) is None:
         return False

@@ -1,4 +1,4 @@
-"""What the swarm holds under the owner's own key. After a restore, it is newer than what the database has."""
+"""The owner's own records in the swarm. After a restore from a backup, they are newer than its database."""
 
 import time
 from collections.abc import Iterable
@@ -52,7 +52,7 @@ def own_keys(identity: Identity, run_id: str) -> list[bytes]:
 
 
 def ask_swarm(node: "Node", patience: float) -> OwnRecords:
-    """Before we publish anything, which would replace them. Clients bring theirs within `patience`, as they redial."""
+    """Collect our records, before publishing replaces them. Clients get `patience` seconds to redial with theirs."""
     records = node.overheard(ask_replicas=True)
 
     def has_spec() -> bool:
@@ -66,7 +66,7 @@ def ask_swarm(node: "Node", patience: float) -> OwnRecords:
 
 
 def take_up(database: Database, found: OwnRecords) -> bool:
-    """Add what the database lacks, and return whether there was any."""
+    """Add the specs and decisions in `found` that the database lacks, and return whether there were any."""
     found = found.of_instance(database.spec().instance)
     if not found.specs and not found.decisions:
         return False

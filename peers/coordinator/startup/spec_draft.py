@@ -42,7 +42,7 @@ def next_spec(
     spec = spec.model_copy(update=given)
     if options.model is not None or spec.own_model:
         spec = _with_own_model(spec, options.task)
-    if spec.task.coordinator_steps:  # it has no effect, so another value must not count as another task
+    if spec.task.coordinator_steps:  # sparse rounds ignore compression, so changing it must not change the task
         spec = spec.model_copy(update={"task": spec.task.model_copy(update={"compression": "none"})})
     spec = _with_schedule_length(spec, old)
     if old is None:
@@ -56,7 +56,7 @@ def next_spec(
 
 
 def differences(name: str, old: Any, new: Any) -> Iterator[str]:
-    """Between two settings, or two tables of them, in words."""
+    """Describe each difference between two settings, or two tables of them, in words."""
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
             yield from differences(f"{name}.{key}", old.get(key), new.get(key))
@@ -76,7 +76,7 @@ def _check_admission(options: CoordinatorOptions, old: RunSpec | None) -> None:
 
 
 def _with_text_field(task: Task, old: RunSpec | None) -> Task:
-    """Stored runs of format 2 and before have the column's default written out, and their configs do not."""
+    """Fill in the default `text_field` if the stored task has it: formats 1 and 2 wrote it out, and configs do not."""
     data = task.data.model_copy(update={"text_field": task.data.text_field or "text"})
     return (
         task.model_copy(update={"data": data})
@@ -86,7 +86,7 @@ def _with_text_field(task: Task, old: RunSpec | None) -> Task:
 
 
 def _with_method(task: Task, old: Task | None) -> Task:
-    """A task that names a model or data uses sparse rounds unless it says otherwise, or its run is not sparse."""
+    """Choose the sync method if unset. A task that names a model or data is sparse, unless its stored run is not."""
     if "sync" in task.model_fields_set:
         return task
     if old is not None and (old.model, old.data) == (task.model, task.data):
@@ -103,7 +103,7 @@ def _with_own_model(spec: RunSpec, given: Task | None) -> RunSpec:
 
 
 def _with_schedule_length(spec: RunSpec, old: RunSpec | None) -> RunSpec:
-    """It is fixed when the run is created, so that the task stays the same when `max_steps` does not."""
+    """Fill in the schedule's `total_steps`. It is fixed at creation, so that a new `max_steps` changes no task."""
     optimizer = spec.task.optimizer
     if optimizer.schedule == "constant" or optimizer.total_steps is not None:
         return spec

@@ -10,7 +10,7 @@ from swarmpulse.swarm.runtime.errors import ConfigError, HubUnreachable
 
 
 def check_task(task: Task, options: CoordinatorOptions) -> int | None:
-    """Returns the number of parameters, if it has looked. A sparse run checks weights and data as it loads them."""
+    """Check the task, and return its parameter count if known. A sparse run checks weights and data as it loads."""
     check_paths(task, options)
     if task.model == Task().model and task.data.source != "dataset":
         return None
@@ -27,7 +27,7 @@ def check_task(task: Task, options: CoordinatorOptions) -> int | None:
         if not task.coordinator_steps and 8 * blueprint.parameters > main_memory():
             logger.warning("The model is too large for this machine, so its weights are not checked.")
         elif not task.coordinator_steps:
-            with torch.random.fork_rng(devices=[]):  # the caller's seed stays
+            with torch.random.fork_rng(devices=[]):  # leaves the caller's random state alone
                 blueprint.base()
     except HubUnreachable as error:
         if task.coordinator_steps:

@@ -39,7 +39,7 @@ class TaskStart(NamedTuple):
 
 
 def start_task(spec: RunSpec, options: CoordinatorOptions, store: BlobStore) -> TaskStart:
-    """The model comes first, since the data can take long."""
+    """Load the starting model, then prepare the data. That can take long, so a bad model fails first."""
     adopt_library_logs()
     shared, blueprint, start = starting_model(spec.task, options.init_from)
     corpus = deal_out(blueprint, options, store)
@@ -51,7 +51,7 @@ def start_task(spec: RunSpec, options: CoordinatorOptions, store: BlobStore) -> 
 
 
 def starting_model(task: Task, init_from: Path | None) -> tuple[torch.nn.Module, Blueprint, Start]:
-    """Adapters that fit the task are trained on. Any others are merged into the base."""
+    """Load the model to start from. Saved adapters that fit the task train on; any others are merged into the base."""
     saved = SavedModel.find(init_from) if init_from else None
     commit = hub_commit(task.model)
     if saved and (published := SavedModel(saved.folder / ADAPTER_FOLDER)).has_adapters_of(task.model, commit):
@@ -68,7 +68,7 @@ def _model_from(task: Task, saved: SavedModel | None, commit: str | None) -> tup
     choice = blueprint.task.model
     if saved is not None:
         saved.require_vocabulary(blueprint.tokenizer)
-    with torch.random.fork_rng(devices=[]):  # the caller's seed stays
+    with torch.random.fork_rng(devices=[]):  # leaves the caller's random state alone
         if saved is not None and start.own_weights:
             base = saved.base(blueprint.config) if continues else saved.merged(blueprint.config)
         else:
@@ -112,13 +112,13 @@ def require_an_end(blueprint: Blueprint, *, has_chats: bool) -> None:
 
 
 def planned_passes(spec: RunSpec, sequences: int) -> float | None:
-    """Over so many sequences, by the first target that the run will reach."""
+    """The passes that the run will make over `sequences` sequences before it reaches its first target, if any."""
     samples = [spec.max_samples, spec.max_steps and spec.max_steps * spec.task.target_batch_size]
     return min(filter(None, [spec.epochs, *(each / sequences for each in samples if each)]), default=None)
 
 
 def warn_of_many_passes(spec: RunSpec, sequences: int) -> None:
-    """The built-in text is only for trying things out."""
+    """Warn of a run that will overfit its data, unless that is the built-in text, which is only for trying out."""
     passes = planned_passes(spec, sequences) or 0
     if passes > _MOST_SENSIBLE_PASSES and spec.task.data.source != "builtin":
         logger.warning(

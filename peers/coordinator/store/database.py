@@ -55,7 +55,7 @@ _EDITION = "SELECT (SELECT coalesce(max(revision), 0) FROM specs) + (SELECT coal
 
 
 class Database:
-    """One connection, which any thread may use. Every method raises `ConfigError` if the file cannot be used."""
+    """A run's SQLite database, on one connection for all threads. Methods raise `ConfigError` if it cannot be used."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILE_NAME
@@ -73,7 +73,7 @@ class Database:
                 raise
 
     def _uri(self) -> str:
-        """To read a database in WAL mode, SQLite wants to create files beside it. An archived folder allows none."""
+        """The URI to open: immutable in a read-only folder, where SQLite could not create its WAL files."""
         archived = not os.access(self.path.parent, os.W_OK) and not Path(f"{self.path}-wal").exists()
         return self.path.absolute().as_uri() + "?mode=ro&immutable=1" * archived
 
@@ -86,7 +86,7 @@ class Database:
                 raise ConfigError(f"{self.path} is another program's database. Choose another --state_dir.")
             self._db.execute("PRAGMA page_size = 16384")
         (mode,) = self._db.execute("PRAGMA journal_mode").fetchone()
-        if self._on_network and mode == "wal":  # whose index is shared memory, which no other host sees
+        if self._on_network and mode == "wal":  # WAL's index is shared memory, which no other host sees
             self._db.execute("PRAGMA journal_mode = DELETE")
         elif found == 0 and not self._on_network:
             self._db.execute("PRAGMA journal_mode = WAL")
@@ -98,11 +98,11 @@ class Database:
             self._db.close()
 
     def reading(self) -> contextlib.AbstractContextManager[None]:
-        """All that is read under it is from one moment. On a local disk, it holds up no writer."""
+        """A read transaction: all reads see one snapshot. On a local disk, it holds up no writer."""
         return self._transaction()
 
     def writing(self) -> contextlib.AbstractContextManager[None]:
-        """Under this lock, what is read stays true until what follows from it is written, all of it or none."""
+        """A write transaction: no other writer can come between its reads and writes, and all commit or none."""
         return self._transaction("IMMEDIATE")
 
     def query(self, sql: str, values: Sequence[object] = ()) -> list[Any]:
@@ -114,11 +114,11 @@ class Database:
             self._db.executemany(sql, rows)
 
     def has_table(self, name: str) -> bool:
-        """Those that came after format 1 are made at their first write, so that reading changes no database."""
+        """Whether a table exists. Those newer than format 1 are made at first write, so reading changes nothing."""
         return bool(self.query("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)))
 
     def edition(self) -> int:
-        """It rises with every spec and every decision."""
+        """A counter that rises with every spec and every decision."""
         return int(self.query(_EDITION)[0][0])
 
     def orders(self) -> Orders:
@@ -130,13 +130,13 @@ class Database:
             return self._orders[1]
 
     def spec(self) -> RunSpec:
-        """For a run that has been created."""
+        """The newest spec. The run must have been created."""
         spec = self.orders().spec
         assert spec is not None
         return spec
 
     def specs(self) -> list[RunSpec]:
-        """Oldest first."""
+        """Every revision of the spec, oldest first."""
         with self._transaction():
             return [_spec_in(spec) for (spec,) in self.query("SELECT spec FROM specs ORDER BY revision")]
 
@@ -156,7 +156,7 @@ class Database:
         self.note("accepted", json.dumps(samples))
 
     def taken(self) -> dict[str, int] | None:
-        """The same with the open step, if this coordinator leads."""
+        """Each peer's `accepted` samples plus those in the open step, or None unless this coordinator leads."""
         return cast(dict[str, int] | None, json.loads(self.noted("taken") or "null"))
 
     def note_taken(self, samples: Mapping[str, int] | None) -> None:
@@ -176,7 +176,7 @@ class Database:
         return list(map(Return._make, json.loads(self.noted("rollbacks") or "[]")))
 
     def has_settled(self, order: Rollback) -> bool:
-        """Whether it has been carried out, or has failed and been withdrawn."""
+        """Whether the rollback has been carried out, or has failed and been withdrawn."""
         return any(done.revision >= order.revision for done in self.rollbacks()) or self.spec().rollback is None
 
     def note_rollback(self, done: Return) -> None:
@@ -217,14 +217,14 @@ class Database:
             self.raise_format()
 
     def raise_format(self) -> None:
-        """Before writing rows that an earlier release would misread. It then refuses the database."""
+        """Mark the database with the current format, so that older releases refuse it rather than misread new rows."""
         self.query(f"PRAGMA user_version = {FORMAT}")
 
     def revise(self, spec: RunSpec, change: str) -> None:
         self.add_spec(spec.revised(change[:MAX_SENTENCE], time.time()))
 
     def add_decisions(self, decisions: Iterable[Decision]) -> None:
-        """Those that are there already are skipped."""
+        """Store the decisions that are not there yet."""
         self.write(
             "INSERT OR IGNORE INTO decisions (signer, number, issued_at, decision) VALUES (?, ?, ?, ?)",
             [(each.signer, each.number, each.issued_at, each.model_dump_json()) for each in decisions],
@@ -245,15 +245,15 @@ class Database:
         self.write("REPLACE INTO latest VALUES (?, ?)", [(name, value)])
 
     def later_expiry(self, wanted: float) -> float:
-        """Replicas keep the later expiry, so each one that we sign follows the last, even if the clock steps back."""
+        """The expiry for our next record: after the last, even if the clock steps back, as replicas keep the later."""
         with self.writing():
             last = self.noted("expiry") or 0
-            # One that is over a day ahead came from a wrong clock, and no other node has taken it.
+            # A last expiry that is over a day ahead came from a wrong clock, and no other node has accepted it.
             self.note("expiry", expiry := last + 0.001 if wanted <= last < wanted + 86400 else wanted)
             return float(expiry)
 
     def save_turn(self, launches: Iterable[Launch], status: RunStatus) -> None:
-        in_order = sorted(launches, key=attrgetter("peer_id"))  # that of the index, which halves SQLite's work
+        in_order = sorted(launches, key=attrgetter("peer_id"))  # index order halves SQLite's work
         dump = LAUNCH.serializer.to_json
         rows = ((each.peer_id, each.report.launch, dump(each, exclude_none=True)) for each in in_order)
         with self.writing():
@@ -261,13 +261,13 @@ class Database:
             self.note("status", status.model_dump_json(exclude={"peers"}))
 
     def last_status(self) -> RunStatus | None:
-        """It comes without its peers: they follow from the ledger."""
+        """The status of the last refresh, without its peers, which follow from the ledger."""
         with self._transaction():
             status = self.noted("status")
             return status and RunStatus.model_validate_json(status)
 
     def launches_after(self, row: int) -> tuple[list[Launch], int]:
-        """Those that have changed since that row, and the last row."""
+        """The launches that have changed since `row`, and the last row's number."""
         with self._transaction():
             rows = self.query("SELECT row, entry FROM launches WHERE row > ? ORDER BY row", (row,))
             return [_launch_in(entry) for _, entry in rows], rows[-1][0] if rows else row
@@ -276,7 +276,7 @@ class Database:
         return Ledger(self.launches_after(0)[0])
 
     def page_after(self, mark: Bookmark) -> Page:
-        """A launch that changes gets a new row, so the rows after a bookmark are all that its reader lacks."""
+        """The next page of launches and decisions after `mark`. A changed launch gets a new row, so none is missed."""
         with self._transaction():
             query = f"WHERE row > ? ORDER BY row LIMIT {PAGE_SIZE}"
             launches = self.query(f"SELECT row, entry FROM launches {query}", (mark.launches,))
@@ -302,7 +302,7 @@ class Database:
                 with self._db:
                     yield
             except BaseException:
-                self._orders = 0, Orders()  # it may hold what has just been rolled back
+                self._orders = 0, Orders()  # the cache may hold what has just been rolled back
                 raise
 
     @contextlib.contextmanager

@@ -55,7 +55,7 @@ def _read(store: RunStore, table: Table) -> tuple[Sequence[str], Iterable[Sequen
 def _with_metrics(
     points: list[Point], changes: deque[MetricPoint], names: list[str], thinned_until: dict[str, float]
 ) -> Iterator[Sequence[Any]]:
-    """A value holds until the next one, except where changes in between may have been thinned out."""
+    """History rows with each metric's latest value, or None where later changes may have been thinned out."""
     latest: dict[str, MetricPoint | None] = dict.fromkeys(names)
     for point in points:
         while changes and changes[0].time <= point.time:
@@ -69,7 +69,7 @@ def _with_metrics(
 
 
 def _cell(value: object) -> str:
-    """All text is quoted, since some spreadsheets also split at semicolons. The csv module would quote None too."""
+    """A CSV cell. All text is quoted, as some spreadsheets split at semicolons. The csv module would quote None too."""
     if isinstance(value, dict):
         value = [f"{name}={count}" for name, count in value.items()]
     text = " ".join(value) if isinstance(value, list) else value

@@ -63,14 +63,14 @@ class HistoryStore:
         return last
 
     def times_of_steps(self, first: float, last: float) -> tuple[float, float]:
-        """From the last moment before those steps to the first after them."""
+        """The times of the first and last points within these steps or, if there are none, of the two around them."""
         start = "SELECT min(time) FROM history WHERE step >= ?"
         end = "SELECT max(time) FROM history WHERE step <= ?"
         found = self._database.query(f"SELECT coalesce(({start}), 1e12), coalesce(({end}), 0)", (first, last))[0]
         return min(found), max(found)
 
     def outages(self) -> list[Outage]:
-        """Thinning leaves gaps too, so the real ones are noted before it. Version 1 noted none, but its starts show."""
+        """Gaps in the history, noted before thinning adds false ones. Version 1 noted none, so its starts are used."""
         database = self._database
         spec = database.orders().spec
         longest = (spec.longest_turn if spec else _USUAL_TURN) + _SLOW_TURN
@@ -82,7 +82,7 @@ class HistoryStore:
         return [Outage(start, end) for start, end in found if start is not None and end - start > longest]
 
     def add_events(self, events: list[Event]) -> None:
-        """Comings and goings have a bound of their own, so that they push out nothing else."""
+        """Store events, dropping the oldest. Joins and departures have their own bound, so they evict no others."""
         if events:
             with self._database.writing():
                 rows = [(event.time, event.kind, event.text) for event in events]
@@ -102,7 +102,7 @@ class HistoryStore:
         ]
 
     def events(self, limit: int = 2 * MAX_EVENTS) -> list[Event]:
-        """Oldest first. The `limit` is for each source, so that peers' comings and goings hide no decision."""
+        """Events, revisions and decisions, oldest first. `limit` is for each, so that busy peers hide no decision."""
         with self._database.reading():
             rows = self._database.query("SELECT time, kind, text FROM events ORDER BY row DESC LIMIT ?", (limit,))
             events = [Event(time=time, kind=kind, text=text) for time, kind, text in reversed(rows)]
@@ -110,11 +110,11 @@ class HistoryStore:
             return sorted(events + self.decisions()[-limit:], key=lambda event: event.time)
 
     def edition_of_events(self) -> tuple[int, int]:
-        """It changes whenever `events` does."""
+        """A value that changes whenever the result of `events` does."""
         return self._database.query("SELECT max(row) FROM events")[0][0], self._database.edition()
 
     def _whole_from(self) -> float:
-        """No later point has been thinned out."""
+        """The time after which no point has been thinned out."""
         if (noted := self._database.noted("whole_from")) is not None:
             return float(noted)
         rows = self._database.query("SELECT time FROM history ORDER BY time DESC LIMIT 1 OFFSET ?", (_KEPT_WHOLE,))
@@ -128,5 +128,5 @@ class HistoryStore:
 
 
 def storable(row: Iterable[object]) -> list[object]:
-    """Each peer's counter fits SQLite's integers, but their sum need not."""
+    """`row` with its integers capped at SQLite's largest. Each peer's counter fits, but their sum need not."""
     return [min(value, _MAX_INTEGER) if isinstance(value, int) else value for value in row]

@@ -28,7 +28,7 @@ def default_runs() -> list[Path]:
 
 
 class RunStore:
-    """An existing run. With neither a folder nor a run id, it is the only one in the default place."""
+    """An existing run's folder and database. Given no folder or run ID, it opens the only run in the default place."""
 
     def __init__(self, state_dir: Path | None, run_id: str | None) -> None:
         path = state_dir or (default_folder(run_id) if run_id else _only_run())
@@ -46,7 +46,7 @@ class RunStore:
             raise _no_run_in(path) if spec is None else other_run_in(path, spec.run_id)
 
     def status(self) -> RunStatus:
-        """The figures of the coordinator's last turn, under the orders of now. It reads only what has changed."""
+        """The status of the coordinator's last refresh, under the current orders. It reads only what has changed."""
         with self.database.reading():
             orders = self.database.orders()
             stored = self.database.last_status()
@@ -73,7 +73,7 @@ class RunStoreOptions(Options):
 
 
 def refold(ledger: Ledger, database: Database) -> RunStatus:
-    """The figures of the last turn that is stored, with their peers."""
+    """Rebuild the last stored status, with its peers, from the ledger."""
     spec = database.spec()
     stored = database.last_status() or RunStatus(run_id=spec.run_id, updated_at=spec.started_at)
     status = fold(ledger, stored, database.orders(), stored.updated_at)

@@ -12,10 +12,10 @@ from swarmpulse.swarm.runtime.files import refuse_newer
 
 FORMAT = 1
 MAX_METRICS = 64
-MAX_METRIC_POINTS = 6_000  # of each
-MAX_PEER_POINTS = 200_000  # of all together
+MAX_METRIC_POINTS = 6_000  # for each metric
+MAX_PEER_POINTS = 200_000  # for all peers together
 MAX_PEER_EVENTS = 50_000
-_POINTS_IN_A_SPAN = 4  # at most, with the first of all
+_POINTS_IN_A_SPAN = 4  # the most that `thin` keeps of a span, counting the series' first point
 _KEPT_WHOLE = 2_000
 _OLD_SPANS = 1_000
 _TABLES = [
@@ -31,7 +31,7 @@ _TABLES = [
 
 
 class SeriesStore:
-    """A metric has a point only where its value changes."""
+    """Stores custom metrics, and each peer's points and events. A metric has a point only where its value changes."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -43,7 +43,7 @@ class SeriesStore:
         return {point.name: point for point in map(MetricPoint._make, rows)}
 
     def metric_points(self, name: str, start: float = 0.0, end: float = 1e12) -> list[MetricPoint]:
-        """With the point before `start`, whose value still holds there."""
+        """A metric's points from `start` to `end`, and the one before `start`, whose value still holds there."""
         first = "coalesce((SELECT max(time) FROM metrics WHERE name = ?1 AND time <= ?2), ?2)"
         query = f"SELECT * FROM metrics WHERE name = ?1 AND time BETWEEN {first} AND ?3 ORDER BY time"
         return list(map(MetricPoint._make, self._query(query, (name, start, end))))
@@ -52,7 +52,7 @@ class SeriesStore:
         return list(map(MetricPoint._make, self._query("SELECT * FROM metrics ORDER BY time, name")))
 
     def thinned_until(self) -> dict[str, float]:
-        """Before these times, a metric may have changed between two of its points."""
+        """For each thinned metric, the time before which it may have changed between two stored points."""
         return dict(json.loads(self._database.noted("metrics_thinned_until") or "{}"))
 
     def peer_events(self, peer: str) -> list[Event]:
@@ -82,7 +82,7 @@ class SeriesStore:
                     )
 
     def forget_surplus_metrics(self) -> None:
-        """Of those that nobody reports any more, the ones with the fewest points go first."""
+        """Delete metrics beyond `MAX_METRICS`: only ones that nobody reports any more, the shortest first."""
         latest = self.latest_metrics()
         sizes = self._query("SELECT name, count(*) FROM metrics GROUP BY name ORDER BY 2")
         withdrawn = [(name,) for name, _ in sizes if latest[name].value is None]
@@ -90,7 +90,7 @@ class SeriesStore:
             self._database.write("DELETE FROM metrics WHERE name = ?", withdrawn[: len(latest) - MAX_METRICS])
 
     def add_peer_events(self, rows: Sequence[tuple[str, float, str, str]]) -> None:
-        """Each is a peer, a time, a kind and a deed."""
+        """Store rows of (peer, time, kind, text), and drop the oldest beyond `MAX_PEER_EVENTS`."""
         if rows:
             with self._database.writing():
                 self._migrate()
@@ -113,7 +113,7 @@ class SeriesStore:
             self._peer_points = count
 
     def _thin_peers(self) -> None:
-        """To half of the bound, in equal parts."""
+        """Thin the peers' points to half of `MAX_PEER_POINTS`, with an equal share for each peer."""
         sizes = self._database.query("SELECT peer, count(*) FROM peer_history GROUP BY peer")
         room = max(1, MAX_PEER_POINTS // 2 // len(sizes))
         for peer in (peer for peer, size in sizes if size > room):

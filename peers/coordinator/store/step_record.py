@@ -24,22 +24,22 @@ _TABLES = [
 
 
 class RecordedStep(NamedTuple):
-    """A row of the export."""
+    """One step, as a row of `swarmpulse export --table steps`."""
 
     step: int
     closed_at: float
     undone: bool
-    """A rollback, or another coordinator's chain, has taken it out of the model."""
+    """Whether a rollback, or another coordinator's chain, has taken this step out of the model."""
     samples: dict[str, int]
     signer: str
     digest: str
     parent: str | None
     document: str
-    """In base64."""
+    """The signed step, in base64."""
 
 
 class StepRecord:
-    """Its table is made with the first step, so other runs' databases stay as they are."""
+    """The log of a sparse run's signed steps. Its table is made with the first step, so other runs have none."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -49,7 +49,7 @@ class StepRecord:
         return self._database.has_table("steps") and bool(self._database.query(query, (digest,)))
 
     def add(self, entries: Sequence[StepEntry]) -> None:
-        """They follow each other, and replace any steps with their numbers or higher ones."""
+        """Append consecutive steps, and mark as undone any stored steps with their numbers or higher ones."""
         database = self._database
         with database.writing():
             for statement in _TABLES:
@@ -63,7 +63,7 @@ class StepRecord:
             database.write("DELETE FROM steps WHERE bytes_so_far <= ?", [(size - MAX_BYTES,)])
 
     def steps(self) -> Iterator[RecordedStep]:
-        """Oldest first. Raises `ConfigError` at one that is not as it was signed."""
+        """The stored steps, oldest first. Raises `ConfigError` at one that differs from what was signed."""
         query = "SELECT step, document, credit, undone FROM steps ORDER BY bytes_so_far"
         for number, document, credit, undone in (
             self._database.query(query) if self._database.has_table("steps") else []
