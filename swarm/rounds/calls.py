@@ -16,7 +16,7 @@ _SLACK = 30.0
 
 
 def poll_round(node: "Node", contact: str, poll: RoundPoll, timeout: float = _POLL_TIMEOUT) -> RoundState | None:
-    """None if that coordinator does not answer."""
+    """Ask a coordinator for its `RoundState`. Returns None if it does not answer."""
     with contextlib.suppress(ValueError):
         return RoundState.model_validate_json(node.call(Agent.ask, contact, ROUND, poll, timeout))
     return None

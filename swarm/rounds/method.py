@@ -13,7 +13,7 @@ from swarmpulse.swarm.sync.model_keeper import KeeperContext, ModelKeeper, RunRe
 from swarmpulse.swarm.sync.weight_sync import SyncContext, WeightSync
 
 TITLE = "sparse rounds"
-_SIGNED_DOCUMENT = 600  # bytes, with each update and step
+_SIGNED_DOCUMENT = 600  # bytes of signed header on each update and step
 
 
 def open_peer(context: SyncContext, options: Mapping[str, object]) -> WeightSync:
@@ -34,7 +34,7 @@ def with_stored_work(status: RunStatus, database: RunRecords) -> RunStatus:
 
 
 def costs(task: Task, parameters: int) -> Costs:
-    """The upload is that of a peer that fills the step alone. docs/sparse-rounds.md explains the coordinator's part."""
+    """Memory, disk and traffic; see docs/sparse-rounds.md. The upload assumes that one peer fills a whole step."""
     from swarmpulse.swarm.rounds.codecs import step_codec, update_codec
     from swarmpulse.swarm.rounds.updates import WITNESS_SIZE
 
@@ -50,4 +50,4 @@ def costs(task: Task, parameters: int) -> Costs:
 
 
 def require_resources(task: Task, tensor_sizes: Sequence[int], caps: Traffic) -> None:
-    """No link is too slow for a round, and a round needs nothing of the machine but memory."""
+    """Refuse nothing: sparse rounds work over any link, and need only memory of the machine."""

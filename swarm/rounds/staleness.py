@@ -1,17 +1,17 @@
-"""How old a gradient may be in a sparse run: for the coordinator that takes it, and for the peer that computes it."""
+"""Staleness limits: how many steps old an update may be, and when a peer must stop computing on old weights."""
 
 from typing import NamedTuple
 
-ORDINARY_AGE = 2  # one step for the work that overlaps a transfer, and one for being late
+ORDINARY_AGE = 2  # steps of age that always count: one for computing during a transfer, and one for being late
 MAX_AGE = 16
 OLD_SHARE = 0.25
 OVERLAP = 0.5
 
 
 def is_fresh_enough(age: int, samples: int, old_samples: int, target: int) -> bool:
-    """Whether a step that holds `old_samples` of more than ordinary age may take this update too.
+    """Whether an update that is `age` steps old may join a step that already has `old_samples` past `ORDINARY_AGE`.
 
-    One old update may be twice the share, or a slow peer with large batches would never count.
+    A step's first old update may be twice `OLD_SHARE`, or a slow peer with large batches would never count.
     """
     if age <= ORDINARY_AGE:
         return True
@@ -20,16 +20,16 @@ def is_fresh_enough(age: int, samples: int, old_samples: int, target: int) -> bo
 
 
 class PeerPosition(NamedTuple):
-    """Where a peer stands in a round."""
+    """A peer's progress in the current step, from which `must_wait` decides."""
 
     steps_behind: int
     pending: int
-    """The samples that it has computed and not sent."""
+    """The samples that the peer has computed and not sent."""
     sent: int
-    """The samples of the update that it has sent since its weights last changed."""
+    """The samples in the peer's last update, or 0 if its weights have changed since."""
     step_is_full: bool
     room: int | None = None
-    """The most that it should have pending, if that is less than a step."""
+    """A newcomer's limit on `pending`. With None, the limit is a whole step."""
 
 
 def must_wait(position: PeerPosition, batch_size: int, target: int) -> bool:

@@ -1,4 +1,4 @@
-"""An update on the wire: the length of its signed `UpdateInfo`, that document, its buffers, witnesses and sum."""
+"""The wire format of an update: header length, signed `UpdateInfo`, model buffers, witnesses, encoded gradient sum."""
 
 import secrets
 import struct
@@ -21,19 +21,19 @@ WITNESS_SIZE = 16
 _WITNESS = struct.Struct(f"<B{WITNESS_SIZE}s")
 _LENGTH = struct.Struct("<H")
 _USUAL_DOCUMENT = 1280
-_LONGEST_SPAN = 42  # as JSON
+_LONGEST_SPAN = 42  # bytes of JSON
 
 
 class Witness(NamedTuple):
-    """What shows that a peer has computed the gradient of one sequence."""
+    """Evidence that a peer computed one sequence's gradient: the signs of random projections of it."""
 
     age: int
-    """How many steps after the update's base it did so."""
+    """The step of the weights that the peer used, counted from the update's base step."""
     signs: bytes
 
 
 class Update(NamedTuple):
-    """What a peer has computed since it last sent anything."""
+    """One upload from a peer: its encoded sum of gradients over `samples`, and its model's buffers."""
 
     base: str
     samples: int
@@ -41,12 +41,12 @@ class Update(NamedTuple):
     buffers: torch.Tensor
     spans: Spans = ()
     witnesses: Sequence[Witness] = ()
-    """In the order of the positions."""
+    """One for each position in `spans`, in rising order."""
     wish: OptimizerWish | None = None
 
 
 def pack_update(update: Update, signer: Identity, session: str, nonce: str | None = None) -> bytes:
-    """Give the same `nonce` to send it again."""
+    """Serialize and sign an update. To resend one, pass the same `nonce`, so that it cannot count twice."""
     witnesses = [_WITNESS.pack(*each) for each in update.witnesses]
     content = b"".join([as_bytes(update.buffers), *witnesses, update.gradients])
     info = UpdateInfo(
@@ -64,7 +64,7 @@ def pack_update(update: Update, signer: Identity, session: str, nonce: str | Non
 
 
 def unpack_update(raw: bytes, model: ModelInfo) -> tuple[str, UpdateInfo, Update]:
-    """With its signer's ID. Raises `Rejected`. The gradients are not decoded yet."""
+    """Verify an update, and return its signer's ID, header and still encoded content. Raises `Rejected`."""
     if len(raw) > max_update_size(model):
         raise Rejected("oversized")
     content_start = _LENGTH.size + int.from_bytes(raw[: _LENGTH.size], "little")
@@ -84,7 +84,7 @@ def unpack_update(raw: bytes, model: ModelInfo) -> tuple[str, UpdateInfo, Update
 
 
 def usual_update_size(model: ModelInfo) -> int:
-    """Without witnesses, which are few."""
+    """An update's size in bytes with a typical header, not counting the witnesses, which are few."""
     return _LENGTH.size + _USUAL_DOCUMENT + _buffers_size(model) + update_codec(model.parameters).max_size
 
 

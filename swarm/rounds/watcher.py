@@ -37,7 +37,7 @@ class RoundWatcher:
         self._closed = False
 
     def states(self) -> Mapping[str, RoundState]:
-        """Of those that answer, the owner's first. It also begins to watch any that are new."""
+        """The latest state of each coordinator that answers, the owner's first. Starts polling any new contacts."""
         contacts = self._contacts()
         with self._lock:
             for contact in set(contacts) - self._workers.keys():
@@ -51,7 +51,7 @@ class RoundWatcher:
         return all(contact in self._answers for contact in self._contacts())
 
     def ask(self, contact: str, poll: RoundPoll) -> RoundState | None:
-        """From any thread. An answer that a newer one has overtaken is not kept."""
+        """Poll one coordinator now, from any thread. Its answer is stored unless a newer one arrived meanwhile."""
         state = None
         try:
             state = poll_round(self._node, contact, poll)
@@ -65,7 +65,7 @@ class RoundWatcher:
         return state
 
     def say_goodbye(self, contact: str, poll: RoundPoll) -> None:
-        """So that the open step does not count on us."""
+        """Send a last poll with a short timeout, so that the open step no longer counts on this peer."""
         poll_round(self._node, contact, poll, _GOODBYE_TIMEOUT)
 
     def close(self) -> None:

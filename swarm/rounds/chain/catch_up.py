@@ -1,4 +1,4 @@
-"""The shortest way from the weights that a node holds to a coordinator's head."""
+"""Plans the cheapest download from the weights that a node holds to a coordinator's newest step, its head."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class Link(NamedTuple):
 
 
 class Route(NamedTuple):
-    """Take the snapshot of `start` unless the node holds those weights, and then add each of `steps`."""
+    """How to catch up: load the snapshot of `start` (None if the node has those weights), then apply `steps`."""
 
     start: Link
     snapshot: Snapshot | None
@@ -33,7 +33,7 @@ class Route(NamedTuple):
         return self.steps[-1] if self.steps else self.start
 
     def payloads(self) -> Iterator[Payload]:
-        """What a peer needs."""
+        """The payloads that a peer must download to follow this route."""
         if self.snapshot is not None:
             yield self.snapshot.weights
         yield from (link.step.change for link in self.steps if link.step.change is not None)
@@ -41,7 +41,7 @@ class Route(NamedTuple):
 
 
 def read_link(store: BlobStore, digest: str) -> Link:
-    """Who signed it does not matter: a coordinator has vouched for the head, and each step names its parent."""
+    """Read a step, whoever signed it: a coordinator has vouched for the head, and each step names its parent's hash."""
     try:
         return Link(digest, verify_document(store.get(digest), Step)[1])
     except Rejected as error:

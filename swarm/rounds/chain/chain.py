@@ -44,7 +44,7 @@ from swarmpulse.swarm.rounds.codecs import step_codec
 from swarmpulse.swarm.runtime.errors import ConfigError, SwarmpulseError
 from swarmpulse.swarm.runtime.files import load_stored
 
-SNAPSHOT_EVERY = 32  # about as many steps as weigh one snapshot
+SNAPSHOT_EVERY = 32  # this many steps take about as many bytes as one snapshot
 KEPT_SNAPSHOTS = 3
 _SPANS: TypeAdapter[Spans] = TypeAdapter(Spans)
 _CREDIT = TypeAdapter(dict[PeerId, Count])
@@ -73,7 +73,7 @@ def describe_model(
 
 
 def begin_chain(folder: Path, signer: Identity, instance: str, parts: ModelParts, info: ModelInfo, now: float) -> None:
-    """Make the model's weights step 0."""
+    """Start a new chain in `folder`, with the model's weights as step 0."""
     store = blobs_in(folder)
     vector = join_values([each.tensor.cpu() for each in parts.trained])
     if not vector.isfinite().all():
@@ -91,7 +91,7 @@ def begin_chain(folder: Path, signer: Identity, instance: str, parts: ModelParts
 
 
 class StepWeights(NamedTuple):
-    """All that a checkpoint of one step takes."""
+    """One step's weights, with everything else that is needed to write its checkpoint."""
 
     link: Link
     info: ModelInfo
@@ -103,7 +103,7 @@ class StepWeights(NamedTuple):
 
 
 class RootWeights(NamedTuple):
-    """All that a chain needs to begin anew."""
+    """The weights and the accounts from which a new chain can start."""
 
     vector: torch.Tensor
     buffers: torch.Tensor
@@ -112,7 +112,7 @@ class RootWeights(NamedTuple):
 
 
 class Chain:
-    """It belongs to one thread. If an error leaves it ahead of the disk, drop it and `load` again."""
+    """The run's steps and current weights, for one thread. If an error leaves it ahead of the disk, `load` it again."""
 
     def __init__(self, folder: Path, link: Link, vector: torch.Tensor, credit: Counter[str]) -> None:
         self.store = blobs_in(folder)
@@ -128,11 +128,11 @@ class Chain:
         self.journal = Journal(folder, self.store.aside)
         self._codec = step_codec(self.info.parameters)
         self._folder = folder
-        self._snapshots: dict[str, int] = {}  # their steps, oldest first
+        self._snapshots: dict[str, int] = {}  # step numbers by snapshot digest, oldest first
 
     @classmethod
     def load(cls, folder: Path, at_step: int = MAX_COUNT) -> Self:
-        """From the newest snapshot that is whole. `at_step` is for a rollback."""
+        """Load the newest intact snapshot and replay the steps since. A rollback passes `at_step` to stop early."""
         with noticing_damage():
             stored = load_stored(folder / HEAD_FILE, ChainHead)
         store = blobs_in(folder)
@@ -168,7 +168,7 @@ class Chain:
 
     @classmethod
     def rooted(cls, folder: Path, signer: Identity, like: Step, weights: "RootWeights") -> Self:
-        """A new chain in the place of the folder's. Its only step is `like`, with these weights and no parent."""
+        """Replace the folder's chain with one of a single step: a copy of `like`, with these weights and no parent."""
         store = blobs_in(folder)
         root = {
             "weights": digest_of_values([weights.vector]),
@@ -196,15 +196,15 @@ class Chain:
 
     @property
     def first_step(self) -> int:
-        """The oldest that is kept."""
+        """The oldest step that is still kept."""
         return min(self._snapshots.values())
 
     def weights(self) -> StepWeights:
-        """Its vector and its credit are the chain's own, which the next step changes."""
+        """The head's weights. The vector and the credit are not copies, so the next step changes them."""
         return StepWeights(self.link, self.info, self.store, self.vector, self.buffers, self.credit, self.returned)
 
     def recent_steps(self, count: int) -> dict[str, int]:
-        """The head and the `count` steps before it, by digest, as far as they are kept and can be read."""
+        """The step numbers of the head and of up to `count` readable steps before it, by digest."""
         steps = {self.link.digest: self.link.step.step}
         with suppress(MissingBlob):
             for link in links_back_to(self.store, self.link.digest, max(self.link.step.step - count, self.first_step)):
@@ -241,13 +241,13 @@ class Chain:
         self._save()
 
     def branch(self, signer: Identity, step: Step) -> None:
-        """Make `step`, which describes our weights, the folder's head. All that came after it is dropped."""
+        """Make `step`, which must describe the current weights, the head on disk. All later steps are dropped."""
         self.link = Link(self.store.put(sign_document(signer, step)), step)
         self._snapshots = {digest: at for digest, at in self._snapshots.items() if at < step.step}
         self._save()
 
     def append(self, link: Link) -> None:
-        """Another coordinator's step, whose blobs are in the store."""
+        """Apply and save a step that another coordinator has closed. Its blobs must be in the store."""
         self.is_ahead_of_disk = True
         self._advance(link)
         self._check_weights()
@@ -257,7 +257,7 @@ class Chain:
         """Make this the folder's chain, in the place of any other. Until `prune`, no blob is removed."""
         self._check_weights()
         self._snapshots = {}
-        with suppress(MissingBlob):  # it is mended later
+        with suppress(MissingBlob):  # `BlobRepair` restores it later
             self.store.flush(self.lasting_blobs())
         self._save()
 
@@ -273,14 +273,14 @@ class Chain:
             return True
 
     def renewed(self, signer: Identity, now: float) -> Self:
-        """The same weights, from memory, as a chain that needs none of the earlier steps."""
+        """Start a new chain from the weights in memory, so that none of the earlier steps' files is needed."""
         like = self.link.step.model_copy(update={"closed_at": max(now, self.link.step.closed_at + 0.001)})
         return self.rooted(
             self._folder, signer, like, RootWeights(self.vector, self.buffers, self.credit, self.returned)
         )
 
     def lasting_blobs(self) -> list[str]:
-        """Those of the model and the data. Raises `MissingBlob` if the list of shards is one that has gone."""
+        """The digests of the model's and the data's blobs. Raises `MissingBlob` if the list of shards is missing."""
         return [*blobs_of_model(self.link.step.model, self.info), *shards_of(self.store, self.info)]
 
     def _blobs_of_steps(self) -> set[str]:

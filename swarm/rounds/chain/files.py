@@ -1,4 +1,4 @@
-"""Where a chain lies in its folder, and which blobs belong to each of its parts."""
+"""The layout of a chain's folder, and which blobs belong to a step, a snapshot or the model."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ DAMAGED_FOLDER = "damaged"
 
 
 class StepsDamaged(ConfigError):
-    """The newest step cannot be made from the files as they are."""
+    """The newest step cannot be rebuilt, because files are missing or damaged."""
 
 
 def blobs_in(folder: Path) -> BlobStore:
@@ -50,7 +50,7 @@ def noticing_damage() -> Iterator[None]:
 
 
 def first_kept_step(folder: Path) -> int:
-    """From there to the head, `Chain.load` can make any step."""
+    """The step of the oldest snapshot. `Chain.load` can rebuild any step from there to the head."""
     with noticing_damage():
         return blobs_in(folder).get_message(load_stored(folder / HEAD_FILE, ChainHead).snapshots[0], Snapshot).step
 
@@ -69,7 +69,7 @@ def blobs_of_model(digest: str, info: ModelInfo) -> Iterator[str]:
 
 
 def shards_of(store: BlobStore, info: ModelInfo) -> list[str]:
-    """Once the `blobs_of_model` are in the store."""
+    """The digests of the data shards. The `blobs_of_model` must be in the store already."""
     return shard_digests(store, info.start.corpus) if info.start and info.start.corpus else []
 
 

@@ -1,4 +1,4 @@
-"""Bringing a coordinator's chain up to another's."""
+"""Catches a coordinator's chain up with another coordinator's."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from swarmpulse.swarm.rounds.chain.files import blobs_of_model, blobs_of_step, s
 
 
 def follow(chain: Chain | None, folder: Path, fetcher: BlobFetcher, origin: str, head: Head) -> Chain:
-    """`chain` with the steps up to `head`, or a new one if it is None, too far behind, or on another branch."""
+    """Extend `chain` to `head`. If it is None, too far behind or on another branch, start a new one from a snapshot."""
     info = fetch_info(fetcher, origin, head)
     route = find_route(fetcher, origin, head, info.size, lambda link: chain is not None and link == chain.link)
     fetcher.fetch([blob for link in route.steps for blob in blobs_of_step(link)], origin)

@@ -1,4 +1,4 @@
-"""Parameter groups in a sparse run. The coordinator steps the optimizer, so its groups are the ones that hold."""
+"""Optimizer parameter groups in a sparse run. The coordinator steps the optimizer, so its groups apply."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,13 +13,13 @@ from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.sync.shapes import OtherModel
 
 OwnSettings = Mapping[torch.Tensor, Mapping[str, float]]
-"""The `lr` and the `weight_decay` that groups give to tensors."""
+"""The `lr` and `weight_decay` that each tensor's parameter group sets, if any."""
 
 _SETTINGS = ("lr", "weight_decay")
 
 
 def own_settings(groups: Iterable[Any]) -> OwnSettings:
-    """Raises `ConfigError` for what the coordinator's optimizer cannot do."""
+    """Each tensor's settings from its group. Raises `ConfigError` for any that the coordinator cannot apply."""
     found: dict[torch.Tensor, Mapping[str, float]] = {}
     for group in (each for each in groups if isinstance(each, dict)):
         if unknown := sorted(group.keys() - {"params", "name", *_SETTINGS}):
@@ -41,11 +41,11 @@ def describe_trained(parameter: Named, settings: OwnSettings, task_rate: float) 
 def wishes_in(
     settings: OwnSettings, ours: Sequence[Named], theirs: Sequence[TensorInfo], run: OptimizerChoice
 ) -> dict[str, float]:
-    """What a peer's groups ask of the run as a whole. Raises `OtherModel` if they ask more than the run's do."""
+    """The run-wide rate and decay that a peer's groups ask for. Raises `OtherModel` if a tensor's own conflicts."""
     rates = [settings.get(each.tensor, {}).get("lr") for each in ours]
     decays = [settings.get(each.tensor, {}).get("weight_decay") for each in ours]
     rate = _shared(rates)
-    if rate is None:  # then each must be as the run began, whatever has been tuned since
+    if rate is None:  # the rates differ, so each must match the run's initial one, whatever was tuned since
         rest = [own for own, each in zip(rates, theirs, strict=True) if each.learning_rate is None]
         rate = _shared(rest)
         _require("lr", ours, rates, [each.learning_rate for each in theirs], rate or run.learning_rate)

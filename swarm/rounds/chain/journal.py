@@ -11,7 +11,7 @@ from swarmpulse.swarm.runtime.files import refuse_newer
 
 
 class Journal:
-    """Each entry is a blob: a `TakenUpdate`, a newline and the update. So one that a power cut has torn is noticed."""
+    """A log of accepted updates. Each is a blob (`TakenUpdate`, newline, update), so its hash reveals a torn write."""
 
     def __init__(self, folder: Path, aside: Path | None) -> None:
         self._store = BlobStore(folder / "open", aside)
@@ -20,7 +20,7 @@ class Journal:
         self._store.put(encode(taken) + b"\n" + update)
 
     def after(self, head: Step) -> Iterator[tuple[TakenUpdate, bytes]]:
-        """Those that follow any other head are removed."""
+        """Yield the updates that were accepted for the step after `head`, and delete all others."""
         for digest in sorted(name for name in self._store.names() if not name.startswith(".")):
             try:
                 header, _, update = self._store.get(digest).partition(b"\n")

@@ -27,7 +27,7 @@ from swarmpulse.swarm.sync.kept_models import CHAIN_FOLDER, KeptModels
 
 
 def require_kept(state_dir: Path, step: int) -> None:
-    """Raises `ConfigError`, which lists the steps that would do. Of a damaged chain, the coordinator must say."""
+    """Raise `ConfigError`, with the choices, unless `step` is kept. A damaged chain is left to the coordinator."""
     try:
         head = stored_head(state_dir / CHAIN_FOLDER)
         if head is None or step >= head.step:
@@ -42,7 +42,7 @@ def require_kept(state_dir: Path, step: int) -> None:
 
 
 def roll_back(chain: Chain, state_dir: Path, order: Rollback, signer: Identity, now: float) -> Chain:
-    """The chain that replaces `chain`, and is on disk. If it raises, the old one still is."""
+    """Carry out a rollback on disk, and return the new chain. If this raises, the old chain is still on disk."""
     folder = state_dir / CHAIN_FOLDER
     renewed = {"rollback": order.revision, "closed_at": now}
     with suppress(StepsDamaged):  # also if no snapshot is that old
@@ -56,7 +56,7 @@ def roll_back(chain: Chain, state_dir: Path, order: Rollback, signer: Identity, 
 
 
 def weights_in(checkpoint: Path, info: ModelInfo) -> RootWeights:
-    """Raises `ConfigError`."""
+    """Read and verify a checkpoint's weights. Raises `ConfigError` if it is damaged."""
     files = [path for name in (WEIGHTS_FILE, ADAPTER_FILE) if (path := checkpoint / name).exists()]
     try:
         tensors = {name: each for file in files for name, each in load_file(file).items()}

@@ -1,4 +1,4 @@
-"""Going on after a file of a sparse run's steps was damaged: from the furthest step that intact files still make."""
+"""Recovery from damage to a chain's files: the run goes on from the furthest step that can still be rebuilt."""
 
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -28,11 +28,11 @@ from swarmpulse.swarm.runtime.files import NewerFormat, load_stored, set_aside
 from swarmpulse.swarm.sync.kept_models import CHAIN_FOLDER, KeptModels
 
 _NOTES_FILE = "notes.txt"
-_FIRST_BYTES = 128  # a signed document says there what it is
+_FIRST_BYTES = 128  # enough of a blob to tell whether it is a step or a snapshot
 
 
 def note_damage(state_dir: Path, text: str) -> None:
-    """The status shows the last note for as long as the folder of damaged files is there."""
+    """Log and record damage. The status shows the last note until the folder of damaged files is deleted."""
     aside = state_dir / CHAIN_FOLDER / DAMAGED_FOLDER
     logger.warning("{} What was damaged is in {}. Check the disk, and then delete that folder.", text, aside)
     with suppress(OSError):
@@ -48,7 +48,7 @@ def last_damage(state_dir: Path) -> list[str]:
 
 
 def mend_head(state_dir: Path, signer: Identity, steps_taken: int, *, has_standbys: bool) -> None:
-    """Before the owner reads its chain. `steps_taken` is what the run's database says."""
+    """Salvage the chain if its head is lost, before the owner reads it. `steps_taken` comes from the run's database."""
     folder = state_dir / CHAIN_FOLDER
     with suppress(StepsDamaged):
         if stored_head(folder) is not None or not (steps_taken and blobs_in(folder).names()):
@@ -57,7 +57,7 @@ def mend_head(state_dir: Path, signer: Identity, steps_taken: int, *, has_standb
 
 
 def salvage(state_dir: Path, signer: Identity, steps_taken: int, *, has_standbys: bool) -> Chain | None:
-    """None if nothing is intact here, and another coordinator may have the steps. Without one, that is an error."""
+    """Rebuild the chain from intact files. Failing that, return None if there are standbys, or raise `ConfigError`."""
     folder = state_dir / CHAIN_FOLDER
     store = blobs_in(folder)
     links, snapshots = _survey(store)
@@ -86,7 +86,7 @@ def salvage(state_dir: Path, signer: Identity, steps_taken: int, *, has_standbys
 
 
 def _survey(store: BlobStore) -> tuple[dict[str, Link], dict[str, str]]:
-    """All steps that can be read, and the snapshots' digests by those of their steps."""
+    """Scan the store for readable steps and for snapshots' digests. Both are keyed by the step's digest."""
     links = {}
     snapshots = {}
     for digest in store.names():
@@ -111,7 +111,7 @@ def _restore_description(state_dir: Path, store: BlobStore, links: Iterable[Link
 def _whole_steps(
     store: BlobStore, links: Mapping[str, Link], snapshots: Mapping[str, str]
 ) -> Iterator[tuple[Link, str]]:
-    """Those that can be made from a snapshot, the furthest first, each with that snapshot."""
+    """The steps that intact files can rebuild, the furthest first, each with the digest of its snapshot."""
     intact = {digest for digest, link in links.items() if _are_intact(store, [link.step.model, *blobs_of_step(link)])}
     for last in sorted((links[each] for each in intact), key=_rank, reverse=True):
         digest: str | None = last.digest
@@ -123,7 +123,7 @@ def _whole_steps(
 
 
 def _from_checkpoint(state_dir: Path, signer: Identity, links: Iterable[Link], beyond: Link | None) -> Chain | None:
-    """One that is damaged is set aside, or it would stay `latest`."""
+    """A chain from the newest checkpoint past `beyond`. A damaged one is set aside, or it would stay `latest`."""
     folder = state_dir / CHAIN_FOLDER
     newest = max(links, key=_rank, default=None)
     if newest is None or not _are_intact(blobs_in(folder), [newest.step.model]):

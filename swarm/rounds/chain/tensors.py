@@ -29,15 +29,15 @@ class Named(NamedTuple):
 
 
 class ModelParts(NamedTuple):
-    """A model's `state_dict`, sorted by what happens to each tensor."""
+    """A model's `state_dict`, split by how sparse rounds treat each tensor."""
 
     trained: list[Named]
     frozen: list[Named]
-    """The parameters that are not trained, and the buffers that do not travel."""
+    """The parameters that are not trained, and the buffers that are not sent with updates and steps."""
     buffers: list[Named]
 
     def check_against(self, info: ModelInfo) -> None:
-        """Raises `OtherModel`."""
+        """Raise `OtherModel` unless these tensors match those of the run's model."""
         for kind, ours, theirs in (
             ("trained parameters", self.trained, info.parameters),
             ("frozen parameters and large buffers", self.frozen, info.frozen),
@@ -48,7 +48,7 @@ class ModelParts(NamedTuple):
 
 
 def split_model(model: torch.nn.Module, trained: Iterable[torch.Tensor]) -> ModelParts:
-    """Each list is in the model's own order. Moving a model replaces its buffers, so do not keep those."""
+    """Split a model's tensors, keeping their order. Moving a model replaces its buffers, so do not hold on to them."""
     names = defaultdict(list)
     for name, value in model.state_dict(keep_vars=True).items():
         if isinstance(value, torch.Tensor):
@@ -76,7 +76,7 @@ def join_values(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def are_sound(buffers: torch.Tensor, published: torch.Tensor) -> bool:
-    """Whether they are finite, but for a mask that has held infinities from the start."""
+    """Whether each value is finite or equal to the published one, as in a mask that has always held infinities."""
     return bool((buffers.isfinite() | (buffers == published)).all())
 
 
@@ -106,7 +106,7 @@ class Weights:
 
     @property
     def changed_by_others(self) -> bool:
-        """Since our last change or `digest`."""
+        """Whether other code has written to the tensors since this object last changed or hashed them."""
         return self._versions != self._present_versions()
 
     def digest(self) -> str:
@@ -123,7 +123,7 @@ class Weights:
         self._write_shadows_back()
 
     def load(self, pieces: Iterator[bytes]) -> None:
-        """Overwrite all with a snapshot, piece by piece."""
+        """Overwrite all the tensors with a snapshot's bytes, piece by piece."""
         piece = torch.zeros(0)
         try:
             for number in range(len(self._tensors)):

@@ -11,7 +11,7 @@ from swarmpulse.swarm.rounds.staleness import MAX_AGE
 from swarmpulse.swarm.rounds.updates import Update
 
 _CHECKS_OF_ONE = 3
-_OLDEST = 2 * MAX_AGE  # steps. A coordinator keeps twice as many
+_OLDEST = 2 * MAX_AGE  # steps of age up to which work is checked. A coordinator keeps twice as many steps
 _MOST_BYTES = 2**25
 _MOST_PEERS = 256
 
@@ -22,7 +22,7 @@ class SpotCheck(NamedTuple):
     peer: str
     position: int
     step: int
-    """Of the weights that the peer says it used."""
+    """The step whose weights the peer says it used."""
     signs: bytes
     gradients: bytes
 
@@ -37,7 +37,7 @@ class _Candidate(NamedTuple):
 
 
 class Candidates:
-    """One update of each peer, as far as they fit. It and its sequences are drawn here, so no peer knows which."""
+    """A size-limited pool of updates to check, one for each peer. Draws are random, so no peer can predict them."""
 
     def __init__(self, trust: Trust, rng: random.Random | None = None) -> None:
         self._trust = trust
@@ -47,10 +47,10 @@ class Candidates:
     def offer(
         self, peer: str, update: Update, base_step: int, fresh: Spans, target_batch_size: int, counted: int
     ) -> None:
-        """`fresh` are the positions that it may count for, and each has a witness.
+        """Reservoir-sample `update` as the peer's candidate. `fresh` are its creditable positions, each with a witness.
 
-        Its chance to stay goes by `counted`, so a small honest update does not hide a large bad one. One that has
-        waited for `MAX_AGE` steps gives way, since its weights will soon be gone.
+        The draw is weighted by `counted` samples, so a small honest update does not hide a large bad one. A candidate
+        over `MAX_AGE` steps old is always replaced, since its weights will soon be gone.
         """
         waiting = self._waiting
         held = waiting.get(peer)
@@ -88,6 +88,6 @@ class Candidates:
         self._waiting = {}
 
     def _least_needed(self) -> str:
-        """By lot, so that every peer has a chance of being checked."""
+        """The peer to evict. The draw favours the less urgent, but leaves every peer a chance of being checked."""
         weights = [1 / self._trust.urgency(peer, each.share_of_step) for peer, each in self._waiting.items()]
         return self._rng.choices(list(self._waiting), weights)[0]

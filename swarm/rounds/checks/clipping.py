@@ -1,4 +1,4 @@
-"""How large an update may be, so that no single one can blow the model up."""
+"""Limits on the norm of an update, so that no single one can blow the model up."""
 
 import math
 from collections.abc import Container, Sequence
@@ -25,14 +25,14 @@ class _Voter(NamedTuple):
     step: int
     latest: _Size
     granted: _Size | None
-    """The last one that went in whole, or as a majority allowed."""
+    """The size of the peer's last update that was not clipped, or was clipped with a majority's vote."""
 
 
 class NormClipper:
-    """Holds each update to `NORM_RATIO` times the median norm of the peers' latest ones.
+    """Clips each update to `NORM_RATIO` times the median norm of the peers' latest updates.
 
-    Each peer has one vote, however often it sends. That lapses when any work from its time would be too old.
-    Two peers have no majority, so neither can force the other below the size that it has been granted.
+    Each peer has one vote in the median, however often it sends, and the vote lapses after `MAX_AGE` steps.
+    Two peers have no majority, so neither can clip the other below the size that it was last `granted`.
     """
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ class NormClipper:
         self._voters = {peer: voter for peer, voter in self._voters.items() if peer not in peers}
 
     def _votes(self, samples: int, step: int) -> dict[str, float]:
-        """What each voter would send for so many samples."""
+        """Each recent voter's latest norm, rescaled to `samples`."""
         voters = self._voters.items()
         return {peer: _rescaled(*voter.latest, samples) for peer, voter in voters if step - voter.step <= MAX_AGE}
 
@@ -89,7 +89,7 @@ class RecentNorms:
         return max((_rescaled(*each, samples) for each in sizes), default=0.0)
 
     def peaks(self, samples: int, now: float, step: int) -> dict[str, float]:
-        """Of the peers that have been heard in the last minutes or, where steps are slow, in the last few steps."""
+        """The `peak` of each peer that has sent in the last five minutes or, if steps are slow, the last few steps."""
         return {
             peer: self.peak(peer, samples)
             for peer, heard in self._peers.items()
@@ -97,7 +97,7 @@ class RecentNorms:
         }
 
     def misfit(self, peer: str, gradient_norms: Sequence[float]) -> Fault | None:
-        """Whether all its updates are far from any sum that sequences with such gradients could make."""
+        """The fault, if all the peer's norms are far too large or too small for sums of gradients with these norms."""
         sizes = self._peers[peer].sizes
         if all(norm > OUTSIZED_RATIO * samples * max(gradient_norms) for norm, samples in sizes):
             return "outsized"
@@ -107,6 +107,6 @@ class RecentNorms:
 
 
 def _rescaled(norm: float, samples: int, other_samples: int) -> float:
-    """A sum grows with the number of samples if they agree, and with its root if they are noise. This allows both."""
+    """A generous estimate of a norm for `other_samples`: aligned gradients add linearly, noise by the square root."""
     ratio = other_samples / samples
     return norm * max(ratio, math.sqrt(ratio))

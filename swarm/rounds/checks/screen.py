@@ -1,4 +1,4 @@
-"""What can be told about an update without its data."""
+"""Screening: the checks of an update that need no training data."""
 
 import hashlib
 from collections import deque
@@ -15,15 +15,15 @@ _TELLING_ENTRIES = 1024  # honest updates of a smaller model may well coincide
 
 
 class Screen:
-    """It does not look at direction: honest peers with other data may pull against each other."""
+    """Finds zero, wrongly sized and copied updates. Direction is ignored: honest peers' gradients may conflict."""
 
     def __init__(self, trust: Trust) -> None:
         self.misfits: dict[str, Fault] = {}
-        """The peers whose sizes recomputing has shown to be wrong. They have no say in what is usual."""
+        """The peers whose norms do not fit the recomputed gradients. They do not count towards the usual norm."""
         self.doubt: tuple[str, str] | None = None
-        """The only two peers, the smaller first, if one's sizes must be wrong and nothing has shown whose."""
+        """The only two peers, smaller norm first, if their norms are too far apart and neither is known to be wrong."""
         self._trust = trust
-        self._heard = RecentNorms()  # refused ones too: if every peer's gradients explode, that is no peer's fault
+        self._heard = RecentNorms()  # includes refused updates: if all peers' gradients explode, none is at fault
         self._passed = RecentNorms()
         self._patterns: deque[bytes] = deque(maxlen=_REMEMBERED_PATTERNS)
 
@@ -45,11 +45,11 @@ class Screen:
         if peer in self.misfits:
             return self.misfits[peer]
         self._passed.note(peer, norm, samples, now, step)
-        may_repeat = peer in left_out and self._trust.recomputes  # its sequences stay open, and the weights may stand
+        may_repeat = peer in left_out and self._trust.recomputes  # it may redo its sequences on the same weights
         return "copied" if self._has_been_seen(parts) and not may_repeat else None
 
     def _find_misfits(self, peaks: Mapping[str, float]) -> dict[str, Fault]:
-        """A few sequences may mislead, so it also takes peers whose sizes do fit them, and are far from these."""
+        """Peers whose norms are far from the recomputed ones and, as a few sequences may mislead, from sound peers'."""
         norms = self._trust.gradient_norms
         suspects = {peer: fault for peer in peaks if norms and (fault := self._heard.misfit(peer, norms))}
         sound = [peaks[peer] for peer in peaks.keys() - {*suspects, *self._trust.left_out}]
@@ -58,7 +58,7 @@ class Screen:
         }
 
     def _find_doubt(self, peaks: Mapping[str, float]) -> tuple[str, str] | None:
-        """Being left out for its size does not settle it, where nothing is recomputed."""
+        """The value of `doubt`. Unless gradients are recomputed, a peer left out as `outsized` may still be right."""
         settled = {
             peer for peer, fault in self._trust.left_out.items() if fault != "outsized" or self._trust.recomputes
         }
@@ -68,11 +68,11 @@ class Screen:
         return (peers[0], peers[1]) if len(peers) == 2 and _are_apart(peaks[peers[0]], peaks[peers[1]]) else None
 
     def _is_the_odd_one(self, peer: str, norm: float, samples: int) -> bool:
-        """Of two peers. The other's updates may as well be too small, which only recomputing can tell."""
+        """Whether to blame this peer of just two: its norm has jumped, and no recomputing can tell which is wrong."""
         return not self._trust.recomputes and norm > OUTSIZED_RATIO * self._passed.peak(peer, samples)
 
     def _has_been_seen(self, parts: list[Part]) -> bool:
-        """By positions and signs, so at any scale."""
+        """Whether a recent update had the same positions and signs, at any scale. Also remembers this update's."""
         if sum(each.size for each in parts) < _TELLING_ENTRIES:
             return False
         pattern = hashlib.sha256()

@@ -18,7 +18,7 @@ _EVIDENCE = 7.0  # a log-likelihood ratio
 _LEAST_UNEXPLAINED = 0.05  # checks of one update can agree almost exactly, and that is no evidence
 _HONEST_SPREAD = 3.0  # honest alignments drift, and can stay a little below zero for several updates
 _NOISE_WINDOW = 24  # a small model's honest alignments can stay near zero for ten checks
-_NOISE_CEILING = 49.0  # so many squares of standard normal values stay below it 998 times in 1,000
+_NOISE_CEILING = 49.0  # a sum of `_NOISE_WINDOW` squared standard normal values is below this 99.8% of the time
 _CLEAR_SIGNAL = 28.0  # a sum of a few squares that noise does not reach
 _PROVING_CHECKS = 3
 _PROVING_TIME = 60.0
@@ -30,28 +30,28 @@ _MOST_PEERS = 4096
 
 
 def newcomer_share(target_batch_size: int) -> int:
-    """The most that a peer counts for in one step until it is proven, if anybody else works."""
+    """The most samples that an unproven peer is credited with in one step while other peers work."""
     return math.ceil(target_batch_size / 2)
 
 
 class Trust:
-    """Where nothing is recomputed, screens alone prove a peer and bring it back."""
+    """Tracks which peers are proven and which are left out. In a run that recomputes nothing, screens alone decide."""
 
     def __init__(self, histories: Mapping[str, CheckHistory] | None = None, *, recomputes: bool = False) -> None:
         self.recomputes = recomputes
         self.interrupted = False
-        """True while a run that `recomputes` cannot. Excluded peers stay excluded, and newcomers stay newcomers."""
+        """True while a run's checker is down. Excluded peers stay excluded, and newcomers stay newcomers."""
         self.gradient_norms: deque[float] = deque(maxlen=_NORMS)
-        """Of the sequences that were last recomputed."""
-        self.histories = dict(histories or {})  # the least lately heard first
+        """The gradient norms of the most recently recomputed sequences."""
+        self.histories = dict(histories or {})  # least recently heard first
         self.left_out: Mapping[str, Fault] = {}
         self.proven: frozenset[str] = frozenset()
-        """Both are replaced and never changed, so other threads may read them."""
+        """This and `left_out` are replaced, never mutated, so other threads may read them."""
         self._owed: Counter[str] = Counter()
         self._publish()
 
     def screened(self, peer: str, fault: Fault | None, now: float, *, overclaims: bool = False) -> None:
-        """An update `overclaims` if it names more samples than any step counts."""
+        """Record the result of screening an update. It `overclaims` if it claims more samples than an update may."""
         history = self._history_of(peer)
         history.screens = [*history.screens, fault][-_WINDOW:]
         if fault or overclaims or history.clean_since is None:
@@ -67,7 +67,7 @@ class Trust:
             self._set_proven(history, not overclaims and (history.proven or is_clean))
 
     def review(self, now: float) -> None:
-        """Without recomputing, time proves a newcomer: one that waits for a slow step has no chance to send more."""
+        """Update who is proven. Without recomputing, time suffices: in a slow step a newcomer can send few updates."""
         for history in self.histories.values():
             if self.recomputes:  # it may have been proven at an earlier start, which checked nothing
                 self._set_proven(history, history.proven and history.witnesses.count(True) >= _PROVING_CHECKS)
@@ -92,15 +92,15 @@ class Trust:
             self._set_proven(history, True)
 
     def urgency(self, peer: str, share_of_step: float) -> float:
-        """How often it should be checked, beside a small peer that has always passed."""
+        """How often to check this peer, relative to a small peer that has always passed."""
         history = self.histories.get(peer)
-        if history is not None and history.left_out:  # it does no harm meanwhile
+        if history is not None and history.left_out:  # its updates are not used, so there is no hurry
             return _URGENCY / 2 if _looks_well(history) else 1
         is_doubted = history is None or not history.proven or not _looks_well(history)
         return 1 + _URGENCY * (is_doubted + min(share_of_step, 1))
 
     def next_to_check(self, shares_of_step: Mapping[str, float]) -> str:
-        """One of these peers. Each gets its turns by its `urgency`."""
+        """Choose the next peer to check, by a round robin that is weighted by `urgency`."""
         self._owed.update({peer: round(self.urgency(peer, share)) for peer, share in shares_of_step.items()})
         chosen = max(shares_of_step, key=self._owed.__getitem__)
         del self._owed[chosen]
@@ -108,7 +108,7 @@ class Trust:
 
     def _history_of(self, peer: str) -> CheckHistory:
         history = self.histories[peer] = self.histories.pop(peer) if peer in self.histories else CheckHistory()
-        if len(self.histories) > _MOST_PEERS:  # it would come back as a newcomer, as it could with a new key
+        if len(self.histories) > _MOST_PEERS:  # a forgotten peer is a newcomer again, as it could be with a new key
             oldest = next(iter(self.histories))
             del self.histories[oldest], self._owed[oldest]
             self._publish()

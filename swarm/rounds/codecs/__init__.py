@@ -8,10 +8,10 @@ from swarmpulse.swarm.rounds.codecs.top_k import TopK
 
 
 def update_codec(tensors: Sequence[TensorInfo]) -> Codec:
-    """From a peer to the coordinator."""
+    """The codec for the gradients that a peer sends to the coordinator."""
     return TopK(tensors, keep_one_in=32)
 
 
 def step_codec(tensors: Sequence[TensorInfo]) -> Codec:
-    """From the coordinator to the peers. Stored steps are in this encoding."""
+    """The codec for the weight changes that the coordinator publishes. Stored steps are in this encoding."""
     return TopK(tensors, keep_one_in=8)

@@ -1,4 +1,4 @@
-"""What a codec must do. It may be as lossy as it likes, since what it leaves out stays with the sender."""
+"""The `Codec` protocol. A codec may be very lossy, since the sender keeps what was left out (error feedback)."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,35 +12,35 @@ class Part(Protocol):
 
     @property
     def size(self) -> int:
-        """How many values it holds."""
+        """The number of values in this part."""
 
     def add_to(self, tensors: Sequence[torch.Tensor], scale: float = 1.0) -> None:
-        """The tensors are flat and float32. With a scale of 1, every device must get the same bits."""
+        """Add the values times `scale` to flat float32 tensors. At scale 1, every device must get the same bits."""
 
     def norm(self) -> float: ...
 
     def pattern(self, most: int) -> bytes:
-        """The places and signs of about `most` values. A copy has the same pattern at any scale."""
+        """The positions and signs of about `most` values, which identify a copy at any scale."""
 
     def alignment(self, parameters: Sequence[torch.Tensor]) -> tuple[float, float]:
-        """Over the gradients where it has values: their dot product with its signs, and their sum of squares."""
+        """The gradients' dot product with this part's signs, and their sum of squares, both over its positions only."""
 
 
 class Codec(Protocol):
-    """It is made for one model, from the `TensorInfo` of the trained parameters."""
+    """Compresses a vector of one model's trained parameters. It is constructed from their `TensorInfo`."""
 
     @property
     def max_size(self) -> int:
         """The most bytes that a message can have."""
 
     def split(self, vector: torch.Tensor) -> Sequence[torch.Tensor]:
-        """Views of the joined tensors, which are encoded one at a time. A message is their encodings in order."""
+        """Cut the vector into views that are encoded one at a time. A message is their encodings in order."""
 
     def take(self, piece: torch.Tensor) -> bytes:
-        """Encode one such view, and subtract what the receiver will decode. If it raises, the view is unchanged."""
+        """Encode a view from `split`, and subtract from it what was encoded. If this raises, the view is unchanged."""
 
     def decode(self, message: bytes) -> Iterator[Part]:
-        """Raises `Rejected` on reaching anything wrong."""
+        """Yield a message's parts lazily. Raises `Rejected` on reaching an invalid one."""
 
 
 def take_message(codec: Codec, vector: torch.Tensor) -> bytes:

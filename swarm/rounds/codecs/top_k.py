@@ -21,7 +21,7 @@ CHUNK = 4096
 BLOCK = 512 * CHUNK
 
 _COUNT = struct.Struct("<I")
-_CODE_BITS = 2  # the sign, and which of the chunk's two magnitudes
+_CODE_BITS = 2  # one for the sign, and one to choose between the chunk's two magnitudes
 _SMALLEST = 2.0**-100  # sums of larger values are never denormal, and devices differ in how they treat those
 _LARGEST = 2.0**50  # its square still fits a float32
 _MAGNITUDE_BITS = 0x7FFFF000
@@ -66,7 +66,7 @@ class Entries(NamedTuple):
         return len(self.values)
 
     def add_to(self, tensors: Sequence[torch.Tensor], scale: float = 1.0) -> None:
-        """One IEEE addition for each value, so every device gets the same bits. CUDA's `index_add_` would not."""
+        """Uses one IEEE addition for each value, so every device gets the same bits. CUDA's `index_add_` would not."""
         for tensor, places, values in self._within(tensors):
             places, values = places.to(tensor.device), values.to(tensor.device)
             sums = tensor.index_select(0, places).add_(values if scale == 1 else values * scale)
@@ -134,7 +134,7 @@ def _take_from_block(block: torch.Tensor, keep_one_in: int) -> bytes:
 
 
 def _largest_columns(rows: torch.Tensor, count: int) -> torch.Tensor:
-    """In rising order. Each value's column replaces its last bits, so there are no ties and no indices to carry."""
+    """Each row's top `count` columns by magnitude, sorted. A key's low bits hold its column: no ties, no indices."""
     keys = rows.view(torch.int32) & _MAGNITUDE_BITS
     keys |= torch.arange(CHUNK, dtype=torch.int32, device=rows.device)
     if keys.is_cpu:  # NumPy selects and sorts with vector instructions, about ten times as fast as PyTorch
@@ -145,7 +145,7 @@ def _largest_columns(rows: torch.Tensor, count: int) -> torch.Tensor:
 
 
 def _mean_where(magnitudes: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    """For each row. It is 0 where the mask selects nothing."""
+    """The mean of each row's selected magnitudes, or 0 where the mask selects none."""
     return (magnitudes * mask).sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1)
 
 
@@ -208,7 +208,7 @@ def _read_block(reader: _Reader, size: int, keep_one_in: int) -> tuple[NDArray[n
 
 
 def _low_bits(keep_one_in: int) -> int:
-    """At most six, so that they and the code fit one byte."""
+    """The number of a position's low bits that are stored plainly: at most six, so they fit a byte with the code."""
     return keep_one_in.bit_length() - 1
 
 

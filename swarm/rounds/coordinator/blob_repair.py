@@ -1,4 +1,4 @@
-"""Gets back the blobs of a sparse run's model and data that have been damaged. A shard that nobody has is skipped."""
+"""Restores damaged blobs of a sparse run's model and data. A shard that nobody has is skipped."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,7 +25,7 @@ _AT_ONCE = 8
 
 
 class _Sieve(BlobStore):
-    """Keeps only the blobs that are `wanted`, of all that making something anew puts into it."""
+    """A store that writes only the `wanted` blobs, so that rebuilding a payload restores just the missing ones."""
 
     def __init__(self, folder: Path, wanted: set[str]) -> None:
         super().__init__(folder)
@@ -37,7 +37,7 @@ class _Sieve(BlobStore):
 
 
 class BlobRepair:
-    """It looks once a minute, and when it is told to. Any thread may read `lost` and `warnings`."""
+    """Restores missing blobs in a thread, once a minute and after `look`. Any thread may read `lost` and `warnings`."""
 
     def __init__(self, context: KeeperContext) -> None:
         self.lost: LostShards | None = None
@@ -45,7 +45,7 @@ class BlobRepair:
         self._context = context
         self._store = blobs_in(context.folder.path / CHAIN_FOLDER)
         self._model: tuple[str, ModelInfo] | None = None
-        self._remade: set[str] = set()  # that takes as long as the first start, so it is tried once for each
+        self._remade: set[str] = set()  # remaking shards is as slow as the first start, so each gets one try
         self._worker = Worker("blob repair", self._turn)
         self._worker.start()
 
@@ -111,7 +111,7 @@ class BlobRepair:
         if info.start is None or info.start.corpus is None or missing <= self._remade:
             return
         self._remade |= missing
-        with suppress(SwarmpulseError):  # the files may have gone, as they are free to
+        with suppress(SwarmpulseError):  # the organiser need not have kept the data files
             self._context.task_work.remake_shards(_Sieve(self._store.folder, missing))
 
     def _give_up_on(self, info: ModelInfo, missing: set[str]) -> None:

@@ -16,7 +16,7 @@ _THOROUGH_PERIOD = 60.0
 
 
 class ChainWatch:
-    """For the thread that owns the chain. Whichever process reads a damaged blob sets it aside, and that shows here."""
+    """Watches the folder where any process sets damaged blobs aside. Only the thread that owns the chain may use it."""
 
     def __init__(self, context: KeeperContext) -> None:
         self.repair = BlobRepair(context)
@@ -30,7 +30,7 @@ class ChainWatch:
         return self.repair.warnings or self._last_note
 
     def lacks_steps(self, chain: Chain) -> bool:
-        """Call it at every turn. The repair sees to the model's and the data's blobs."""
+        """Whether a step or snapshot has lost a blob. Call it at every turn. `repair` handles the other blobs."""
         now = time.monotonic()
         if now - self._looked_at < _LOOK_PERIOD:
             return False

@@ -22,7 +22,7 @@ _LONGEST_PAUSE = 300.0
 
 
 class Checker:
-    """The rounds' thread calls it, and owns `trust`. A thread of its own waits for the process that recomputes."""
+    """Schedules spot checks. The keeper's thread calls it and owns `trust`; a worker waits for the checking process."""
 
     def __init__(self, context: KeeperContext) -> None:
         self.trust = Trust(context.database.check_histories().peers)
@@ -40,7 +40,7 @@ class Checker:
 
     @property
     def candidates(self) -> Candidates | None:
-        """None if this run's updates cannot be recomputed."""
+        """The updates that wait for a check, or None if this run's updates cannot be recomputed."""
         return self._candidates if self._share and self._context.spec.corpus else None
 
     @property
@@ -61,7 +61,7 @@ class Checker:
             self._worker.nudge()
 
     def forget_updates(self) -> None:
-        """They were for another chain."""
+        """Drop the updates that wait for a check, because the chain has been replaced."""
         self._candidates.clear()
 
     def close(self) -> None:

@@ -40,7 +40,7 @@ _RETRY_PERIOD = 10.0
 
 
 class ChainCheckpoints:
-    """No step depends on them, so while steps come, `latest` is written only as often as is cheap."""
+    """Writes checkpoints. No step depends on them, so during training `latest` is written only as often as is cheap."""
 
     def __init__(self, state_dir: Path, timeline: Timeline, orders: Orders) -> None:
         self.final: str | None = None
@@ -50,12 +50,12 @@ class ChainCheckpoints:
         self._written: str | None = None
         self._state_dir = state_dir
         self.rollback = self._rollback_of_latest(orders.spec)
-        """That of the step in `latest`."""
+        """The rollback revision of the step in `latest`."""
         self._request = orders.checkpoint_number
         self._due_at = self._retry_at = -math.inf
 
     def restore_rule(self, chain: Chain, choice: OptimizerChoice) -> StepRule:
-        """With the optimizer's state from the furthest checkpoint that has one and is not beyond the head."""
+        """A `StepRule` with the optimizer's state from the newest checkpoint that has one and is not past the head."""
         rule = StepRule(chain.info.parameters, choice)
         head = chain.link.step
         for path in self._models.files_up_to(head.step, RULE_STATE_FILE):
@@ -70,7 +70,7 @@ class ChainCheckpoints:
         return rule
 
     def review(self, chain: Chain, rule: StepRule | None, orders: Orders, *, at_rest: bool, final: bool) -> None:
-        """`at_rest` says that no further step is on its way."""
+        """Write a checkpoint if one is due. `at_rest` says that no further step is on its way."""
         assert orders.spec is not None
         digest = chain.link.digest
         step = chain.link.step.step
@@ -89,7 +89,7 @@ class ChainCheckpoints:
         self._request = orders.checkpoint_number
 
     def _rollback_of_latest(self, spec: RunSpec | None) -> int:
-        """If that is damaged it is written anew, and must not set off a rollback that has been carried out."""
+        """The rollback revision in `latest`. If that is damaged, the spec's, so that no rollback is applied twice."""
         path = self._models.latest / CHAIN_STATE_FILE
         try:
             return load_stored(path, ChainState).rollback if path.exists() else 0
@@ -126,7 +126,7 @@ class ChainCheckpoints:
 
 
 def write_checkpoint(weights: StepWeights, folder: Path) -> str:
-    """Returns the fingerprint of the trained parameters."""
+    """Write one step's model files into `folder`. Returns the fingerprint of the trained parameters."""
     info = weights.info
     parameters = list(_cut(weights.vector, info.parameters))
     constants = safetensors.torch.load(weights.store.get_payload(info.constants))

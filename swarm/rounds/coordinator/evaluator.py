@@ -25,7 +25,7 @@ _WAITING_BYTES = 2**28
 
 
 class Evaluator:
-    """The model runs in a process of its own. If that falls behind, it skips steps, but never the first or the last."""
+    """Evaluates steps in a separate process. If that falls behind, steps are skipped, but never the first or last."""
 
     def __init__(self, context: KeeperContext) -> None:
         self.held_out = context.database.held_out()
@@ -46,7 +46,7 @@ class Evaluator:
         return bool(self._waiting)
 
     def follow_rollback(self, head: Step) -> None:
-        """From the thread that owns the chain. What is known of steps that were undone is forgotten."""
+        """Forget the results of steps that a rollback has undone. Call it from the thread that owns the chain."""
         order = self._context.spec.rollback
         last = min(head.step, order.to_step) if order and order.revision == head.rollback else head.step
         if head.rollback == self._rollback:
@@ -61,7 +61,7 @@ class Evaluator:
                 self._context.database.note_held_out(self.held_out)
 
     def review(self, chain: Chain, *, final: bool) -> None:
-        """From the thread that owns the chain, at every step."""
+        """Queue the head for evaluation if it is due. Call it at every step, from the thread that owns the chain."""
         choice = self._context.spec.task.evaluation
         corpus = self._context.spec.corpus
         step = chain.link.step.step

@@ -1,4 +1,4 @@
-"""What a sparse run's chain adds to its figures and its records."""
+"""Feeds a sparse run's chain into the run's status and its database."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ from swarmpulse.swarm.sync.model_keeper import KeeperContext
 
 
 class Progress(NamedTuple):
-    """What the rounds' thread shows to the others."""
+    """An immutable view of the run's progress, which the keeper's thread publishes to other threads."""
 
     accepted: Mapping[str, int]
     refused: Counter[str]
@@ -34,18 +34,18 @@ class Progress(NamedTuple):
     step: int | None = None
     head: str | None = None
     final_in_term: int | None = None
-    """The term whose end has been written to `final`."""
+    """The spec's `term` whose last step has been written as the `final` checkpoint."""
     returned: int = 0
     """How many dealt sequences are in the steps."""
     rollback: int = 0
-    """That which the checkpoints have followed."""
+    """The revision of the last rollback that the checkpoints reflect."""
     in_open_step: Mapping[str, int] | None = None
-    """None unless this coordinator has the open step."""
+    """Each peer's samples in the open step, or None unless this coordinator has the open step."""
     warnings: tuple[str, ...] = ()
 
 
 class RoundFigures:
-    """The rounds' thread shows it the chain, and the refresh thread folds that in."""
+    """Passes progress from the keeper's thread (`show...`) to the refresh thread, which folds it into the status."""
 
     def __init__(self, context: KeeperContext, trust: Trust) -> None:
         self.progress = self.folded = self._folding = Progress({}, Counter(), trust.left_out)
@@ -67,7 +67,7 @@ class RoundFigures:
                 returned=spans.count(chain.returned),
                 in_open_step=in_open_step,
             )
-            # The refresh or the chain's watch says what is wrong, and the next step makes up for it.
+            # The refresh or `ChainWatch` reports these errors, and the next step adds the entries that were missed.
             with suppress(ConfigError, MissingBlob):
                 self._add_to_record(chain)
 
@@ -98,11 +98,11 @@ class RoundFigures:
         return status.model_copy(update={"model_step": step, "rejected": dict(rejected)})
 
     def after_fold(self, status: RunStatus, held_out: HeldOut | None) -> RunStatus:
-        lacking = open_round(self._context.node)
-        folded = self.folded = self._folding  # only now: the read in between may fail
+        current_round = open_round(self._context.node)
+        folded = self.folded = self._folding  # not earlier, since reading the reports may fail
         spec = self._context.spec
         figures: dict[str, object] = {
-            "open_round": lacking,
+            "open_round": current_round,
             "passes": spec.passes_after(folded.returned),
             "warnings": [each[:MAX_SENTENCE] for each in folded.warnings],
         }
@@ -115,7 +115,7 @@ class RoundFigures:
         return with_work(status, self._note_taken()).model_copy(update=figures)
 
     def note_rollback(self, status: RunStatus) -> None:
-        """Once `status` has been stored."""
+        """Record a completed rollback in the database. Call it once `status` has been stored."""
         order = self._context.spec.rollback
         database = self._context.database
         if order is None or order.revision != self.folded.rollback:
@@ -124,7 +124,7 @@ class RoundFigures:
             database.note_rollback(Return(status.updated_at, order.to_step, order.revision))
 
     def _note_taken(self) -> Mapping[str, int] | None:
-        """As it is now, so that it holds all that the reports which have just been read call delivered."""
+        """Store each peer's accepted samples as of now, so as to cover all that the latest reports call delivered."""
         progress = self.progress
         taken = None if progress.in_open_step is None else Counter(progress.accepted) + Counter(progress.in_open_step)
         if taken != self._taken:

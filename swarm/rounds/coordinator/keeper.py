@@ -94,7 +94,7 @@ class SparseRounds:
         return True
 
     def is_busy(self, orders: Orders) -> bool:
-        """Until `final` is written and evaluated, and the figures have its step."""
+        """True until the `final` checkpoint is written and evaluated, and the status shows its step."""
         assert orders.spec is not None
         if not self._in_charge and not self._watcher.states():
             return False  # the owner has gone, or does not take us for a standby
@@ -148,7 +148,7 @@ class SparseRounds:
             self._roll_back()
             return _TICK if self._chain is None else self._serve(self._chain)
         except NodeDown:
-            self._inherits = True  # the process that dealt has gone
+            self._inherits = True  # the DHT process has died, and with it the record of who holds which data
             return _TICK
         except FetchFailed:
             return _TICK
@@ -159,7 +159,7 @@ class SparseRounds:
             raise
 
     def _mend(self) -> None:
-        """The leader has the weights in memory. Any other coordinator falls back on what is intact, and follows."""
+        """Recover from damaged steps. The leader starts anew from memory; others reload what is intact, and follow."""
         chain = self._chain
         if chain is None or not self._watch.lacks_steps(chain):
             return
@@ -183,13 +183,13 @@ class SparseRounds:
         before = old.link.step.step if old else None
         self._maker.doubt_step()
         self._checker.forget_updates()
-        self._chain = None  # after a failure, the disk says how far it has come
+        self._chain = None  # if following fails halfway, the chain is reloaded from disk
         try:
             chain = self._chain = follow(old, self._folder, self._fetcher, origin, states[origin].head)
-        except MissingBlob:  # it has moved on meanwhile
+        except MissingBlob:  # the other coordinator has moved on and pruned the blob
             return
         self._show(chain)
-        self._watcher.ask(origin, self._poll())  # it publishes the step once we hold it
+        self._watcher.ask(origin, self._poll())  # the leader publishes the step once we say that we hold it
         if old is not None and chain is not old:
             logger.warning("Another coordinator's chain, at step {:,}, replaces ours at {:,}.", chain.head.step, before)
 
@@ -202,7 +202,7 @@ class SparseRounds:
         assert order is not None
         if order.revision <= chain.link.step.rollback or not self._watcher.has_tried_all:
             return
-        self._keep_at_rest(chain)  # it stays as `undone`
+        self._keep_at_rest(chain)  # the abandoned head is kept as the `undone` checkpoint
         try:
             self._chain = roll_back(chain, context.folder.path, order, context.identity, time.time())
         except (SwarmpulseError, OSError) as error:
@@ -249,7 +249,7 @@ class SparseRounds:
         return 0 if step else _TICK
 
     def _has_waited_enough(self, orders: Orders, inbox: Inbox) -> bool:
-        """For the work that peers hold at the end of the run."""
+        """Whether to stop waiting for the work that peers still hold at the end of the run."""
         now = time.time()
         if self._closing_since is None:
             self._closing_since = now
@@ -319,14 +319,14 @@ class SparseRounds:
             self._context.refresh_now()
         if chain.head.snapshot != self._pruned_at:
             self._pruned_at = chain.head.snapshot
-            with suppress(MissingBlob):  # until that is mended, nothing says what is still needed
+            with suppress(MissingBlob):  # while a blob is missing, we cannot tell which others are still needed
                 chain.prune()
 
     def _judge(self, step: OpenStep, chain: Chain, update: Path, inbox: Inbox, *, closes: bool) -> None:
         verdict = self._maker.judge(step, chain, update, inbox)
         if not verdict.counted:
             self._figures.count_refusals(Counter([verdict.word]))
-        self._show(chain)  # before its peer can report it as delivered
+        self._show(chain)  # count the update before its peer can report it as delivered
         give_verdict(self._context.node, verdict.word, verdict.counted, step.returned)
         if closes and step.is_full:
             self._maker.close_step()

@@ -29,7 +29,7 @@ _BUFFER_VOTERS = 9
 
 
 class Arrival(NamedTuple):
-    """An update, and what was so when it came."""
+    """An update's raw bytes, with the circumstances in which it arrived."""
 
     raw: bytes
     now: float
@@ -47,10 +47,10 @@ class Verdict(NamedTuple):
 
 
 class OpenStep:
-    """It follows `chain` through the steps that it closes itself. Make a new one after an error, or if the chain moves
-    otherwise: that takes up the updates in the chain's journal, and with the same `rule` it loses nothing.
+    """Judges updates, adds them up, and closes step after step on `chain`.
 
-    With `candidates`, only work on dealt sequences counts, and updates are left there to be checked.
+    Make a new one after an error, or if anything else moves the chain. It replays the chain's journal, and with the
+    same `rule` loses nothing. With `candidates`, only dealt sequences count, and updates are offered for spot checks.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class OpenStep:
         for taken, raw in chain.journal.after(chain.link.step):
             signer, info, update = unpack_update(raw, chain.info)
             self._seen.setdefault(info.base, set()).add((signer, info.nonce))
-            if not self.is_half_closed:  # or else the change holds it already
+            if not self.is_half_closed:  # a half-closed step's change includes this update already
                 self._rule.add_scaled(self._rule.decode(update.gradients), taken.scale, taken.counted)
             self._count(signer, update, taken)
 
@@ -91,7 +91,7 @@ class OpenStep:
 
     @property
     def is_half_closed(self) -> bool:
-        """Its change has been made and could not be written, so it must be closed before it takes another update."""
+        """Whether the step's change was computed but not written. It must then be closed before it takes an update."""
         return self._rule.change is not None
 
     @property
@@ -104,23 +104,23 @@ class OpenStep:
         )
 
     def follow(self, target_batch_size: int, choice: OptimizerChoice) -> None:
-        """The organiser may have tuned them."""
+        """Adopt the current batch size and optimizer settings, which the organiser may have tuned."""
         self._target = target_batch_size
         self._rule.follow(choice)
 
     def move_to(self, chain: Chain) -> None:
-        """One that has the same weights. Work on the old one's steps still counts."""
+        """Switch to another chain with the same weights. Work on the old chain's steps still counts."""
         self._chain = chain
         self._bases[chain.link.digest] = chain.link.step.step
 
     def skip(self, lost: LostShards) -> None:
-        """Positions that nobody can be dealt count as returned, once later ones are."""
+        """Count the lost shards' positions as returned, once later positions have been."""
         below = ((0, self.returned[-1][1]),) if self.returned else ()
         gaps = spans.without(below, self.returned)
         self.returned = spans.union(self.returned, spans.common(gaps, lost.around(gaps)))
 
     def add(self, arrival: Arrival) -> Verdict:
-        """Raises `Rejected`, and then the step has not changed."""
+        """Judge an update, and add it to the step. Raises `Rejected`, and then the step has not changed."""
         signer, update = self._authentic(arrival)
         head = self._chain.link.step
         base_step = self._bases[update.base]
@@ -156,11 +156,11 @@ class OpenStep:
         return Verdict(counted, word, update.wish)
 
     def close(self, signer: Identity, now: float) -> None:
-        """It need not be full."""
+        """Step the optimizer, append the step to the chain, and open the next. The step need not be full."""
         chain = self._chain
         rule = self._rule
         if rule.change is None:
-            weights, rule.published = rule.published, None  # an error in between leaves the remainder unusable
+            weights, rule.published = rule.published, None  # after an error here, `begin` drops the remainder
             rule.change = rule.close_step(
                 chain.vector, chain.link.step.step, min(1, self.credit.total() / self._target)
             )
@@ -185,7 +185,7 @@ class OpenStep:
         self._votes = sorted(votes, key=lambda vote: -vote[0])[:_BUFFER_VOTERS]
 
     def _authentic(self, arrival: Arrival) -> tuple[str, Update]:
-        """What is refused here may not be the signer's doing, so it is not held against them."""
+        """Unpack and authenticate an update. A refusal here may not be the signer's fault, so it costs no trust."""
         signer, info, update = unpack_update(arrival.raw, self._chain.info)
         if signer in arrival.banned:
             raise Rejected("banned")
@@ -227,7 +227,7 @@ class OpenStep:
 
 
 def _weighted_median(votes: list[tuple[int, torch.Tensor]]) -> torch.Tensor:
-    """The element-wise median by samples. Unlike a mean, it keeps counters exact, and a minority cannot move it far."""
+    """The buffers' element-wise median by samples. Unlike a mean, it keeps counters exact and resists a minority."""
     values, order = torch.stack([buffers for _, buffers in votes]).sort(dim=0)
     below = torch.tensor([samples for samples, _ in votes])[order].cumsum(0)
     return values.gather(0, (2 * below < below[-1]).sum(0, keepdim=True))[0]

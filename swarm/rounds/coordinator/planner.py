@@ -1,7 +1,7 @@
-"""When a sparse run's coordinator calls for updates.
+"""Decides when a sparse run's coordinator calls for updates.
 
-- Peers tell it how many samples they have pending. Once those and the ones received make a step, it calls, and each
-  peer sends what it has.
+- Peers report how many samples they have pending. Once those and the ones received make a step, the coordinator calls,
+  and each peer sends what it has.
 - The step closes as soon as enough have been received. What comes later goes into the next one.
 - A peer that does not deliver in time no longer counts, so the others' further work is called for in its place.
 - A peer whose last delivery was late is still called, but the step is planned without it.
@@ -18,7 +18,7 @@ from statistics import median_low
 from swarmpulse.schemas.status import OpenRound
 from swarmpulse.swarm.rounds.checks.trust import newcomer_share
 
-PRESENCE = 15.0  # a peer polls far more often than this
+PRESENCE = 15.0  # seconds of silence after which a peer is forgotten. It polls far more often
 _LEAST_PATIENCE = 1.0
 _PATIENCE_IN_DELIVERIES = 2
 _PATIENCE_IN_STEPS = 0.25
@@ -55,7 +55,7 @@ class RoundPlanner:
         self._opened_at = now
         self._fill_time = 0.0  # from the opening of a step to its first call
         self._called_in_this_step = False
-        self._busy: list[str] = []  # two of those who have advanced lately
+        self._busy: list[str] = []  # up to two peers with recent progress: enough to tell if one works alone
 
     def hear(self, peer_id: str, working: bool, pending: int | None, now: float, *, is_new: bool = False) -> None:
         peer = self._peers.setdefault(peer_id, _Contributor(now))
@@ -70,12 +70,12 @@ class RoundPlanner:
                 peer.called_at = None  # it is not sending, so it has missed the call
 
     def hear_of_end(self, peer_id: str, *, has_work: bool, finished: bool) -> None:
-        """After `hear`: whether it has samples without a verdict, and whether its data has run out."""
+        """Record, after `hear`, whether the peer has samples without a verdict, and whether its data has run out."""
         self._peers[peer_id].has_work = has_work
         self._peers[peer_id].finished = finished
 
     def delivered(self, peer_id: str, accepted: int, now: float) -> None:
-        """`accepted` is 0 for an update that was refused."""
+        """Record that a peer's update has been judged. `accepted` is the samples that count: 0 if it was refused."""
         self._received[peer_id] += accepted
         if (peer := self._peers.get(peer_id)) is not None:
             if peer.called_at is not None:
@@ -88,19 +88,19 @@ class RoundPlanner:
         self._peers.pop(peer_id, None)
 
     def room(self, peer_id: str) -> int | None:
-        """How much a newcomer should have pending at most."""
+        """The most samples that a newcomer should have pending, or None for any other peer."""
         peer = self._peers.get(peer_id)
         if peer is None or not peer.is_new:
             return None
         return max(0, newcomer_share(self.target) - self._received[peer_id] * self._has_company(peer_id))
 
     def others_work(self, peer_id: str) -> bool:
-        """For an update that has come: both when it was called for and now."""
+        """Whether other peers were working both when this peer's update was called for and now."""
         peer = self._peers.get(peer_id)
         return self._has_company(peer_id) and not (peer and peer.called_alone)
 
     def open_step(self, now: float, received: Mapping[str, int] | None = None) -> None:
-        """A step that is taken up after a restart has `received` samples already."""
+        """Begin planning the next step. One that is resumed after a restart has `received` samples already."""
         self._received = Counter(received)
         self._opened_at = now
         self._called_in_this_step = False
@@ -145,7 +145,7 @@ class RoundPlanner:
         return any(peer.finished for peer in self._peers.values())
 
     def report_interval(self, now: float) -> float:
-        """Often enough to end a step near its target, and seldom enough for the coordinator to answer all."""
+        """Seconds between reports: often enough to end a step near its target, seldom enough to answer every peer."""
         step_time = max(self._fill_time, now - self._opened_at)
         return max(min(step_time / _REPORTS_PER_STEP, _LONGEST_INTERVAL), len(self._peers) / _REPORTS_PER_SECOND)
 

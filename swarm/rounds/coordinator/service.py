@@ -1,4 +1,4 @@
-"""A sparse run's coordinator as its peers meet it, inside the DHT process. The arithmetic is the main process's."""
+"""The RPC handlers that peers call on a coordinator. They run in the DHT process; the main process does the math."""
 
 import asyncio
 import contextlib
@@ -33,16 +33,16 @@ REPLICATION_TIMEOUT = 20.0
 _LEASE = 120.0  # a main process that has posted nothing for this long is frozen, and peers should rest
 _TIME_TO_CLAIM = 8.0  # for peers to redial, and name the sequences that they hold
 _TICK = 0.25
-_REVIEW_SHARE = 0.1  # of the event loop's time, however many peers there are
+_REVIEW_SHARE = 0.1  # the planner's share of the event loop's time, however many peers there are
 
 
 class RoundFacts(NamedTuple):
-    """What the main process has decided."""
+    """The round's state, which the coordinator's main process decides and posts to the `RoundService`."""
 
     session: str
     head: Head
     attempt: int
-    """It rises when the open step is made anew."""
+    """A counter that rises whenever the open step is rebuilt from its journal."""
     mode: CoordinatorMode
     target: int
     max_update_size: int
@@ -53,28 +53,28 @@ class RoundFacts(NamedTuple):
     left_out: Mapping[str, str]
     lost: LostShards | None
     inherits: bool
-    """Peers may hold sequences that another process has dealt them."""
+    """Whether peers may hold sequences that an earlier process, or another coordinator, dealt them."""
 
 
 class Taken(NamedTuple):
-    """What the main process has taken."""
+    """The accepted work: the positions in all steps so far, and each peer's samples in the open step."""
 
     returned: Spans
     in_open_step: Mapping[str, int]
 
 
 class Inbox(NamedTuple):
-    """What the main process has yet to see."""
+    """What the main process collects from the `RoundService`: the next update to judge, and news of the peers."""
 
     update: Path | None
     anyone_works: bool
     work_is_due: bool
-    """A peer works, or has samples to send."""
+    """Whether any peer is working, or has samples to send."""
     anyone_has_finished: bool
     refused: Counter[str]
     others_work: bool = False
     assigned_to_others: Spans = ()
-    """Both are about all but the update's sender."""
+    """This and `others_work` are about all peers but the update's sender."""
 
 
 class RoundService:
@@ -99,7 +99,7 @@ class RoundService:
         return {ROUND: self._answer_poll, DEAL: self._answer_deal, UPLOAD: self._answer_upload}
 
     async def post(self, facts: RoundFacts, taken: Taken) -> None:
-        """Peers see a step that we have closed only once the standbys hold it, so that a takeover loses none."""
+        """Take new facts. Peers see a new step only once the standbys hold it, so that a takeover loses none."""
         old = self._facts
         self._dealer.returned = taken.returned
         self._dealer.step = facts.head.step
@@ -123,7 +123,7 @@ class RoundService:
             self._announce()
 
     async def next_update(self, timeout: float) -> Inbox:
-        """The same one comes again until it is `judged`."""
+        """Wait up to `timeout` for a complete upload. The same one is returned again until it is `judged`."""
         if self._in_hand is None and not self._complete.empty():
             self._in_hand = self._complete.get_nowait()
         elif self._in_hand is None:
@@ -148,7 +148,7 @@ class RoundService:
         return self._planner.open_round().model_copy(update={"lacks_data": bool(facts.lost and facts.lost.are_all)})
 
     async def judged(self, verdict: str, samples: int, returned: Spans) -> None:
-        self._dealer.returned = returned  # before its peer hears of it, and lets go of them
+        self._dealer.returned = returned  # first, or the positions would be free once their peer lets go of them
         if self._in_hand is not None:
             caller, upload = self._in_hand
             self._in_hand = None
@@ -216,7 +216,7 @@ class RoundService:
         self._review()
 
     async def _replicate(self, old: Head, new: Head) -> None:
-        """A standby that was behind already is not waited for."""
+        """Wait, within a limit, until the standbys hold the `new` head. One that lacks even `old` is not waited for."""
 
         def awaited() -> bool:
             now = time.monotonic()

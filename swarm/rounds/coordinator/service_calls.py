@@ -28,8 +28,8 @@ def give_verdict(node: "Node", verdict: str, samples: int, returned: Spans) -> N
 
 
 def open_round(node: "Node") -> OpenRound | None:
-    lacking: OpenRound | None = node.call(_on_service, RoundService.open_round, ())
-    return lacking
+    current_round: OpenRound | None = node.call(_on_service, RoundService.open_round, ())
+    return current_round
 
 
 async def _on_service(agent: Agent, method: Callable[..., Awaitable[Any]], arguments: tuple[object, ...]) -> Any:

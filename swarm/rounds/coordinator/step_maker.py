@@ -21,7 +21,7 @@ from swarmpulse.swarm.sync.model_keeper import KeeperContext
 
 
 class StepMaker:
-    """The open step is made anew from its journal whenever it is in doubt. The optimizer's state outlasts that."""
+    """Owns the `OpenStep`, and rebuilds it from the journal when in doubt. The optimizer's state survives that."""
 
     def __init__(self, context: KeeperContext, session: str, checker: Checker, checkpoints: ChainCheckpoints) -> None:
         self.step: OpenStep | None = None
@@ -44,7 +44,7 @@ class StepMaker:
         return [self._doubt] if self._doubt else []
 
     def open(self, chain: Chain, lost: LostShards | None) -> OpenStep:
-        """At every turn."""
+        """The open step, rebuilt if need be, with the spec's current settings. Call it at every turn of the keeper."""
         spec = self._context.spec
         checker = self._checker
         if self.step is None:
@@ -58,11 +58,11 @@ class StepMaker:
         return self.step
 
     def doubt_step(self) -> None:
-        """After an error, or when the chain has moved otherwise than by this step."""
+        """Have the open step rebuilt: after an error, or when something else has moved the chain."""
         self.step = None
 
     def forget(self) -> None:
-        """The run has gone back, or another coordinator leads."""
+        """Drop the open step and the optimizer's state: after a rollback, or when another coordinator leads."""
         self.step = self.rule = self._doubt = None
         self._checker.forget_updates()
 
@@ -85,7 +85,7 @@ class StepMaker:
         return verdict
 
     def close_step(self) -> None:
-        """If it has any samples."""
+        """Close the open step, if it has any samples."""
         if self.step is not None and (self.step.credit or self.step.is_half_closed):
             self._adopt(self._fallbacks)
             self._fallbacks = {}
@@ -101,7 +101,7 @@ class StepMaker:
         step.follow(spec.task.target_batch_size, optimizer_after(spec, *self._trained))
 
     def _adopt(self, values: Mapping[Setting, float]) -> None:
-        """What the organiser has left open, the first script that sends an update decides."""
+        """Write a script's optimizer settings into the spec, for those that nobody has decided yet."""
         if not values:
             return
         database = self._context.database

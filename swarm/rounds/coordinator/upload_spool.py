@@ -12,7 +12,7 @@ from swarmpulse.schemas.rounds import UploadPart
 MOST_UPLOADS = 1024
 _SILENCE = 600.0
 _SILENCE_WHEN_FULL = 20.0
-_SPARE_DISK = 4  # updates. They must not take the room that the next step needs
+_SPARE_DISK = 4  # free space to keep, in updates, so that uploads leave room to write the next step
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Upload:
         return self.received == self.size and self.verdict is None
 
     def append(self, part: UploadPart, content: bytes) -> bool:
-        """Whether this part has completed it. One that is out of place is ignored, and its sender told where we are."""
+        """Write a part, and return whether it was the last. One out of order is ignored: the reply gives the offset."""
         if self.verdict or part.offset != self.received or not 0 < len(content) <= self.size - self.received:
             return False
         with self.path.open("ab") as file:
@@ -51,7 +51,7 @@ class Upload:
 
 
 class UploadSpool:
-    """At most one upload for each caller, and `MOST_UPLOADS` in all."""
+    """The uploads in progress, as files in `folder`: at most one for each caller, and `MOST_UPLOADS` in all."""
 
     def __init__(self, folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)

@@ -1,7 +1,7 @@
-"""Who trains on which sequences.
+"""Assigns ("deals") the training sequences to peers.
 
-Positions count on from pass to pass. Each is assigned to one peer, or has been returned in an update, or is free. The
-lowest free ones are dealt first, so what was never returned comes before anything new.
+A position numbers a sequence across all passes over the data. Each is assigned to one peer, or `returned` (trained on,
+and accepted in an update), or free. The lowest free ones are dealt first, so abandoned work comes before anything new.
 """
 
 import hashlib
@@ -14,12 +14,12 @@ from swarmpulse.swarm.rounds.dealing import spans
 from swarmpulse.swarm.rounds.staleness import ORDINARY_AGE
 
 LEASE = 60.0
-_LARGEST_ASSIGNMENT = 8  # steps' worth: one to train on, and the rest on its way
+_LARGEST_ASSIGNMENT = 8  # in steps' worth of samples: one to train on, and the rest prefetched
 _NEW_SPANS = 4
 
 
 class LostShards(NamedTuple):
-    """Those that the coordinator cannot serve, by number. Their positions are skipped."""
+    """The numbers of the data shards that the coordinator cannot serve. Their positions are skipped."""
 
     corpus: Corpus
     seed: int
@@ -30,7 +30,7 @@ class LostShards(NamedTuple):
         return len(self.shards) * self.corpus.per_shard >= self.corpus.sequences
 
     def around(self, positions: Spans) -> Spans:
-        """Their positions in each pass that these touch."""
+        """The lost shards' positions, in every pass that `positions` touch."""
         size = self.corpus.sequences
         laps = {lap for start, stop in positions for lap in range(start // size, (stop - 1) // size + 1)}
         return spans.union(self._span(lap, shard) for lap in laps for shard in self.shards)
@@ -38,7 +38,7 @@ class LostShards(NamedTuple):
     def _span(self, lap: int, shard: int) -> tuple[int, int]:
         per_shard = self.corpus.per_shard
         last = (self.corpus.sequences - 1) // per_shard
-        lacking = -self.corpus.sequences % per_shard  # rows, in the last shard
+        lacking = -self.corpus.sequences % per_shard  # the rows by which the last shard is short
         _, ranks = _order(f"{self.seed}/{lap}", last + 1)
         start = lap * self.corpus.sequences + ranks[shard] * per_shard - lacking * (ranks[shard] > ranks[last])
         return start, start + per_shard - lacking * (shard == last)
@@ -47,14 +47,13 @@ class LostShards(NamedTuple):
 class _Assignment(NamedTuple):
     positions: Spans
     renewed_at: float
-    renewed_in: int
-    """The step."""
+    renewed_in_step: int
 
 
 class Dealer:
-    """A restart may forget the hands, since each request names the caller's. Only `returned` must last.
+    """Leases positions to peers. Only `returned` must survive a restart, since each request says what its peer holds.
 
-    A silent peer keeps its assignment for the `LEASE`, and for as long as its work on that would always count.
+    A silent peer keeps its assignment for `LEASE` seconds, and until the run has moved over `ORDINARY_AGE` steps on.
     """
 
     def __init__(self) -> None:
@@ -65,7 +64,7 @@ class Dealer:
         self._dealt: Spans = ()
 
     def deal(self, peer: str, holding: Spans, wanted: int, target_batch_size: int, now: float) -> Spans:
-        """The peer's whole assignment: what it holds and nobody else has got, and up to `wanted` more."""
+        """Renew and return a peer's assignment: the part of `holding` that is still free, and up to `wanted` more."""
         self._take_back(peer)
         while self._assignments and self._has_lapsed(self._assignments[oldest := next(iter(self._assignments))], now):
             self._take_back(oldest)
@@ -92,7 +91,7 @@ class Dealer:
         return ()
 
     def _has_lapsed(self, assigned: _Assignment, now: float) -> bool:
-        return now - assigned.renewed_at > LEASE and not 0 <= self.step - assigned.renewed_in <= ORDINARY_AGE
+        return now - assigned.renewed_at > LEASE and not 0 <= self.step - assigned.renewed_in_step <= ORDINARY_AGE
 
     def _take_back(self, peer: str) -> None:
         if (assigned := self._assignments.pop(peer, None)) is not None:
@@ -100,7 +99,7 @@ class Dealer:
 
 
 def locate(corpus: Corpus, seed: int, position: int) -> tuple[int, int]:
-    """The shard, and the row in it. Each pass has its own order of the shards, and of the rows in each."""
+    """The shard and the row of a position. Each pass shuffles the shards, and the rows in each, in its own way."""
     lap, place = divmod(position, corpus.sequences)
     last, rows_in_last = divmod(corpus.sequences - 1, corpus.per_shard)
     rows_in_last += 1

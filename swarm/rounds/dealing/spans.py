@@ -6,7 +6,7 @@ from swarmpulse.schemas.chain import Spans
 
 
 def union(*sets: Iterable[tuple[int, int]]) -> Spans:
-    """Its arguments may be in any order, so it also tidies spans from another peer."""
+    """Merge sets of spans. They may be unsorted or overlap, so this also normalizes spans from another peer."""
     merged: list[tuple[int, int]] = []
     for start, stop in sorted(span for spans in sets for span in spans if span[0] < span[1]):
         if merged and start <= merged[-1][1]:
@@ -38,7 +38,7 @@ def common(spans: Spans, others: Spans) -> Spans:
 
 
 def first(spans: Spans, number: int) -> Spans:
-    """The lowest positions, so many at most."""
+    """The lowest `number` positions, or all if there are fewer."""
     taken = []
     for start, stop in spans:
         if number > 0:

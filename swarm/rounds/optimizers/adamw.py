@@ -13,7 +13,7 @@ _EPSILON = 1e-8
 
 
 class AdamW:
-    """A `ServerOptimizer`."""
+    """A `ServerOptimizer` whose only state is the second moment."""
 
     def __init__(self, tensors: Sequence[TensorInfo], beta2: float = BETA2) -> None:
         sizes = [each.size for each in tensors]

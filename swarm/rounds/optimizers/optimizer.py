@@ -13,21 +13,21 @@ class TrainedTensor(NamedTuple):
 
     info: TensorInfo
     published: torch.Tensor
-    """The weights that peers hold, which are only to be read."""
+    """The weights that peers hold. The optimizer must not change them."""
     unpublished: torch.Tensor
-    """The master weights less the published ones. The optimizer adds its change here."""
+    """The master weights minus the published ones. The optimizer adds its change here."""
     gradient: torch.Tensor
-    """The step's clipped mean, which the optimizer may overwrite."""
+    """The step's clipped mean gradient, which the optimizer may overwrite."""
     learning_rate: float
     weight_decay: float
 
 
 class ServerOptimizer(Protocol):
-    """It is made for one model, from the `TensorInfo` of the trained parameters."""
+    """The optimizer that the coordinator steps. It is constructed from the trained parameters' `TensorInfo`."""
 
     @property
     def state(self) -> Mapping[str, torch.Tensor]:
-        """All that it remembers, by name. Checkpoints save these tensors, and restore them in place."""
+        """The optimizer's whole state, by name. Checkpoints save these tensors, and restore them in place."""
 
     def step(self, tensors: Sequence[TrainedTensor], number: int) -> None:
-        """`number` counts the steps that its state has seen, this one included."""
+        """Take one step. `number` counts the steps that this state has seen, this one included."""

@@ -14,7 +14,7 @@ FORMAT = 1
 
 
 def save_rule_state(rule: StepRule, model: str, path: Path) -> None:
-    """`model` is the digest of the chain's `ModelInfo`."""
+    """Save the optimizer's state, unless it is unused or mid-step. `model` is the digest of the chain's `ModelInfo`."""
     if rule.steps_taken and rule.published is not None and rule.change is None:
         tensors = rule.state
         facts = {"version": FORMAT, "model": model, "steps_taken": rule.steps_taken, "published": rule.published}
@@ -23,7 +23,7 @@ def save_rule_state(rule: StepRule, model: str, path: Path) -> None:
 
 
 def load_rule_state(rule: StepRule, model: str, path: Path) -> bool:
-    """Whether it was that of this model. Raises `ConfigError`, and then the rule has not changed."""
+    """Load saved state into `rule`; False if it is another model's. On `ConfigError`, `rule` is unchanged."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             facts = file.metadata()

@@ -38,7 +38,7 @@ class StepRule:
         self.published: str | None = None
         """The digest of the weights that `unpublished` adds to. Whoever applies a change sets it."""
         self.change: bytes | None = None
-        """That of a step which has been closed and not yet published."""
+        """The encoded change of a step that has been computed and not yet published."""
 
     @property
     def state(self) -> dict[str, torch.Tensor]:
@@ -49,7 +49,7 @@ class StepRule:
         self._choice = choice
 
     def begin(self, weights: str) -> None:
-        """Open an empty step after these weights. If they are not ours, only the optimizer's state is still of use."""
+        """Open an empty step on the weights with this digest. If that is not `published`, `unpublished` is dropped."""
         if weights != self.published:
             self.unpublished.zero_()
             self.published = weights
@@ -58,11 +58,11 @@ class StepRule:
         self._samples = 0
 
     def decode(self, update: bytes) -> list[Part]:
-        """Raises `Rejected`."""
+        """Decode an update's gradients. Raises `Rejected` if they are invalid."""
         return list(self.update_codec.decode(update))
 
     def add(self, peer: str, parts: list[Part], samples: int, counted: int) -> float:
-        """Take in a sum of gradients over `samples`, with the weight of `counted`. Returns what it was scaled by."""
+        """Clip and add a gradient sum over `samples`, weighted as `counted` samples. Returns the scale applied."""
         share = counted / samples
         scale = share * self.clipper.factor(peer, share * norm_of(parts), counted, self.steps_taken)
         self.add_scaled(parts, scale, counted)
@@ -74,7 +74,7 @@ class StepRule:
         self._samples += counted
 
     def close_step(self, weights: torch.Tensor, step: int, fullness: float = 1.0) -> bytes:
-        """The encoded change that follows `step`. `weights` are the published ones, and the caller applies it.
+        """Step the optimizer, and return the encoded change, which the caller applies to the published `weights`.
 
         The gradient of a step that is only partly full is scaled down, so a sample weighs the same as in any other.
         """

@@ -25,14 +25,14 @@ _RENEWAL = LEASE / 4
 _PATIENCE = 0.2
 _RETRY_PERIOD = 0.5
 _KEPT_SHARDS = 512
-_SHARE_OF_UNSENT = 4  # a long step asks for ever more at once, so that its update names few spans
+_SHARE_OF_UNSENT = 4  # in a long step, requests grow with the unsent work, so that the update names few spans
 
 
 class AssignedData:
-    """The training thread takes from it, and a thread of its own asks for more. It does nothing until the first take.
+    """A peer's queue of dealt sequences. The training thread takes batches; the first starts a prefetching thread.
 
-    `unjudged` names the sequences that have been trained on and await a verdict. `on_idle` is called when a take finds
-    none, since the loop then takes no step that would bring in the weights. A take is no larger than `room`.
+    `unjudged` gives the sequences that have been trained on and await a verdict. `on_idle` is called when `take` finds
+    none, since the loop then makes no optimizer step, which would bring in new weights. `room` caps a batch's size.
     """
 
     def __init__(
@@ -46,12 +46,12 @@ class AssignedData:
         activities: Activities,
     ) -> None:
         self.in_use: Spans = ()
-        """The last that were taken."""
+        """The positions of the last batch."""
         self.signs: dict[int, bytes] = {}
         """The last batch's witnesses, by sequence position."""
         self.resting = False
         self.unpack: Unpack = tuple
-        """Set it before the first take."""
+        """Decodes a shard into its samples. Set it before the first `take`."""
         self._member = member
         self._leading = leading
         self._unjudged = unjudged
@@ -63,7 +63,7 @@ class AssignedData:
         self._ready: dict[int, Sample] = {}  # by position
         self._corpus: Corpus | None = None
         self._digests: list[str] = []
-        self._kept: dict[str, None] = {}  # the shards on disk, the least lately used first
+        self._kept: dict[str, None] = {}  # the shards on disk, least recently used first
         self._batch_size = self._taken = self._supply = 0
         self._counted_from = self._renewed_at = 0.0
         self._session: str | None = None
@@ -71,7 +71,7 @@ class AssignedData:
         self._fetcher = BlobFetcher(member.node, self._store, lambda: self._worker.closing, mirrors)
 
     def take(self, size: int) -> list[Sample] | None:
-        """Up to so many. None if none have come after a moment, so that the loop can look at its orders."""
+        """Up to `size` samples, or None if none arrive in a moment, so that the loop can check for a pause or stop."""
         is_first = not self._batch_size
         self._batch_size = size
         if is_first:
@@ -88,18 +88,18 @@ class AssignedData:
         return None
 
     def nudge(self) -> None:
-        """A coordinator's state has changed."""
+        """Renew the assignment at once if another coordinator leads, or the leader has restarted."""
         leading = self._leading()
         if leading is not None and leading[1].session != self._session:
             self._worker.nudge()
 
     def witness(self, signs_of: Callable[[list[int]], list[bytes]]) -> None:
-        """After the backward pass on the last that were taken."""
+        """Record the last batch's witnesses. Call it after the backward pass."""
         positions = list(spans.positions(self.in_use))
         self.signs = dict(zip(positions, signs_of(positions), strict=True))
 
     def close(self) -> None:
-        """What is left is given back, so that nobody waits for the lease to end."""
+        """Give the unused sequences back, so that nobody waits for their lease to end."""
         self._worker.close(timeout=2)
         if self._session is not None and (leading := self._leading()):
             with suppress(NodeDown):
@@ -117,7 +117,7 @@ class AssignedData:
         return batch
 
     def _can_deal(self) -> bool:
-        """After a sleep, or with another coordinator, the assignment may have gone to others."""
+        """Whether samples are ready and still ours: after a suspend or a change of coordinator, they may not be."""
         leading = self._leading()
         is_current = leading is not None and leading[1].session == self._session
         return bool(self._ready) and is_current and 0 <= time.time() - self._renewed_at < LEASE
@@ -131,10 +131,10 @@ class AssignedData:
             return _RETRY_PERIOD
         contact, state = leading
         is_wanted = state.mode == "leading" and not self.resting
-        if not is_wanted and state.session == self._session:  # at rest, only a new coordinator needs to hear from us
+        if not is_wanted and state.session == self._session:  # while resting, only renew with a new coordinator
             return _RETRY_PERIOD
         with self._changed:
-            if spec.corpus != self._corpus:  # until step 1, it can be replaced
+            if spec.corpus != self._corpus:  # the organiser can replace the data until step 1
                 self._ready = {}
             wanted = self._wanted(spec.task.target_batch_size) if is_wanted and self._runs_low() else 0
             held = spans.union(((each, each + 1) for each in self._ready), self.in_use)
@@ -158,7 +158,7 @@ class AssignedData:
         return _RENEWAL
 
     def _wanted(self, target_batch_size: int) -> int:
-        """By this peer's speed, and never much more than a step, which would leave the passes ragged."""
+        """How many sequences to ask for, by this peer's speed. Much more than a step's worth would mix up passes."""
         now = time.monotonic()
         speed = self._taken / max(now - self._counted_from, 1e-3)
         self._taken = 0
@@ -171,7 +171,7 @@ class AssignedData:
         spec = self._member.orders.spec
         assert spec is not None and spec.corpus is not None
         if spec.corpus != self._corpus:
-            self._store.keep_only(set())  # what a killed peer has left
+            self._store.keep_only(set())  # remove the shards that a killed peer left behind
             self._fetcher.fetch(spec.corpus.shards.parts, origin)
             self._digests = shard_digests(self._store, spec.corpus)
             self._corpus = spec.corpus

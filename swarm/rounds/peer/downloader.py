@@ -24,14 +24,14 @@ _RETRY_PERIOD = 0.5
 
 
 class ModelDigests(NamedTuple):
-    """The digests of what a peer's model holds. Each is made anew, so that `is` tells one moment from the next."""
+    """The digests of a peer's trained and frozen tensors. Compare with `is` to tell whether they were taken anew."""
 
     weights: str
     frozen: str
 
 
 class FetchedRoute(NamedTuple):
-    """A route for one holding, with all its blobs on disk."""
+    """A catch-up route that starts from the weights in `holding`, with all its blobs on disk."""
 
     holding: ModelDigests
     route: Route
@@ -39,13 +39,13 @@ class FetchedRoute(NamedTuple):
 
 
 class Downloader:
-    """Set `holding`, and take `delivery` once it is for that. `check_model` raises `OtherModel`."""
+    """Prefetches steps. Set `holding` to the model's digests, and apply `delivery` once it is for that `holding`."""
 
     def __init__(
         self,
         member: Membership,
         watcher: RoundWatcher,
-        check_model: Callable[[ModelInfo], None],
+        check_model: Callable[[ModelInfo], None],  # raises `OtherModel`
         on_news: Callable[[], None],
         activities: Activities,
     ) -> None:
@@ -73,7 +73,7 @@ class Downloader:
         self._worker.nudge()
 
     def close(self) -> None:
-        """A snapshot that is half here stays, for the next start to resume."""
+        """Stop, and delete the downloads, unless the next start can resume a partial snapshot from them."""
         self._worker.close(timeout=2)
         if self._to_snapshot is None:
             shutil.rmtree(self.store.folder, ignore_errors=True)
@@ -107,14 +107,14 @@ class Downloader:
         return _IDLE
 
     def _choose_mirrors(self, offered: list[str]) -> None:
-        """Our own initial peers come first. One that mirrors nothing says so at once."""
+        """Order the mirrors, this peer's own initial peers first. Trying one that is no mirror fails at once."""
         own = list(map(peer_id_in, self._member.seeds))
         spread = random.Random(self._member.identity.id).sample(offered, len(offered))
         coordinators = self._member.subscriber.coordinators.values()
         self.mirrors = [each for each in dict.fromkeys([*own, *spread]) if each not in coordinators]
 
     def _fetch(self, origin: str, head: Head, holding: ModelDigests) -> FetchedRoute:
-        if self._model is None or (head.step == 0 and head != self._model[0]):  # until step 1, it can be replaced
+        if self._model is None or (head.step == 0 and head != self._model[0]):  # the model may change until step 1
             info = fetch_info(self._fetcher, origin, head)
             self._check_model(info)
             self._model = head, info
@@ -126,7 +126,7 @@ class Downloader:
             route = self._to_snapshot = route._replace(steps=[])
         payloads = [*route.payloads(), *([info.constants] if info.frozen_digest != holding.frozen else [])]
         parts = [part for payload in payloads for part in payload.parts]
-        if self._tidied_for is not holding:  # so no delivery is being read
+        if self._tidied_for is not holding:  # the holding has changed, so no delivery is being read
             self._tidied_for = holding
             self.store.keep_only({*parts, route.start.digest, *(link.digest for link in route.steps)})
         self._fetch_payloads(origin, route, payloads)
@@ -135,7 +135,7 @@ class Downloader:
 
     def _fetch_payloads(self, origin: str, route: Route, payloads: list[Payload]) -> None:
         parts = [part for payload in payloads for part in payload.parts]
-        if route.snapshot is None and len(payloads) <= 2:  # one step and its buffers: that is routine
+        if route.snapshot is None and len(payloads) <= 2:  # one step and its buffers need no progress bar
             self._fetcher.fetch(parts, origin)
             return
         what = "the snapshot of step" if route.snapshot else "the steps up to"

@@ -1,4 +1,4 @@
-"""The sum of a peer's gradients, less all that it has sent."""
+"""Error feedback: the sum of a peer's gradients, minus all that it has sent."""
 
 import threading
 from collections.abc import Mapping
@@ -20,19 +20,19 @@ class Pending(NamedTuple):
 
     samples: int
     base: Link
-    """The step on which the oldest was computed."""
+    """The step on whose weights the oldest of these samples was computed."""
     buffers: torch.Tensor
 
 
 class ErrorBuffer:
-    """The training thread adds to it, and the uploader takes from it, so that an update need not wait for a batch."""
+    """The unsent gradient sum. The training thread adds and the uploader takes, so no upload waits for a batch."""
 
     def __init__(self, parameters: list[torch.Tensor], codec: Codec) -> None:
         self.pending: Pending | None = None
         self.last_taken = 0
-        """The samples of the last update, until the weights next change."""
+        """The number of samples in the last update. It is reset to 0 when the weights change."""
         self.in_flight: Spans = ()
-        """Those of the last update. Whoever took it empties them at its verdict."""
+        """The positions in the last update. The uploader clears them once it has a verdict."""
         self._parameters = parameters
         self._codec = codec
         self._witnesses: dict[int, tuple[int, bytes]] = {}  # steps and signs, by position
@@ -50,7 +50,7 @@ class ErrorBuffer:
 
     @property
     def is_full(self) -> bool:
-        """Whether one more batch might be more than an update can name. A batch is half of that at most."""
+        """Whether another batch could exceed an update's limits on spans or witnesses. A batch takes up to half."""
         return 2 * len(self._pending_spans) > MAX_SPANS or 2 * len(self._witnesses) > MAX_WITNESSES
 
     def unjudged_spans(self) -> Spans:
@@ -59,7 +59,7 @@ class ErrorBuffer:
 
     @torch.no_grad()
     def add(self, samples: int, base: Link, buffers: torch.Tensor, signs: Mapping[int, bytes]) -> None:
-        """The parameters hold the mean gradient of `samples`. If those were dealt, each position has `signs`."""
+        """Add the parameters' `.grad`, a mean over `samples`. `signs` are dealt samples' witnesses, by position."""
         with self._lock:
             if self._sum is None:
                 self._sum = torch.zeros(sum(self._sizes), dtype=torch.float32, device=self._parameters[0].device)
@@ -72,7 +72,7 @@ class ErrorBuffer:
             self._pending_spans = union(self._pending_spans, ((each, each + 1) for each in signs))
 
     def take(self) -> Update | None:
-        """If it raises, nothing is lost, and it can be tried again."""
+        """Encode the pending work as an update, keeping the remainder. If this raises, nothing is lost: try again."""
         with self._lock:
             pending = self.pending
             if pending is None or self._sum is None:
@@ -88,7 +88,7 @@ class ErrorBuffer:
             return Update(pending.base.digest, pending.samples, gradients, pending.buffers, self.in_flight, witnesses)
 
     def clear(self) -> int:
-        """What it holds belongs to weights that are long gone, or has failed checks. Returns the samples."""
+        """Discard everything, as when it is stale or has failed checks. Returns the number of samples dropped."""
         with self._lock:
             samples = self.pending_samples
             self._forget()
@@ -97,7 +97,7 @@ class ErrorBuffer:
             return samples
 
     def _encode(self, vector: torch.Tensor) -> bytes:
-        """Once a device has run out of memory for it, that is done in main memory."""
+        """Encode the blocks that are not encoded yet. After the device has once run out of memory, use the CPU."""
         try:
             for block in self._codec.split(vector)[len(self._encoded) :]:
                 copy = block.cpu() if self._ran_out else block

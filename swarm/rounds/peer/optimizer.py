@@ -1,4 +1,4 @@
-"""What a training loop steps in a sparse run."""
+"""The stand-in optimizer that a peer's training loop steps in a sparse run."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ from swarmpulse.swarm.sync.param_groups import ScheduledGroups
 
 
 class SparseOptimizer(torch.optim.Optimizer):
-    """`step` hands the gradients to the swarm, and brings in its steps. The coordinator has the optimizer's state."""
+    """An optimizer whose `step` hands over the gradients and applies published steps. The coordinator has the state."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class SparseOptimizer(torch.optim.Optimizer):
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        """PyTorch and the frameworks assign them, and that changes nothing."""
+        """Ignore the assignment, which PyTorch and the frameworks make."""
 
     def step(self, closure: Callable[[], Any] | None = None, batch_size: int | None = None) -> Any:
         return self._on_step(closure, batch_size)
@@ -44,7 +44,7 @@ class SparseOptimizer(torch.optim.Optimizer):
         return {"state": {"local_epoch": self.local_epoch}, "param_groups": []}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """There is nothing to load: a peer tells its step from its weights."""
+        """Do nothing: a peer finds its step from the hash of its weights."""
 
     def shutdown(self) -> None:
-        """For loops that were written for hivemind's optimizer. Closing the peer does all that is needed."""
+        """Do nothing. Loops written for hivemind's optimizer call this, but closing the peer is enough."""

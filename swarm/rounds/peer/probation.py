@@ -12,7 +12,7 @@ _GROWTH = 1.1
 
 
 class Probation:
-    """The uploader's thread changes it."""
+    """Logs why this peer is left out, and backs off between its trial batches. Only the uploader's thread writes."""
 
     def __init__(self) -> None:
         self._reason: str | None = None

@@ -23,7 +23,7 @@ _CHECK_EVERY = 16  # steps. Hashing the weights costs about as much as adding a 
 
 
 class Replica:
-    """It belongs to the training thread. `link` is None while the weights are not known to be a step of the run."""
+    """Applies steps to the model, in the training thread. `link` is its step, or None if that is not known."""
 
     def __init__(self, model: torch.nn.Module, trained: list[torch.Tensor]) -> None:
         self.link: Link | None = None
@@ -41,7 +41,7 @@ class Replica:
         return self._weights.changed_by_others
 
     def check_untouched(self, *, thoroughly: bool = False) -> None:
-        """Only a `thorough` check notices a change that was made through `.data`."""
+        """Forget the step if other code has changed the weights. A change through `.data` is only seen `thoroughly`."""
         if thoroughly or self._weights.changed_by_others:
             link = self.link
             before = self.holding
@@ -51,12 +51,12 @@ class Replica:
                     logger.info("The model's weights were changed here, so the run's are loaded again.")
 
     def check_all(self) -> None:
-        """Also hashes what no step should have changed."""
+        """Forget the step if any weights have changed, including the frozen tensors."""
         if self._digests() != self.holding:
             self._look_at_model()
 
     def buffers(self) -> torch.Tensor:
-        """A skipped batch can leave batch norm's statistics NaN for good, so those go back to the published ones."""
+        """The buffers as a vector. Non-finite ones are reset, since a skipped batch can ruin batch norm for good."""
         values = join_values(self._present(self.parts.buffers)).cpu()
         if are_sound(values, self._published_buffers):
             return values
@@ -74,7 +74,7 @@ class Replica:
                 assert link.step.change is not None
                 self._weights.apply(self._codec.decode(store.get_payload(link.step.change)))
             self._published_buffers = from_bytes(store.get_payload(route.end.step.buffers))
-        except MissingBlob:  # it was damaged on our disk, and is fetched again
+        except MissingBlob:  # a blob was damaged on our disk, and will be fetched again
             self._look_at_model()
             return
         self.restore_buffers()
@@ -85,7 +85,7 @@ class Replica:
 
     @torch.no_grad()
     def restore_buffers(self) -> None:
-        """Each batch moves them away from the published ones."""
+        """Reset the model's buffers to the published ones, from which each batch moves them."""
         tensors = self._present(self.parts.buffers)
         for tensor, values in zip(
             tensors, self._published_buffers.split([each.numel() for each in tensors]), strict=False
@@ -93,7 +93,7 @@ class Replica:
             tensor.copy_(values.view(tensor.shape))
 
     def _present(self, tensors: list[Named]) -> list[torch.Tensor]:
-        """Buffers are looked up each time, since moving a model replaces them."""
+        """The model's current tensors for these entries. Buffers are looked up, as moving a model replaces them."""
         places = [self._places.get(each.tensor) for each in tensors]
         return [
             place[0].get_buffer(place[1]) if place else each.tensor for each, place in zip(tensors, places, strict=True)

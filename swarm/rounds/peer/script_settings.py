@@ -23,7 +23,7 @@ _REMEDIES = {
 
 
 class ScriptSettings:
-    """`groups` and `options` are those of `peer.optimizer`. Of an optimizer, an Adam's rate and decay can be kept."""
+    """The settings that a script passed to `peer.optimizer`. Of its optimizer, only an Adam's rate and decay count."""
 
     def __init__(self, groups: Sequence[Any], options: Mapping[str, Any]) -> None:
         self.wishes = Wishes()
@@ -31,7 +31,7 @@ class ScriptSettings:
         self._stepped_at: float | None = None
         ignored = [name for name, value in options.items() if value is not None and name != "batch_size_per_step"]
         if "optimizer" in ignored:
-            with suppress(Exception):  # it may want other parameters than this one
+            with suppress(Exception):  # the script's factory may reject this dummy parameter
                 own = options["optimizer"]([torch.zeros(1, 1, requires_grad=True)])
                 if isinstance(own, torch.optim.Adam | torch.optim.AdamW):
                     self.wishes.add({"learning_rate": own.defaults["lr"], "weight_decay": own.defaults["weight_decay"]})
@@ -42,11 +42,11 @@ class ScriptSettings:
             )
 
     def check_groups(self, parts: ModelParts, info: ModelInfo, spec: RunSpec) -> None:
-        """Raises `OtherModel`."""
+        """Record what the script's parameter groups ask for. Raises `OtherModel` if they conflict with the run's."""
         self.wishes.add(wishes_in(self._of_groups, parts.trained, info.parameters, spec.optimizer))
 
     def review(self, spec: RunSpec, step: int) -> OptimizerWish | None:
-        """What may still be asked for. It is decided with the first step, and the spec says so a little later."""
+        """The settings still worth proposing. The first step fixes them, and the spec shows that a little later."""
         still_open = self.wishes.open_in(spec)
         if step and self._stepped_at is None:
             self._stepped_at = time.monotonic()

@@ -33,7 +33,7 @@ from swarmpulse.swarm.sync.weight_sync import SyncContext, SyncStatus, Unpack
 NO_COORDINATOR = "no coordinator answers, and steps need one"
 NO_MORE_STEPS = "the coordinator takes no more steps"
 BANNED = "the organiser has banned this peer"
-_GRACE = 3.0  # a restart or a takeover that is this quick goes unmentioned
+_GRACE = 3.0  # seconds: a coordinator's restart or a takeover that is this quick is not reported
 _FINAL_GRACE = 20.0
 _FLUSH_SILENCE = 10.0
 _LONGEST_FLUSH = 120.0
@@ -98,9 +98,9 @@ class SparseSync:
         return Averaging(parameters=sum(each.tensor.numel() for each in self._replica.parts.trained), apart=True)
 
     def load_weights(self, state_dict: Mapping[str, object] | None) -> None:
-        """A pause does not hold it up, so that a model that is saved for the pause is the run's."""
+        """Catch up with the run's head, even during a pause, so that a model saved for the pause is the run's."""
         self._follow_until(lambda: self._head() or self._cannot_load())
-        if (goal := self._head()) is not None:  # the head may move on for ever
+        if (goal := self._head()) is not None:  # a fixed goal, since the head may keep moving
             self._follow_until(lambda: self._has_reached(goal.step) or self._cannot_load())
         match state_dict:
             case {"state": {"local_epoch": int(step)}} if self._replica.link is None:  # the run may have gone back
@@ -158,7 +158,7 @@ class SparseSync:
         return self._has_final_weights()
 
     def hand_over(self, halt: Halt | None, cut_short: Callable[[], bool]) -> None:
-        """Work that has not been called for yet still goes into the open step."""
+        """Upload the remaining work without waiting for a call, so that it still goes into the open step."""
         self.interrupt(at_once=True)
         self._uploader.flushing = True
         self._flush(cut_short)
@@ -175,7 +175,7 @@ class SparseSync:
 
     @property
     def _spec(self) -> RunSpec:
-        """The organiser may tune it."""
+        """The run's current spec. It is read each time, since the organiser may tune it."""
         assert self._member.orders.spec is not None
         return self._member.orders.spec
 
@@ -184,7 +184,7 @@ class SparseSync:
         self._script.check_groups(self._replica.parts, info, self._spec)
 
     def _flush(self, cut_short: Callable[[], bool]) -> None:
-        """It waits for as long as a slow link carries bytes, within a limit."""
+        """Wait until all work is uploaded, the upload stalls, or `_LONGEST_FLUSH` has passed."""
         uploader = self._uploader
         uploader.nudge()
         began = time.monotonic()
@@ -258,7 +258,7 @@ class SparseSync:
         return max(1, room - self._buffer.pending_samples) if room else None
 
     def _follow_until(self, condition: Callable[[], object]) -> None:
-        """Take the steps that have come, and wait for more, until `condition` holds."""
+        """Apply the steps that have been downloaded, and wait for more, until `condition` holds."""
         try:
             while True:
                 self._news.clear()
@@ -276,7 +276,7 @@ class SparseSync:
         if delivery is not None and delivery.holding is replica.holding and delivery.route.end != replica.link:
             before = replica.link
             replica.take(delivery, self._downloader.store)
-            if replica.link is not None:  # or else a blob was damaged
+            if replica.link is not None:  # None means that a blob was damaged
                 self._note_arrival(before, delivery.route)
         if self._downloader.holding is not replica.holding:
             self._downloader.holding = replica.holding
@@ -305,7 +305,7 @@ class SparseSync:
         return states[contact].head if contact else None
 
     def _steps_behind(self) -> int:
-        """More than any update may be, if our weights are not the run's."""
+        """How many steps the model lags the head. Over `MAX_AGE` if its weights are not the run's."""
         head = self._head()
         link = self._replica.link
         if link is None or self._is_rolled_back(link):
@@ -325,7 +325,7 @@ class SparseSync:
         return NO_MORE_STEPS if leader(self._watcher.states()) else NO_COORDINATOR
 
     def _is_led(self) -> bool:
-        """Whether there are steps to come."""
+        """Whether a coordinator leads and steps are still to come, be they new or yet to be downloaded."""
         states = self._watcher.states()
         contact = leader(states)
         return contact is not None and (states[contact].mode != "final" or self._steps_behind() > 0)
@@ -339,7 +339,7 @@ class SparseSync:
         return states[contact].mode == "final" and states[contact].head.digest == link.digest
 
     def _no_end_to_wait_for(self) -> bool:
-        """No coordinator has led for long, or the run has been extended."""
+        """Whether to stop waiting for final weights: no coordinator has led for a while, or the run was extended."""
         orders = self._member.orders
         head = self._head()
         if not self._is_led() and time.monotonic() - self._led_at > _FINAL_GRACE:

@@ -30,23 +30,23 @@ _LONGEST_PAUSE = 4.0
 
 @dataclass
 class _Sending:
-    """An update that has left the buffer and has had no verdict."""
+    """An update that has been taken from the error buffer and has had no verdict yet."""
 
     update: Update
     nonce: str = field(default_factory=lambda: secrets.token_hex(8))
     whole_at: RoundState | None = None
-    """The coordinator's state when the last part was sent. From then on it may have been taken."""
+    """The coordinator's state when the last part was sent. From then on the update may have been accepted."""
 
     def may_count_twice(self, state: RoundState) -> bool:
-        """One start of a coordinator knows all that it has taken, and the next knows what is in the open step."""
+        """Whether a resend could count twice: a restarted coordinator only knows the updates in its open step."""
         then = self.whole_at
         return then is not None and then.session != state.session and then.head.step != state.head.step
 
 
 class Uploader:
-    """It works in the background. `nudge` it whenever the buffer or a coordinator's state has changed.
+    """Reports progress and uploads updates in a thread. `nudge` it when the buffer or a coordinator's state changes.
 
-    An update is sent until it has a verdict, whatever fails meanwhile, and whichever coordinator leads by then.
+    An update is resent until it has a verdict, whatever fails meanwhile, and whichever coordinator leads by then.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class Uploader:
         self.finished = False
         self.wish: OptimizerWish | None = None
         self.delivered_after: int | None = None
-        """The step that the last update was sent after, if it was taken."""
+        """The head's step when the last update was sent, or None if none of that update was accepted."""
         self.progressed_at = 0.0
         self.probation = Probation()
         self._member = member
@@ -72,7 +72,7 @@ class Uploader:
         self._buffer = buffer
         self._account = account
         self._activities = activities
-        self._answered: tuple[str, int] | None = None  # a session and a call
+        self._answered: tuple[str, int] | None = None  # the session and the number of the last call answered
         self._reported = 0
         self._reported_at = 0.0
         self._reported_done = False
@@ -147,12 +147,12 @@ class Uploader:
             self._settle(self._sending.update.samples, answer, state)
             self._sending = None
             self._buffer.in_flight = ()
-        # A call that came meanwhile was for those who had something then.
+        # Skip any call that came during the upload: it was meant for the peers that had pending work then.
         latest = self._watcher.states().get(contact, state)
         self._answered = latest.session, latest.call
 
     def _send(self, contact: str, state: RoundState, sending: _Sending) -> UploadState | None:
-        """The verdict, or None if another coordinator must be tried. It resumes after any failure."""
+        """Upload in parts, resuming after failures. Returns the verdict, or None to try another coordinator."""
         if sending.may_count_twice(state):
             return UploadState(received=0, verdict="replayed")
         raw = pack_update(sending.update, self._member.identity, state.session, sending.nonce)
@@ -175,7 +175,7 @@ class Uploader:
                 pause = _RETRY_PAUSE
                 flow.add(len(content), began)
                 self.progressed_at = time.monotonic()
-                if answer.verdict == "lost":  # it has stopped taking updates, and has not taken this one
+                if answer.verdict == "lost":  # the coordinator has stopped taking updates, and did not take this one
                     sending.whole_at = None
                     return None
                 if answer.verdict is not None:
@@ -188,7 +188,7 @@ class Uploader:
         return None
 
     def _settle(self, samples: int, answer: UploadState, state: RoundState) -> None:
-        """One that is `replayed` was taken before. If it was not after all, the coordinator's count shows that."""
+        """Book an update's samples. `replayed` counts as delivered; the coordinator's count shows if it was not."""
         verdict = answer.verdict or ""
         counted = samples if verdict in ("accepted", "replayed") else min(samples, answer.counted)
         self._account.deliver(counted)
@@ -200,6 +200,6 @@ class Uploader:
             self._account.drop(samples - counted, cause, EXPLANATIONS[verdict] if cause == FAILED_CHECKS else None)
         else:
             self._account.drop(samples - counted, verdict if verdict in DROP_CAUSES else "refused")
-        if state.left_out:  # what is left over may be what fails
+        if state.left_out:  # the remainder in the error buffer may be what fails the checks
             self._account.drop(self._buffer.clear(), FAILED_CHECKS)
             self.probation.rest()
