@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # Container images often set it, and each of the hundreds of processes that the tests start would then compile again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-slow test-floors test-newest bench bench-training chaos lint install
+.PHONY: demo test test-all test-slow test-floors test-newest bench bench-training simulate chaos lint install
 
 demo: $(VENV)/.installed
 	$(BIN)/swarmpulse demo
@@ -40,6 +40,9 @@ bench: $(VENV)/.installed-dev
 bench-training: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/sparse_costs.py
 	$(BIN)/python benchmarks/home_training.py
+
+simulate: $(VENV)/.installed-dev
+	$(BIN)/python tests/simulation/campaign.py
 
 chaos: $(VENV)/.installed-dev
 	$(BIN)/python tests/chaos/campaign.py

@@ -72,6 +72,8 @@ class UploadPart(Request):
     upload: Token
     size: Positive
     offset: Count
+    session: Token | None = None
+    """The start of the coordinator for which the update is signed."""
 
 
 class UploadState(Message):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from swarmpulse.schemas.chain import PART_SIZE
+from swarmpulse.swarm.network.blob_sources import BlobSource
 from swarmpulse.swarm.protocol.blobs import BlobStore, MissingBlob
 from swarmpulse.swarm.runtime.errors import SwarmpulseError
 from swarmpulse.swarm.runtime.waiting import wait_until
@@ -16,7 +17,6 @@ _MOST_AT_ONCE = 16
 _BATCH_TIME = 1.0  # longer batches would make reports and decisions queue behind them
 _FIRST_TIMEOUT = 10.0
 _LONGEST_TIMEOUT = 640.0
-_SHUNNED_FOR = 300.0
 
 
 class FetchFailed(SwarmpulseError):
@@ -35,21 +35,20 @@ class Patience:
 
 
 class BlobFetcher:
-    """Downloads blobs into `store`, for one thread. It tries `mirrors` first, and avoids a failed one for a while."""
+    """Downloads blobs into `store`, for one thread. It tries whom `source` names before their origin."""
 
     def __init__(
         self,
         node: "Node",
         store: BlobStore,
         cancelled: Callable[[], bool],
-        mirrors: Callable[[], Iterable[str]] = tuple,
+        source: BlobSource | None = None,
     ) -> None:
         self.bytes_received = 0
         self.store = store
         self._node = node
         self._cancelled = cancelled
-        self._mirrors = mirrors
-        self._shunned_until: dict[str, float] = {}
+        self._source = source
         self._at_once = 2
         self._patience = Patience()
 
@@ -64,9 +63,7 @@ class BlobFetcher:
                 self._at_once = max(1, min(self._at_once, int(_BATCH_TIME * flow.bytes_per_second / PART_SIZE)))
             batch = wanted[: self._at_once]
             wanted = wanted[self._at_once :]
-            mirror = next(
-                (each for each in self._mirrors() if self._shunned_until.get(each, 0) < time.monotonic()), None
-            )
+            mirror = self._source.holder_of(batch) if self._source else None
             if mirror is not None:
                 try:
                     self._fetch_batch(batch, mirror, origin, on_bytes)
@@ -74,8 +71,8 @@ class BlobFetcher:
                 except (MissingBlob, FetchFailed):
                     batch = [digest for digest in batch if digest not in self.store]
             self._fetch_batch(batch, origin, origin, on_bytes)
-            if mirror is not None:  # only now is it clear that the fault was the mirror's
-                self._shunned_until[mirror] = time.monotonic() + _SHUNNED_FOR
+            if self._source and mirror:  # only now is it clear that the fault was the mirror's
+                self._source.note_failure(mirror)
 
     def _fetch_batch(self, batch: list[str], source: str, origin: str, on_bytes: Callable[[int], object]) -> None:
         began = time.monotonic()

@@ -14,8 +14,7 @@ from swarmpulse.peers.dashboard.app import _app
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md"), *(ROOT / "examples").rglob("*.*")]
 TEXT = "\n".join(page.read_text() for page in PAGES if page.is_file() and page.suffix != ".pyc")
 OBJECTS = {"swarmpulse": swarmpulse, "peer": swarmpulse.Peer, "coordinator": swarmpulse.Coordinator}
-FILE_ENDINGS = {"json", "log", "service", "running", "paused", "py", "git"}
-OF_OTHER_PROGRAMS = set()
+FILE_ENDINGS = {"ckpt", "json", "log", "service", "running", "paused", "py", "git"}
 
 
 def flags_of(command):
@@ -50,7 +49,7 @@ def test_commands_and_their_flags():
         if command in _COMMANDS or "--" in rest:
             assert set(re.findall(r"(?<!\S)--\w+", rest)) <= flags_of(command), command
     ours = {"--version"}.union(*map(flags_of, _COMMANDS))
-    assert set(shown(r"`(--\w+)[ `]")) - ours == OF_OTHER_PROGRAMS
+    assert set(shown(r"`(--\w+)[ `]")) - ours <= {"--method"}  # that of the chaos campaign
 
 
 def test_status_keys():

@@ -194,7 +194,7 @@ class RoundService:
         self._auth.admit_member(part, caller)
         facts = self._facts
         name = caller.to_base58()
-        if facts is None:
+        if facts is None or part.session not in (None, facts.session):  # its peer will notice, and sign it anew
             return b""
         if name in facts.banned or part.size > facts.max_update_size:
             reason = "banned" if name in facts.banned else "oversized"

@@ -9,6 +9,7 @@ from contextlib import suppress
 from swarmpulse.schemas.chain import MAX_SPANS, MAX_WITNESSES, Corpus, Spans
 from swarmpulse.schemas.rounds import MAX_HELD_SPANS, DealRequest, RoundState
 from swarmpulse.swarm.network.blob_fetcher import BlobFetcher, FetchFailed
+from swarmpulse.swarm.network.blob_sources import BlobSource
 from swarmpulse.swarm.network.membership import Membership
 from swarmpulse.swarm.protocol.blobs import BlobStore, MissingBlob
 from swarmpulse.swarm.rounds.calls import ask_for_deal
@@ -40,7 +41,7 @@ class AssignedData:
         member: Membership,
         leading: Callable[[], tuple[str, RoundState] | None],
         unjudged: Callable[[], Spans],
-        mirrors: Callable[[], list[str]],
+        source: BlobSource,
         on_idle: Callable[[], None],
         room: Callable[[], int | None],
         activities: Activities,
@@ -68,7 +69,7 @@ class AssignedData:
         self._counted_from = self._renewed_at = 0.0
         self._session: str | None = None
         self._worker = Worker("dealt data", self._turn)
-        self._fetcher = BlobFetcher(member.node, self._store, lambda: self._worker.closing, mirrors)
+        self._fetcher = BlobFetcher(member.node, self._store, lambda: self._worker.closing, source)
 
     def take(self, size: int) -> list[Sample] | None:
         """Up to `size` samples, or None if none arrive in a moment, so that the loop can check for a pause or stop."""

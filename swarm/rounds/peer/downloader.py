@@ -1,6 +1,5 @@
 """Fetches what a peer needs to reach the head, while its training goes on."""
 
-import random
 import shutil
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,6 +8,7 @@ from swarmpulse.schemas.chain import ModelInfo, Payload
 from swarmpulse.schemas.rounds import Head
 from swarmpulse.swarm.control.failover import best_chain
 from swarmpulse.swarm.network.blob_fetcher import BlobFetcher, FetchFailed
+from swarmpulse.swarm.network.blob_sources import Mirrors
 from swarmpulse.swarm.network.membership import Membership
 from swarmpulse.swarm.protocol.addresses import peer_id_in
 from swarmpulse.swarm.protocol.blobs import BlobStore, MissingBlob
@@ -59,12 +59,12 @@ class Downloader:
         self._check_model = check_model
         self._on_news = on_news
         self._activities = activities
-        self.mirrors: list[str] = []
+        self.mirrors = Mirrors(member.identity.id, list(map(peer_id_in, member.seeds)))
         self._model: tuple[Head, ModelInfo] | None = None
         self._tidied_for: ModelDigests | None = None
         self._to_snapshot: Route | None = None  # kept through failures, while the head moves on to newer ones
         self._worker = Worker("downloader", self._turn)
-        self._fetcher = BlobFetcher(member.node, self.store, self._cancelled, lambda: self.mirrors)
+        self._fetcher = BlobFetcher(member.node, self.store, self._cancelled, self.mirrors)
 
     def start(self) -> None:
         self._worker.start()
@@ -92,7 +92,7 @@ class Downloader:
         delivered = delivery.route if delivery is not None and delivery.holding is holding else None
         if delivered is not None and (delivered.end.digest == head.digest or delivered.snapshot is not None):
             return _IDLE
-        self._choose_mirrors(states[origin].mirrors)
+        self.mirrors.update(states[origin].mirrors, self._member.subscriber.coordinators.values())
         try:
             with self._activities.during("transferring"):
                 self.delivery = self._fetch(origin, head, holding)
@@ -105,13 +105,6 @@ class Downloader:
             return _RETRY_PERIOD
         self._on_news()
         return _IDLE
-
-    def _choose_mirrors(self, offered: list[str]) -> None:
-        """Order the mirrors, this peer's own initial peers first. Trying one that is no mirror fails at once."""
-        own = list(map(peer_id_in, self._member.seeds))
-        spread = random.Random(self._member.identity.id).sample(offered, len(offered))
-        coordinators = self._member.subscriber.coordinators.values()
-        self.mirrors = [each for each in dict.fromkeys([*own, *spread]) if each not in coordinators]
 
     def _fetch(self, origin: str, head: Head, holding: ModelDigests) -> FetchedRoute:
         if self._model is None or (head.step == 0 and head != self._model[0]):  # the model may change until step 1

@@ -72,7 +72,7 @@ class SparseSync:
             member,
             self._uploader.leading,
             self._buffer.unjudged_spans,
-            lambda: self._downloader.mirrors,
+            self._downloader.mirrors,
             self._take_delivery,
             self._room_left,
             context.activities,

@@ -165,7 +165,7 @@ class Uploader:
             content = raw[offset : offset + PART_SIZE]
             if offset + PART_SIZE >= len(raw):
                 sending.whole_at = self._watcher.states().get(contact, state)
-            part = UploadPart(upload=name, size=len(raw), offset=offset)
+            part = UploadPart(upload=name, size=len(raw), offset=offset, session=state.session)
             answer = upload_part(self._member.node, contact, part, content, self._patience.timeout)
             self._patience.note(time.monotonic() - began)
             if answer is None:

@@ -81,5 +81,7 @@ def test_a_wheel_holds_the_whole_tree_and_runs_the_demo_beside_a_users_own_modul
 
 def test_every_public_name_exists_and_importing_is_light(machine):
     assert all(getattr(swarmpulse, name).__name__ == name for name in swarmpulse.__all__)
-    process = machine.python("-c", "import sys, swarmpulse; print(sorted({'torch', 'loguru'} & set(sys.modules)))")
+    process = machine.start(
+        sys.executable, "-c", "import sys, swarmpulse; print(sorted({'torch', 'loguru'} & set(sys.modules)))"
+    )
     assert (process.wait(), process.out) == (0, "[]\n")

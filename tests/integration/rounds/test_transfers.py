@@ -10,6 +10,7 @@ from support.sparse import Net, same_bits
 from support.vectors import as_update
 from swarmpulse.schemas.rounds import UploadPart
 from swarmpulse.swarm.network.blob_fetcher import BlobFetcher
+from swarmpulse.swarm.network.blob_sources import Mirrors
 from swarmpulse.swarm.protocol.identity import Identity
 from swarmpulse.swarm.rounds.calls import upload_part
 from swarmpulse.swarm.rounds.chain.catch_up import find_route
@@ -68,6 +69,7 @@ def test_a_bootstrap_node_passes_the_snapshot_on(sparse_run, machine, join, star
     state, fetcher, info = look(node, coordinator, tmp_path / "blobs")
     parts = find_route(fetcher, coordinator.id, state.head, info.size, lambda link: False).snapshot.weights.parts
     coordinator.close()
-    mirrored = BlobFetcher(node, fetcher.store, lambda: False, lambda: state.mirrors)
+    (mirrors := Mirrors(node.id, [])).update(state.mirrors, [])
+    mirrored = BlobFetcher(node, fetcher.store, lambda: False, mirrors)
     mirrored.fetch(parts, coordinator.id)
     assert mirrored.bytes_received == 4 * info.size

@@ -6,6 +6,7 @@ import pytest
 
 import swarmpulse
 from support import wait_until
+from support.tasks import chat_task
 from swarmpulse.schemas.decision import Decisions
 from swarmpulse.swarm.protocol.records import Kind, encode, sign
 
@@ -116,3 +117,12 @@ def test_when_most_peers_diverge_the_run_stops(coordinate, join):
         peer.close()
     assert coordinator.wait(60)
     assert (healthy.exit_code, healthy.reason, coordinator.exit_code) == (4, "2 of 3 peers diverged", 4)
+
+
+def test_a_volunteer_who_rests_for_a_reason_of_its_own_still_saves_when_asked(coordinate, volunteer, machine, tmp_path):
+    coordinator = coordinate(task=chat_task(tmp_path))
+    resting = volunteer(coordinator, state_dir=tmp_path / "peer")
+    machine.run("pause", "--mine", "--state_dir", tmp_path / "peer")
+    wait_until(lambda: [each.state for each in coordinator.status().peers] == ["paused"])
+    assert "1 of 1 peers saved a checkpoint" in machine.run("checkpoint", "--state_dir", "run")
+    assert resting.trainer._checkpoints.latest.exists()

@@ -1,6 +1,7 @@
 """Every sample that a peer computes is in the model, pending, or dropped for a cause that the status names."""
 
 import errno
+import time
 from contextlib import closing
 
 import pytest
@@ -209,3 +210,18 @@ def test_the_status_names_the_doubt_between_two_peers_that_nothing_can_settle(sp
     second = trainee(coordinator)
     doubt = f"The updates of {second.peer.id} are over 100 times as large as those of {first.peer.id}"
     wait_until(lambda: doubt in line(coordinator.status()))
+
+
+def test_an_update_that_reaches_a_coordinator_which_has_just_restarted_is_signed_anew(sparse_run, trainee, monkeypatch):
+    def upload_part(*given):
+        if next(uploads) == 3:
+            coordinators[0].close()
+            coordinators.append(sparse_run(max_steps=6, host_maddrs=None))
+            time.sleep(5)  # for the redial
+        return upload(*given)
+
+    coordinators, uploads, upload = [sparse_run(max_steps=6)], iter(range(10**6)), uploader.upload_part
+    monkeypatch.setattr(uploader, "upload_part", upload_part)
+    peer = trainee(coordinators[0])
+    assert peer.wait() and coordinators[1].wait(60)
+    assert settled(coordinators[1]).samples_dropped.keys() <= {"ended"}

@@ -7,6 +7,7 @@ import pytest
 from support import flip_a_bit, lines_with, wait_until
 from support.sparse import Net, kept, same_bits
 from support.tasks import chat_task
+from swarmpulse import ConfigError
 from swarmpulse.peers.observer.display import line
 from swarmpulse.swarm.rounds.chain.chain import Chain
 from swarmpulse.swarm.rounds.chain.files import shards_of
@@ -122,3 +123,17 @@ def test_a_damaged_step_before_the_newest_snapshot_costs_nothing(sparse_run, tra
     again.extend(max_steps=36)
     late = trainee(again)
     assert late.first_step == 34 and late.wait() and again.wait(60)
+
+
+@pytest.mark.parametrize("role", ["coordinator", "peer"])
+def test_a_full_disk_at_a_start_is_named_and_the_next_start_works(world, sparse_run, trainee, join, tmp_path, role):
+    with sparse_run(max_steps=5) as first:
+        assert trainee(first, state_dir=tmp_path / "peer").wait() and first.wait(60)
+    flip_a_bit(first.state_dir / "steps/blobs" / Chain.load(first.state_dir / "steps").link.digest)
+    other = sparse_run("other")
+    start = sparse_run if role == "coordinator" else lambda: join(other, state_dir=tmp_path / "peer", run_id="other")
+    world.process.machine.disk_full = True
+    with pytest.raises(ConfigError, match=r"No space left on device\. Free some space"):
+        start()
+    world.process.machine.disk_full = False
+    assert start() and (role == "peer" or Chain.load(first.state_dir / "steps").head.step == 5)

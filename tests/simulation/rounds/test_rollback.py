@@ -144,3 +144,16 @@ def test_mistakes_are_named_and_a_rollback_that_fails_is_withdrawn(coordinate, s
         database.execute("UPDATE steps SET credit = CAST('{}' AS BLOB) WHERE step = 4")
     with pytest.raises(ConfigError, match="The record of step 4 has been altered"):
         record(coordinator)
+
+
+def test_a_batch_that_a_rollback_overtakes_is_undone_and_not_stale(sparse_run, trainee, log):
+    coordinator = sparse_run()
+    peer = trainee(coordinator, batch_time=1)
+    wait_until(lambda: peer.step >= 3)
+    peer.awake.clear()
+    coordinator.rollback(1)
+    wait_until(lambda: coordinator.status().model_step == 1)
+    peer.awake.set()
+    wait_until(lambda: peer.step == 2)
+    assert peer.peer.shared_model.driver.account.work.dropped.keys() == {"undone"}
+    assert not any("smaller batch" in line for line in log)

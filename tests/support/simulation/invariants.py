@@ -90,7 +90,7 @@ def work_is_dropped_only_for_a_cause(swarm, status):
             allowed |= {"stale", "dealt_again", *["left"] * swarm.is_ending}
         if host.faults or of_run - {"checkpoint", "tune"}:
             allowed |= {"stale", "dealt_again", "left"}
-        if of_run - {"checkpoint", "tune", "pause", "resume", "ban"}:
+        if of_run & {"roll_back", "damage"} or (swarm.plan.standby and of_run - swarm.orders_given):
             allowed.add("undone")
         if "ban" in of_run:
             allowed.add("banned")

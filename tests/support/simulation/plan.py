@@ -27,22 +27,23 @@ class Plan:
 
     @classmethod
     def drawn(cls, seed, **fixed):
+        """Very short and very long steps cost the most to simulate, so those runs are smaller."""
         rng = random.Random(f"plan {seed}")
         step_time = fixed.get("step_time") or _log_uniform(rng, 1, 3600 if rng.random() < 0.15 else 120)
-        peers = fixed.get("peers") or int(_log_uniform(rng, 1, 9 if step_time < 120 else 5))
+        peers = fixed.get("peers") or int(_log_uniform(rng, 1, 9 if 10 < step_time < 120 else 5))
         spread = rng.choice([1, 3, 10, 100, 1000]) if peers > 1 else 1
         plan = cls(
             seed=seed,
             step_time=round(step_time, 1),
             peers=peers,
             spread=spread,
-            dealt=rng.random() < 0.5,
+            dealt=rng.random() < (0.5 if step_time > 5 else 0.2),
             standby=rng.random() < 0.4,
             step_samples=max(rng.choice([16, 32]) * peers, spread // 2),
             batches_a_step=rng.choice([2, 4]),
             report_period=round(min(max(10, step_time / 12), 120)),
             public_share=rng.choice([0, 0, 0.3]),
-            bursts=4 if step_time < 120 else 2,
+            bursts=4 if 5 < step_time < 120 else 2,
             calm_steps=2,
         )
         return replace(plan, **fixed)
