@@ -4,6 +4,7 @@ FLOORS := $(VENV)/floors
 NEWEST := $(VENV)/newest
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+QUICK := smoke or not (slow or integration)
 
 # Container images often set it, and each of the hundreds of processes that the tests start would then compile again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -14,10 +15,10 @@ demo: $(VENV)/.installed
 	$(BIN)/swarmpulse demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "$(QUICK)"
 
 test-slow: $(VENV)/.installed-dev
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m "not ($(QUICK))"
 
 test-all: $(VENV)/.installed-dev
 	$(BIN)/pytest

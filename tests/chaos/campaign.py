@@ -27,8 +27,8 @@ def give_an_order(world, rng):
     from swarmpulse import ConfigError
 
     host, order = rng.choice(world.coordinators), rng.choice(["pause", "resume", "resume", "resume", "checkpoint"])
-    with suppress(ConfigError), host.store() as store:  # its disk may be full
-        getattr(store.commands, order)(f"{order} during faults")
+    with suppress(ConfigError):  # its disk may be full
+        host.order(order, reason=f"{order} during faults")
 
 
 def next_faults(world, rng):

@@ -51,10 +51,8 @@ def decisions(host):
 
 
 def everyone_obeys(world, order, states):
-    with world.owner.store() as store:
-        began = time.monotonic()
-        getattr(store.commands, order)(f"the last {order}")
-        number = store.database.orders().last_number
+    began = time.monotonic()
+    number = world.owner.order(order, reason=f"the last {order}").number
 
     def laggards():
         rows = [(host, peer) for host in world.coordinators for peer in host.status().peers]

@@ -16,7 +16,7 @@ from witness import Witness
 from support import wait_until
 from support.processes import Machine
 from swarmpulse.peers.coordinator.orders.controls import RunControls
-from swarmpulse.peers.coordinator.orders.lists import Standby
+from swarmpulse.peers.coordinator.orders.order import order_type
 from swarmpulse.peers.coordinator.store.run_store import RunStore
 from swarmpulse.swarm.protocol.identity import Identity
 
@@ -99,6 +99,10 @@ class Host:
     def samples(self):
         return sum(witness["samples"] for witness in self.witnesses)
 
+    def order(self, command, **flags):
+        with self.store() as store:
+            return order_type(command)(**flags).give(RunControls(store.folder, store.database, store.status))
+
     def store(self):
         return closing(RunStore(self.disk, None))
 
@@ -149,8 +153,8 @@ class World(ExitStack):
                 options = {"initial_peers": address, "state_dir": str(host.disk), "name": host.name}
                 options |= {"client_mode": host.name == "loop1", "host_maddrs": host.listening}
                 host.command = ["loop", json.dumps(options)]
+        self.owner.order("standby", subject=self.standby.id)
         with self.owner.store() as store:
-            Standby(subject=self.standby.id).give(RunControls(store.folder, store.database, store.status))
             self.stranger.command = [self.stranger.ip, self.seed.address, self.owner.id, store.database.spec().instance]
         self._start(self.standby, self.stranger, *self.peers)
         self.await_calm()

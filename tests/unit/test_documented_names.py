@@ -49,7 +49,7 @@ def test_commands_and_their_flags():
         if command in _COMMANDS or "--" in rest:
             assert set(re.findall(r"(?<!\S)--\w+", rest)) <= flags_of(command), command
     ours = {"--version"}.union(*map(flags_of, _COMMANDS))
-    assert set(shown(r"`(--\w+)[ `]")) - ours <= {"--method"}  # that of the chaos campaign
+    assert set(shown(r"`(--\w+)[ `]")) - ours <= {"--method", "--set"}  # those of the fault campaigns
 
 
 def test_status_keys():

@@ -18,6 +18,7 @@ def training(machine, count):
     wait_until(lambda: sum(bool(peer.samples_per_second) for peer in machine.store().peers) == count)
 
 
+@pytest.mark.smoke
 def test_a_run_from_start_to_stop_leaves_nothing_behind(machine):
     coordinator = machine.coordinator("--max_samples", "1e9")
     assert "Only this machine can use the join line" in wait_until(lambda: coordinator.address and coordinator.err)

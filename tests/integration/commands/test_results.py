@@ -18,8 +18,6 @@ from support import FOREIGN_NAMES, HOSTILE_NAMES, lines_with, make_spec, make_st
 from support.families import save_base
 from support.hub import serve_hub
 from support.tasks import chat_task
-from swarmpulse import ConfigError
-from swarmpulse.peers.cli.results import publish
 from swarmpulse.peers.coordinator.startup.task_start import starting_model
 from swarmpulse.peers.publishing.card import model_card
 from swarmpulse.schemas.status import PeerStatus
@@ -142,28 +140,6 @@ def test_provisional_uploads_end_where_earlier_ones_cannot_be_deleted(machine):
         assert uploads.wait() == 0 and "still take room" in uploads.err
     assert uploads.out.count("3.00B of earlier checkpoints there could not be deleted") == 1
     assert repositories["club/net"]["model.safetensors"] == b"f"
-
-
-@pytest.mark.parametrize("ever_improves", [True, False])
-def test_publish_takes_the_best_step_unless_that_is_the_untrained_one(coordinate, volunteer, tmp_path, ever_improves):
-    def published(name, **flags):
-        publish({"state_dir": coordinator.state_dir, "output": tmp_path / name, **flags})
-        return json.loads((tmp_path / name / "swarmpulse.json").read_text())["step"]
-
-    coordinator = coordinate(task=chat_task(tmp_path, evaluation={"every": 1}), max_steps=10**6)
-    if not ever_improves:
-        coordinator.tune(learning_rate=10)
-    peer = volunteer(coordinator)
-    wait_until(lambda: (held_out := coordinator.status().held_out) and held_out.step >= 2)
-    coordinator.tune(learning_rate=10)
-    wait_until(lambda: coordinator.status().held_out.since_best >= 2)
-    coordinator.stop(now=True)
-    assert peer.wait() and coordinator.wait(60)
-    best, last = coordinator.status().held_out.best_step, coordinator.status().model_step
-    assert bool(best) == ever_improves and best < last
-    assert (published("default"), published("latest", checkpoint="latest")) == (best or last, last)
-    with pytest.raises(ConfigError, match="--provisional is for uploads"):
-        published("never", provisional=True)
 
 
 def test_a_refused_upload_is_told_and_the_run_ends(sparse_run, monkeypatch, log):

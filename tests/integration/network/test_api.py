@@ -12,6 +12,7 @@ from support import LOOPBACK, wait_until
 from support.reporting import by_name, train
 
 
+@pytest.mark.smoke
 def test_the_figures_of_the_design_come_through_the_network(coordinate, join):
     coordinator = coordinate()
     first = join(coordinator, name="first")
@@ -71,6 +72,7 @@ def test_a_failed_join_says_why_and_leaves_nothing(coordinate):
     assert psutil.Process().children(recursive=True) == children
 
 
+@pytest.mark.smoke
 def test_a_signal_becomes_an_orderly_stop_and_the_handlers_are_put_back(coordinate, join):
     before = signal.getsignal(signal.SIGTERM)
     with join(coordinate()) as peer:

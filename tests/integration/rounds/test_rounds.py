@@ -1,11 +1,13 @@
 """Sparse rounds between real nodes. Every peer here is a client."""
 
+import pytest
 import torch
 
 from support import wait_until
 from support.sparse import TASK, Net, accepted, kept, same_bits
 
 
+@pytest.mark.smoke
 def test_a_fast_and_a_slow_peer_both_count_and_all_end_with_the_same_bits(sparse_run, trainee, machine, log):
     coordinator = sparse_run()
     fast = trainee(coordinator)

@@ -65,6 +65,7 @@ def test_a_restart_does_not_let_a_bad_peer_back_in(sparse_run, trainee):
     assert sparse_run().status().flagged == {"failed_checks": 1}
 
 
+@pytest.mark.slow
 def test_a_flipped_sign_is_found_by_recomputing_and_forgiven_once_mended(coordinate, volunteer, tmp_path, log):
     coordinator = coordinate(task=chat_task(tmp_path, chats=50_000, learnable=False), check_share=0.5)
     good, bad = volunteer(coordinator), volunteer(coordinator, batch_size=1)
