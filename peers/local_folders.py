@@ -28,7 +28,14 @@ _OUR_FILES = (
     *(FILE_NAME + end for end in ("", "-wal", "-shm", "-journal")),
 )
 _OUR_FOLDERS = ("steps", ".steps", "downloads", "dealt", "mirror", "served")
-_OUR_CHECKPOINTS = ("step-*-*", "best-*-*", ".draft-*", ".evaluated-*", "latest", "final", "best", "undone")
+_OUR_CHECKPOINTS = ("step-*-*", "best-*-*", "latest", "final", "best", "undone")
+_RANDOM = "[a-z0-9_]" * 8  # what `tempfile` adds to a prefix
+_LINK_DRAFTS = (".latest", ".final", ".best", ".latest-copied", ".final-copied", ".best-copied")
+# What a killed process leaves, in the state folder and in its `checkpoints`.
+_TEMPORARY = (".hand-over-*", ".publish-*", *(f".{name}.{_RANDOM}" for name in _OUR_FILES))
+_TEMPORARY_CHECKPOINTS = (".draft-*", ".evaluated-*", *_LINK_DRAFTS)
+_PEER_CHECKPOINTS = "*-" + "[0-9a-f]" * 8  # the run's ID and instance
+_PEER_DRAFT = f"step-[0-9]*-{_RANDOM}"
 
 
 class LocalFolder(NamedTuple):
@@ -61,19 +68,29 @@ def find_idle_folder(folders: list[LocalFolder], name: str) -> LocalFolder:
 def remove_folder(path: Path) -> None:
     checkpoints = path / "checkpoints"
     of_peer = {each.parent.parent for each in checkpoints.glob(f"*/latest/{CHECKPOINT_INFO_FILE}")}
-    kept = [each for pattern in _OUR_CHECKPOINTS for each in checkpoints.glob(pattern) if (path / FILE_NAME).exists()]
+    kept = _matching(checkpoints, _OUR_CHECKPOINTS) if (path / FILE_NAME).exists() else []
+    temporary = _matching(path, _TEMPORARY) + _matching(checkpoints, _TEMPORARY_CHECKPOINTS)
+    # A peer that was killed in its first save has a draft, and no `latest`.
+    unfinished = {draft.parent for draft in checkpoints.glob(f"{_PEER_CHECKPOINTS}/{_PEER_DRAFT}")} - of_peer
+    for folder in unfinished:
+        temporary += _matching(folder, (_PEER_DRAFT, *_LINK_DRAFTS))
     try:
-        for each in *of_peer, *kept, *(path / name for name in (*_OUR_FOLDERS, *_OUR_FILES)):
+        for each in *of_peer, *kept, *temporary, *(path / name for name in (*_OUR_FOLDERS, *_OUR_FILES)):
             if each.is_dir() and not each.is_symlink():
                 shutil.rmtree(each)
             each.unlink(missing_ok=True)
     except OSError as error:
         raise SwarmpulseError(f"Cannot remove {error.filename}: {error.strerror}.") from None
-    for folder in checkpoints, path:
+    for folder in *unfinished, checkpoints, path:
         with suppress(OSError):
             folder.rmdir()
     if path.exists():
         logger.info("{} stays, for the files in it that are not swarmpulse's.", path)
+
+
+def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    """The folder's entries with such names. Unlike `glob` with a plain name, it finds broken links too."""
+    return [each for each in folder.glob("*") if any(map(each.match, patterns))]
 
 
 def _describe(path: Path) -> LocalFolder:
