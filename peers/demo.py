@@ -20,6 +20,7 @@ from swarmpulse.swarm.runtime.files import load_stored
 from swarmpulse.swarm.runtime.options import Options, UserPath
 
 _LOOPBACK = "/ip4/127.0.0.1/tcp/0"
+_COMMON_FLAGS = ["--host_maddrs", _LOOPBACK, "--device", "cpu", "--train_on_battery"]
 _EARLY = {"alpha": ["--batch_size", "32"], "beta": ["--batch_size", "16"]}
 _LATE = {"gamma": ["--batch_size", "16", "--client_mode"]}
 _TASK = {
@@ -77,16 +78,7 @@ def run_demo(options: DemoOptions) -> int:
 def _launch(name: str, flags: list[str], run: Coordinator, root: Path, stack: ExitStack) -> subprocess.Popen[bytes]:
     # -P keeps the current folder off the path, where a user's own files could shadow a library.
     command = [sys.executable, "-P", "-m", "swarmpulse", "peer", "--initial_peers", run.addresses[0], "--name", name]
-    command += [
-        "--state_dir",
-        str(root / name),
-        "--host_maddrs",
-        _LOOPBACK,
-        "--device",
-        "cpu",
-        "--train_on_battery",
-        *flags,
-    ]
+    command += ["--state_dir", str(root / name), *_COMMON_FLAGS, *flags]
     with (root / f"{name}.log").open("wb") as log:
         environment = os.environ | {"OMP_NUM_THREADS": "1"}  # the three share this machine's cores
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
@@ -117,7 +109,7 @@ def _summarise(status: RunStatus, root: Path, *, kept: bool) -> int:
     saved = {
         name: load_stored(info, CheckpointInfo)
         for name in _EARLY | _LATE
-        for info in (root / name).glob("checkpoints/*/latest/swarmpulse.json")
+        for info in (root / name).glob(f"checkpoints/*/latest/{CHECKPOINT_INFO_FILE}")
     }
     for peer in status.peers:
         info = saved.get(peer.label)

@@ -134,20 +134,15 @@ def _run(visitor: "Node", seeds: list[str], options: TrainerOptions) -> tuple[Of
     with closing(Subscriber(visitor, run)) as subscriber:
         subscriber.start()
         state, reason = subscriber.orders.run_state(time.time())
-    if subscriber.orders.spec is None:
-        return run, [
-            Finding("FAIL", "run", f"{run.run_id} has no spec that we can read. Is its coordinator up?", 3),
-            version,
-        ]
-    if problem := key_problem(subscriber.orders.spec, key_for_run(subscriber.orders.spec, options.run_keys)):
+    if (spec := subscriber.orders.spec) is None:
+        unreadable = f"{run.run_id} has no spec that we can read. Is its coordinator up?"
+        return run, [Finding("FAIL", "run", unreadable, 3), version]
+    if problem := key_problem(spec, key_for_run(spec, options.run_keys)):
         return run, [Finding.failure("run", JoinError(problem)), version]
     if state in ("stopped", "timed_out"):
         return run, [Finding("warn", "run", f"{run.run_id} has ended ({reason}). Ask for a new join line"), version]
-    return run, [
-        Finding("ok", "run", f"{run.run_id} is {state}, under coordinator {run.owner}"),
-        version,
-        *_task(subscriber.orders.spec, options),
-    ]
+    found = Finding("ok", "run", f"{run.run_id} is {state}, under coordinator {run.owner}")
+    return run, [found, version, *_task(spec, options)]
 
 
 def _task(spec: RunSpec, options: TrainerOptions) -> Iterator[Finding]:

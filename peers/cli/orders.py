@@ -15,7 +15,7 @@ from rich.text import Text
 
 from swarmpulse.peers.cli.flags import Parser, as_flag
 from swarmpulse.peers.coordinator.orders.controls import RunControls
-from swarmpulse.peers.coordinator.orders.delivery import decide_and_track, delivering, see_rollback_through
+from swarmpulse.peers.coordinator.orders.delivery import await_rollback, decide_and_track, delivering
 from swarmpulse.peers.coordinator.orders.extend import Extend
 from swarmpulse.peers.coordinator.orders.invite import Invite
 from swarmpulse.peers.coordinator.orders.order import DecisionOrder, Order, order_type
@@ -119,7 +119,7 @@ def _decide(store: RunStore, order: DecisionOrder) -> None:
 
 def _roll_back(store: RunStore, flags: RollBack) -> None:
     order = flags.give(_controls(store))
-    see_rollback_through(store, order)
+    await_rollback(store, order)
     has_ended = store.database.orders().stop is not None
     advice = "The run has ended, and `swarmpulse extend` reopens it." if has_ended else "Peers follow."
     print(f"Revision {order.revision}: rolled back to step {order.to_step:,}. {advice}", flush=True)
@@ -160,13 +160,9 @@ def invitations(flags: dict[str, Any]) -> int:
     for grant in grants:
         left = None if grant.expires_at is None else grant.expires_at - time.time()
         state = "valid" if left is None else "expired" if left <= 0 else f"expires in {format_duration(left)}"
+        if grant.id in spec.revoked:
+            state = "revoked"
         role = "observer" if grant.observer else "member"
-        table.add_row(
-            Text(grant.name),
-            grant.id,
-            role,
-            "revoked" if grant.id in spec.revoked else state,
-            str(used.count(grant.id)),
-        )
+        table.add_row(Text(grant.name), grant.id, role, state, str(used.count(grant.id)))
     Console().print(table if grants else "No invitation has been made.")
     return 0

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from swarmpulse.peers.cli.flags import as_flag
 from swarmpulse.peers.coordinator.options import load_options
-from swarmpulse.peers.planning.config_template import Inputs, first_config
+from swarmpulse.peers.planning.config_template import Inputs, render_config
 from swarmpulse.peers.training.data.files import split_by_name
 from swarmpulse.peers.training.models.local_model import hub_origin, model_folder, refuse_a_folder
 from swarmpulse.schemas.base import RunId
@@ -55,7 +55,7 @@ def init(flags: dict[str, Any]) -> int:
 
     chosen, files = settings_for(inputs)
     try:
-        content = first_config(options.run_id, inputs, chosen, path.parent).encode()
+        content = render_config(options.run_id, inputs, chosen, path.parent).encode()
         with path.open("xb") as file:
             file.write(content)
     except UnicodeError:

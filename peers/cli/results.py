@@ -49,11 +49,11 @@ def publish(flags: dict[str, Any]) -> int:
         raise ConfigError("Say where to: --output DIR, --repo OWNER/NAME, or both.")
     if options.provisional and output is not None:
         raise ConfigError("--provisional is for uploads. Leave it out, or leave out --output.")
-    from swarmpulse.peers.publishing.release import default_checkpoint, make_room, release
+    from swarmpulse.peers.publishing.release import default_checkpoint, make_output_folder, release
     from swarmpulse.peers.publishing.upload import upload
 
     with options.open() as store:
-        scratch = make_room(output) if output else store.folder.path
+        scratch = make_output_folder(output) if output else store.folder.path
         link = options.checkpoint or default_checkpoint(store)
         with release(store, link, scratch, merged=not options.provisional) as (folder, step):
             if output is not None:

@@ -76,7 +76,7 @@ class Announcer:
     def records(self) -> list[Record]:
         return [record for _, record in list(self._signed_record.values())]
 
-    def outdate(self, found: Record) -> None:
+    def supersede(self, found: Record) -> None:
         """Sign our orders anew if `found`, from a copy of this coordinator, is outdated but expires after ours."""
         message, ours = self._signed_record.get(found.kind, (None, None))
         if ours is None or found.expires_at <= ours.expires_at:

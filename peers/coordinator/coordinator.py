@@ -133,9 +133,8 @@ class Coordinator:
 
     def invite(self, name: str, *, expires: Duration | None = None, observer: bool = False) -> str:
         """Issue an invitation, and return its secret, which is stored nowhere. An `observer` may only watch."""
-        return Invite.parse({"name": name, "expires": expires, "observer": observer}, "--{}".format).issue(
-            self._controls
-        )
+        invite = Invite.parse({"name": name, "expires": expires, "observer": observer}, "--{}".format)
+        return invite.issue(self._controls)
 
     def revoke(self, invitation: str, reason: str | None = None, *, undo: bool = False) -> list[str]:
         """Shut out whoever holds an invitation with this name or ID, or let them back. Returns the invitations' IDs."""

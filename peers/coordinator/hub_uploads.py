@@ -17,7 +17,7 @@ class HubUploads:
     def __init__(self, state_dir: Path, repo: str | None) -> None:
         self._state_dir = state_dir
         self._repo = repo
-        self._begun_at = 0
+        self._models_seen = 0
         self._upload: tuple[subprocess.Popen[bytes], IO[bytes]] | None = None
 
     @property
@@ -27,10 +27,10 @@ class HubUploads:
     def review(self, models_kept: int, *, has_ended: bool) -> None:
         """Start an upload if one is due. Until the run ends they are provisional: each replaces the one before."""
         if self._upload is not None and self._upload[0].poll() is not None:
-            self._tell(*self._upload)
+            self._log_result(*self._upload)
             self._upload = None
-        if self._repo is not None and self._upload is None and models_kept > self._begun_at:
-            self._begun_at = models_kept
+        if self._repo is not None and self._upload is None and models_kept > self._models_seen:
+            self._models_seen = models_kept
             output = tempfile.TemporaryFile(dir=self._state_dir)  # noqa: SIM115 (it lasts as long as the upload)
             command = ["-P", "-m", "swarmpulse", "publish", "--state_dir", str(self._state_dir), "--repo", self._repo]
             command += [] if has_ended else ["--checkpoint", "latest", "--provisional"]
@@ -46,7 +46,7 @@ class HubUploads:
                 process.terminate()
                 process.wait()
 
-    def _tell(self, process: "subprocess.Popen[bytes]", output: IO[bytes]) -> None:
+    def _log_result(self, process: "subprocess.Popen[bytes]", output: IO[bytes]) -> None:
         with output:
             output.seek(0)
             last_line = printable(output.read().decode(errors="replace").strip().rpartition("\n")[2])

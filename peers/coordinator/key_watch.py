@@ -12,7 +12,7 @@ from loguru import logger
 from swarmpulse.peers.coordinator.announcer import Announcer
 from swarmpulse.peers.coordinator.recorder import Recorder
 from swarmpulse.peers.coordinator.startup.context import RunContext
-from swarmpulse.peers.coordinator.startup.own_records import TIME_TO_REDIAL, OwnRecords, own_keys, take_up
+from swarmpulse.peers.coordinator.startup.own_records import TIME_TO_REDIAL, OwnRecords, own_keys, restore_orders
 from swarmpulse.schemas.status import Summary
 from swarmpulse.swarm.network.connect import start_visitor_node
 from swarmpulse.swarm.protocol.records import Record
@@ -67,11 +67,11 @@ class KeyWatch:
         if self._worker.closing:
             return 0
         found = OwnRecords.among(self._pending).of_instance(spec.instance)
-        if take_up(self._context.database, found):
+        if restore_orders(self._context.database, found):
             self._recorder.note("coordinator", "took up orders that the folder had lost")
             self._on_order()
         for record in self._pending:
-            self._announcer.outdate(record)
+            self._announcer.supersede(record)
         self._pending = []
         self._look_for_duplicate(found.summaries)
         return _PERIOD

@@ -29,7 +29,7 @@ class Recorder:
         self._history_store = HistoryStore(database)
         self._series = SeriesRecorder(database)
         self._alerts = None if rules is None else Alerts(rules, database.alerts())
-        self._untold: list[Change] = []
+        self._alert_changes: list[Change] = []
         self._outlets = outlets
         self._recorded_at = -math.inf
         self._stalled = False
@@ -54,7 +54,7 @@ class Recorder:
         """`status` with the alerts that are firing. The next `record` announces those that began or ended."""
         if self._alerts is None:
             return status
-        self._untold += self._alerts.review(status)
+        self._alert_changes += self._alerts.review(status)
         return status.model_copy(update={"alerts": list(self._alerts.firing)})
 
     def record(self, before: RunStatus, status: RunStatus, orders: Orders, idle: float) -> None:
@@ -64,7 +64,9 @@ class Recorder:
         self._history_store.add_events(events_of(changes, status.updated_at))
         self._series.record_changes(changes, status.updated_at)
         point = point_of(status)
-        news = [*self._news_of_alerts(), *filter(None, [self._news_of_end(orders) or self._news_of_stall(idle)])]
+        news = self._news_of_alerts()
+        if message := self._news_of_end(orders) or self._news_of_stall(idle):
+            news.append(message)
         # Not every turn gets a point: turns come faster while acknowledgements are due, and go on after the end.
         due = not 0 <= point.time - self._recorded_at < 0.9 * orders.spec.refresh_period
         if orders.stop is not None and not status.active_peers:
@@ -79,14 +81,14 @@ class Recorder:
             for outlet in self._outlets:
                 for update in updates:
                     outlet.offer(update)
-        self._untold = []
+        self._alert_changes = []
 
     def _news_of_alerts(self) -> list[str]:
-        if self._alerts is None or not self._untold:
+        if self._alerts is None or not self._alert_changes:
             return []
         self._database.note_alerts(self._alerts.firing)
         news = []
-        for name, began, detail in self._untold:
+        for name, began, detail in self._alert_changes:
             text = f"{name} {'began' if began else 'ended'}: {detail}"
             logger.log("WARNING" if began else "INFO", "The alert {}.", text)
             self.note("alert", text)

@@ -71,7 +71,7 @@ class RefreshLoop:
         self._announcer = Announcer(context)
         self._announcer.announce_orders()
         self._replication = stack.enter_context(closing(Replication(context)))
-        self._replication.meet(context.spec)
+        self._replication.start_copying(context.spec)
         outlets = options.open_outlets(context.spec, context.folder.path)
         outlets = [stack.enter_context(closing(each)) for each in outlets]
         self.recorder = Recorder(database, outlets, None if deliver_only else options.alert)
@@ -86,7 +86,7 @@ class RefreshLoop:
         if context.owns:
             self._key_watch = KeyWatch(context, self._announcer, self.recorder, self.note_order)
             stack.callback(self._key_watch.close)
-        self._tell_of_start()
+        self._log_start()
 
     def start(self, stack: ExitStack) -> None:
         stack.callback(self._sign_off)
@@ -124,7 +124,7 @@ class RefreshLoop:
         )
         return method_of(context.spec.task).open_keeper(keeper_context)
 
-    def _tell_of_start(self) -> None:
+    def _log_start(self) -> None:
         context = self._context
         verb = "Took up" if context.resumed else "Started" if context.owns else "Joined"
         role = "coordinator" if context.owns else "standby"
@@ -168,14 +168,14 @@ class RefreshLoop:
         return pause
 
     def _read(self, before: RunStatus) -> RunStatus:
-        self._replication.meet(self._context.spec)
-        self._note(self._ledger.merge_all(self._replication.launches()))
+        self._replication.start_copying(self._context.spec)
+        self._mark_unsaved(self._ledger.merge_all(self._replication.launches()))
         status, changed = self._aggregator.take(self._keeper.before_fold(before), self._database.orders())
-        self._note(changed)
+        self._mark_unsaved(changed)
         duplicate = self._key_watch is not None and self._key_watch.has_duplicate
         return self._keeper.after_fold(status).model_copy(update={"duplicate_coordinator": duplicate})
 
-    def _note(self, launches: list[Launch]) -> None:
+    def _mark_unsaved(self, launches: list[Launch]) -> None:
         self._unsaved |= {(launch.peer_id, launch.report.launch): launch for launch in launches}
 
     def _revise_crowd(self, status: RunStatus) -> None:

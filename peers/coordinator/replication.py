@@ -44,10 +44,10 @@ class Replication:
         self._heard_at: dict[str, float] = {}
         self._pages: queue.Queue[list[Launch]] = queue.Queue(_MAX_BACKLOG)
         self._stack = ExitStack()
-        self._fit_until = 0.0
+        self._healthy_until = 0.0
         self._role: Role = "owner"
 
-    def meet(self, spec: RunSpec) -> None:
+    def start_copying(self, spec: RunSpec) -> None:
         """Start copying from each other coordinator that the spec names. A lone owner starts nothing."""
         if self._subscriber is None and (spec.standbys or not self._context.owns):
             self._subscribe()
@@ -61,7 +61,7 @@ class Replication:
 
     def note_turn(self, spec: RunSpec) -> None:
         """Mark a completed refresh. If these stop, as with a full disk, a standby takes over."""
-        self._fit_until = time.monotonic() + takeover_time(spec) + spec.report_period
+        self._healthy_until = time.monotonic() + takeover_time(spec) + spec.report_period
 
     def may_decide(self, spec: RunSpec) -> bool:
         own_id = self._context.identity.id
@@ -80,7 +80,7 @@ class Replication:
     def close(self) -> None:
         self._stack.close()
 
-    def _others(self, spec: RunSpec | None) -> dict[str, str]:
+    def _others(self, spec: RunSpec) -> dict[str, str]:
         found = coordinators(self._context.run, spec)
         return {signer: contact for signer, contact in found.items() if signer != self._context.identity.id}
 
@@ -146,5 +146,5 @@ class Replication:
         if (question := node.next_question(LEDGER)) is not None:
             mark = Bookmark.model_validate_json(question.body)
             page = self._context.database.page_after(mark if mark.epoch == self._epoch else Bookmark(epoch=self._epoch))
-            node.answer(LEDGER, encode(page.model_copy(update={"deciding": time.monotonic() < self._fit_until})))
+            node.answer(LEDGER, encode(page.model_copy(update={"deciding": time.monotonic() < self._healthy_until})))
         return 0

@@ -16,8 +16,8 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from swarmpulse.peers.coordinator.store.run_store import RunStore
-from swarmpulse.peers.dashboard.connections import MAX_CONNECTIONS, ImpatientProtocol
-from swarmpulse.peers.dashboard.farewell import Farewell
+from swarmpulse.peers.dashboard.closing_notice import ClosingNotice
+from swarmpulse.peers.dashboard.connections import MAX_CONNECTIONS, IdleTimeoutProtocol
 from swarmpulse.peers.dashboard.feed import Feed, NotFound
 from swarmpulse.peers.dashboard.metrics import exposition
 from swarmpulse.peers.dashboard.queries import EventQuery, HistoryQuery, OnePeerQuery, PeerQuery, RunQuery
@@ -32,11 +32,11 @@ _HEADERS = [
 ]
 
 
-def serve(stores: Sequence[RunStore], listener: socket.socket, farewell: Farewell | None = None) -> None:
+def serve(stores: Sequence[RunStore], listener: socket.socket, notice: ClosingNotice | None = None) -> None:
     """Serve the dashboard on `listener` until the process is interrupted."""
     config = uvicorn.Config(
-        _app(list(map(Feed, stores)), farewell),
-        http=ImpatientProtocol,
+        _app(list(map(Feed, stores)), notice),
+        http=IdleTimeoutProtocol,
         log_level="error",
         access_log=False,
         headers=_HEADERS,
@@ -49,24 +49,24 @@ def serve(stores: Sequence[RunStore], listener: socket.socket, farewell: Farewel
     uvicorn.Server(config).run([listener])
 
 
-def _app(feeds: Sequence[Feed], farewell: Farewell | None) -> Starlette:
+def _app(feeds: Sequence[Feed], notice: ClosingNotice | None) -> Starlette:
     def route(path: str, model: type[Query], answer: Callable[[Feed, Query], Any]) -> Route:
         async def endpoint(request: Request) -> Response:
             query = model.model_validate(dict(request.query_params))
             if query.run >= len(feeds):
                 raise NotFound(f"run: there are {len(feeds)}, counted from 0.")
-            if farewell is not None and model is PeerQuery:
-                farewell.note_visit()
+            if notice is not None and model is PeerQuery:
+                notice.note_visit()
             result = answer(feeds[query.run], query)
             return result if isinstance(result, Response) else JSONResponse(result)
 
         return Route(path, endpoint)
 
     async def runs(request: Request) -> Response:
-        return JSONResponse({"runs": _named(feeds), "closes": farewell is not None})
+        return JSONResponse({"runs": _named(feeds), "closes": notice is not None})
 
     async def closing(request: Request) -> Response:
-        return JSONResponse({"dashboard": await farewell.wait() if farewell else "open"})
+        return JSONResponse({"dashboard": await notice.wait() if notice else "open"})
 
     routes = [
         route("/api/status", PeerQuery, Feed.status),

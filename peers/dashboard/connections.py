@@ -10,7 +10,7 @@ _IDLE_TIME = 10.0
 _LONGEST_ANSWER = 60.0
 
 
-class ImpatientProtocol(H11Protocol):
+class IdleTimeoutProtocol(H11Protocol):
     """Drops idle and slow connections. uvicorn's own timer starts only after a response, and any byte stops it."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -18,7 +18,7 @@ class ImpatientProtocol(H11Protocol):
         self.answered_at = time.monotonic()
         self._timer = self.loop.call_later(_IDLE_TIME, self._check)
         if len(self.connections) >= MAX_CONNECTIONS:
-            idle = [each for each in self.connections if isinstance(each, ImpatientProtocol) and each.is_idle]
+            idle = [each for each in self.connections if isinstance(each, IdleTimeoutProtocol) and each.is_idle]
             min(idle, key=lambda each: each.answered_at).drop()
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -28,7 +28,7 @@ class Curves:
 
     def answer(self, query: HistoryQuery) -> dict[str, Any]:
         last_time = self._history.last_time()
-        start, end = self._stretch(query, last_time or 0.0)
+        start, end = self._time_range(query, last_time or 0.0)
         first = self._history.point_after(0.0)
         return self._thinned(query.peer, query.spans, start, end, last_time) | {
             "first_time": first and first.time,
@@ -39,7 +39,7 @@ class Curves:
             "longest_turn": self._database.spec().longest_turn,
         }
 
-    def _stretch(self, query: HistoryQuery, last_time: float) -> tuple[float, float]:
+    def _time_range(self, query: HistoryQuery, last_time: float) -> tuple[float, float]:
         if query.first_step is not None or query.last_step is not None:
             return self._history.times_of_steps(
                 query.first_step or 0, 1e19 if query.last_step is None else query.last_step

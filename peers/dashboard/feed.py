@@ -10,7 +10,7 @@ from swarmpulse.peers.coordinator.store.run_store import RunStore
 from swarmpulse.peers.coordinator.store.series_store import SeriesStore
 from swarmpulse.peers.dashboard.curves import Curves
 from swarmpulse.peers.dashboard.queries import EventQuery, HistoryQuery, OnePeerQuery, PeerQuery
-from swarmpulse.peers.dashboard.search import closeness, folded
+from swarmpulse.peers.dashboard.search import match_score, normalised
 from swarmpulse.peers.dashboard.task_summary import describe_task
 from swarmpulse.schemas.history import Event
 from swarmpulse.schemas.spec import RunSpec
@@ -108,10 +108,10 @@ class Feed:
         if query.offset is None and not (query.kind or query.q or query.peer):
             events = self._history_store.events(query.limit)[::-1]
             return {"events": [each.model_dump() for each in events]}
-        wanted = folded(query.q.strip())
+        wanted = normalised(query.q.strip())
         events = self._all_events() if query.peer is None else self._events_of(query.peer)
         events = [each for each in reversed(events) if query.kind in (None, each.kind)]
-        events = [each for each in events if wanted in folded(each.text)] if wanted else events
+        events = [each for each in events if wanted in normalised(each.text)] if wanted else events
         page = events[query.offset or 0 :][: query.limit]
         return {"events": [each.model_dump() for each in page], "matching": len(events)}
 
@@ -124,7 +124,7 @@ class Feed:
 
     def _matching(self, rows: list[Row], query: PeerQuery) -> list[Row]:
         """The rows that pass the query's filter and search, best match first. A search finds banned peers too."""
-        wanted = folded(query.q.strip())
+        wanted = normalised(query.q.strip())
         if query.only == "banned":
             rows = self._banned_rows()
         elif query.only == "active":
@@ -135,7 +135,7 @@ class Feed:
             rows = [*rows, *self._banned_rows()]
         if not wanted:
             return rows
-        scored = [(max(closeness(each, wanted) for each in row.machines), row) for row in rows]
+        scored = [(max(match_score(each, wanted) for each in row.machines), row) for row in rows]
         return [row for score, row in sorted(scored, key=lambda each: -each[0]) if score]
 
     def _banned_rows(self) -> list[Row]:

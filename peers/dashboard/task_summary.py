@@ -38,6 +38,5 @@ def _learning_rate(choice: OptimizerChoice, step: int) -> str:
     now = choice.learning_rate * learning_rate_factor(choice, step)
     if now == choice.learning_rate:
         return f"{now:g}"
-    return (
-        f"{now:.3g} now, of {choice.learning_rate:g} ({'warm-up' if step < choice.warmup_steps else choice.schedule})"
-    )
+    phase = "warm-up" if step < choice.warmup_steps else choice.schedule
+    return f"{now:.3g} now, of {choice.learning_rate:g} ({phase})"

@@ -46,7 +46,7 @@ class Inputs(NamedTuple):
     text_field: str | None
 
 
-def first_config(run_id: str, inputs: Inputs, chosen: Settings, folder: Path) -> str:
+def render_config(run_id: str, inputs: Inputs, chosen: Settings, folder: Path) -> str:
     """The text of the config file. Paths inside `folder` are written relative to it."""
 
     def quoted(path: Path) -> str:
@@ -55,12 +55,10 @@ def first_config(run_id: str, inputs: Inputs, chosen: Settings, folder: Path) ->
         )
 
     lists = {"files": inputs.files, "validation": inputs.validation}
-    keys = [f"{key} = [{', '.join(map(quoted, paths))}]" for key, paths in lists.items() if paths]
-    keys = (
-        ['source = "organiser"'] * bool(inputs.files)
-        + keys
-        + [f'text_field = "{inputs.text_field}"'] * bool(inputs.text_field)
-    )
+    keys = ['source = "organiser"'] if inputs.files else []
+    keys += [f"{key} = [{', '.join(map(quoted, paths))}]" for key, paths in lists.items() if paths]
+    if inputs.text_field:
+        keys.append(f'text_field = "{inputs.text_field}"')
     return _TEMPLATE.format(
         run_id=run_id,
         start=f"init_from = {quoted(inputs.init_from)}  # the weights to start from\n" if inputs.init_from else "",

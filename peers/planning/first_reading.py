@@ -28,7 +28,7 @@ def settings_for(inputs: Inputs) -> tuple[Settings, list[str]]:
     tokenizer = load_tokenizer(task.model)
     vocabulary = len(tokenizer)
     shape = None
-    shrinking = 1
+    bytes_per_token = 1
     if inputs.model is not None:
         model = ModelChoice(name=inputs.model)
         try:
@@ -36,7 +36,7 @@ def settings_for(inputs: Inputs) -> tuple[Settings, list[str]]:
             config = load_config(Task(model=model, sequence_length=2), own)
         except HubUnreachable as error:
             logger.warning("The lengths are estimates, and the learning rate suits a model of 1B. {}", error)
-            shape, shrinking = ModelShape(), _BYTES_A_TOKEN
+            shape, bytes_per_token = ModelShape(), _BYTES_A_TOKEN
         else:
             text = config.get_text_config(decoder=True)
             shape = ModelShape(
@@ -47,5 +47,5 @@ def settings_for(inputs: Inputs) -> tuple[Settings, list[str]]:
     chats, text_tokens = measure(reading)
     lengths = Counter[int]()
     for length, count in chats.items():
-        lengths[length // shrinking] += count
-    return choose_settings(lengths, text_tokens // shrinking, shape), describe_files(reading.findings, files)
+        lengths[length // bytes_per_token] += count
+    return choose_settings(lengths, text_tokens // bytes_per_token, shape), describe_files(reading.findings, files)

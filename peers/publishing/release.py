@@ -78,7 +78,7 @@ def release(store: RunStore, link: str, scratch: Path, *, merged: bool = True) -
         raise SwarmpulseError(f"Cannot write the model under {scratch}: {gist(error)} Check the free space.") from None
 
 
-def make_room(output: Path) -> Path:
+def make_output_folder(output: Path) -> Path:
     """Creates the output folder, which must be empty, and returns it for use as scratch space on the same disk."""
     try:
         output.mkdir(parents=True, exist_ok=True)

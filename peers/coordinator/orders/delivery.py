@@ -94,15 +94,15 @@ def decide_and_track(store: RunStore, order: Callable[[], Decision], ack_timeout
     """Take a decision, and yield its tracker once the peers have acknowledged or `ack_timeout` has passed."""
     with delivering(store, order, ack_timeout) as (decision, before, stand_in):
         # Expect the peers of the last status: those in client mode may take a while to dial a stand-in.
-        call = AckTracker(decision, ack_timeout, before, time.monotonic())
-        _follow(call, store, stand_in, call.closes)
-        yield call
+        acks = AckTracker(decision, ack_timeout, before, time.monotonic())
+        _follow(acks, store, stand_in, acks.closes)
+        yield acks
         if stand_in.is_ours and decision.action == "stop":
             logger.info("Staying until the peers have saved and left. They stop even if you press Ctrl-C.")
-            _follow(call, store, stand_in, call.peers_are_done)
+            _follow(acks, store, stand_in, acks.peers_are_done)
 
 
-def see_rollback_through(store: RunStore, order: Rollback) -> None:
+def await_rollback(store: RunStore, order: Rollback) -> None:
     """Wait until the run's figures and checkpoints are those of the earlier step."""
     with delivering(store, lambda: None, ack_timeout=0) as delivery:
 
@@ -116,9 +116,9 @@ def see_rollback_through(store: RunStore, order: Rollback) -> None:
         raise SwarmpulseError(f"Revision {spec.revision}: {spec.change}")
 
 
-def _follow(call: AckTracker, store: RunStore, stand_in: _StandIn, is_over: Callable[[float], bool]) -> None:
+def _follow(acks: AckTracker, store: RunStore, stand_in: _StandIn, is_over: Callable[[float], bool]) -> None:
     def has_ended() -> bool:
-        call.update(store.status(), store.database.orders())
+        acks.update(store.status(), store.database.orders())
         if is_over(time.monotonic()):
             return True
         stand_in.ensure()

@@ -9,7 +9,7 @@ from loguru import logger
 
 from swarmpulse.peers.coordinator.options import CoordinatorOptions
 from swarmpulse.peers.coordinator.startup.lost_run import Traces, recover, traces_of_run
-from swarmpulse.peers.coordinator.startup.own_records import TIME_TO_REDIAL, ask_swarm, own_keys, take_up
+from swarmpulse.peers.coordinator.startup.own_records import TIME_TO_REDIAL, ask_swarm, own_keys, restore_orders
 from swarmpulse.peers.coordinator.startup.spec_draft import differences, next_spec
 from swarmpulse.peers.coordinator.startup.task_check import check_task
 from swarmpulse.peers.coordinator.store.database import FILE_NAME, Database
@@ -91,7 +91,7 @@ def _own(options: CoordinatorOptions, stack: ExitStack) -> RunContext:
         adopt(node, run, draft)
         reenter(node, folder, seeds)
         restored = is_copy or memory.edition > database.edition()
-        take_up(database, ask_swarm(node, TIME_TO_REDIAL if restored else 0))
+        restore_orders(database, ask_swarm(node, TIME_TO_REDIAL if restored else 0))
     elif seeds:
         enter(node, seeds, options.join_timeout)
     if lost_database:

@@ -61,7 +61,7 @@ def prepare_chain(
         if has_begun and has_other_inputs and options.data_files:
             logger.info("The run keeps the data as it was at its start. For other data, start anew with --init_from.")
         if has_begun or (model is None and not has_other_inputs and (spec.own_model or info.task == task)):
-            _tell_traffic(info)
+            _log_traffic(info)
             return info.start
     if model is None and spec.own_model:
         raise ConfigError(f"{folder} is missing. Start this run again with coordinate(model=...).")
@@ -71,7 +71,7 @@ def prepare_chain(
         info = _begin(folder, signer, spec, options, task)
     except OSError as error:
         raise ConfigError(f"Cannot write to {folder}: {error.strerror}. Check the free space.") from None
-    _tell_traffic(info)
+    _log_traffic(info)
     return info.start
 
 
@@ -125,7 +125,7 @@ def _parts_of(model: torch.nn.Module, groups: list[Any] | None) -> ModelParts:
     return split_model(model, trainable if groups is None else parameters_in(groups))
 
 
-def _tell_traffic(info: ModelInfo) -> None:
+def _log_traffic(info: ModelInfo) -> None:
     logger.info(
         "Sparse rounds on {:,} parameters: for each step, a peer uploads {} and downloads {}.",
         info.size,

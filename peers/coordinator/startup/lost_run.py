@@ -33,9 +33,9 @@ def traces_of_run(state_dir: Path, options: CoordinatorOptions, owner: Identity)
         if (head := stored_head(state_dir / CHAIN_FOLDER)) is not None and head.step:
             return Traces(head.instance, head.step)
     policy = options.invitation.policy if options.invitation else None
-    return (
-        Traces(policy.instance) if policy and (policy.owner, policy.run_id) == (owner.id, options.run_id) else Traces()
-    )
+    if policy and (policy.owner, policy.run_id) == (owner.id, options.run_id):
+        return Traces(policy.instance)
+    return Traces()
 
 
 def recover(database: Database, options: CoordinatorOptions, found: OwnRecords, traces: Traces) -> bool:

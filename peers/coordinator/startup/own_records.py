@@ -65,7 +65,7 @@ def ask_swarm(node: "Node", patience: float) -> OwnRecords:
     return OwnRecords.among(records)
 
 
-def take_up(database: Database, found: OwnRecords) -> bool:
+def restore_orders(database: Database, found: OwnRecords) -> bool:
     """Add the specs and decisions in `found` that the database lacks, and return whether there were any."""
     found = found.of_instance(database.spec().instance)
     if not found.specs and not found.decisions:
@@ -97,6 +97,7 @@ def take_up(database: Database, found: OwnRecords) -> bool:
 def _parsed(records: Iterable[Record], kind: Kind, model: type[MessageT]) -> list[MessageT]:
     messages = []
     for record in records:
-        with suppress(Rejected):
-            messages += [record.parse(model)] if record.kind == kind else []
+        if record.kind == kind:
+            with suppress(Rejected):
+                messages.append(record.parse(model))
     return messages

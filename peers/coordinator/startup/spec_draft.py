@@ -78,11 +78,9 @@ def _check_admission(options: CoordinatorOptions, old: RunSpec | None) -> None:
 def _with_text_field(task: Task, old: RunSpec | None) -> Task:
     """Fill in the default `text_field` if the stored task has it: formats 1 and 2 wrote it out, and configs do not."""
     data = task.data.model_copy(update={"text_field": task.data.text_field or "text"})
-    return (
-        task.model_copy(update={"data": data})
-        if old and (old.task.model, old.task.data) == (task.model, data)
-        else task
-    )
+    if old and (old.task.model, old.task.data) == (task.model, data):
+        return task.model_copy(update={"data": data})
+    return task
 
 
 def _with_method(task: Task, old: Task | None) -> Task:

@@ -22,11 +22,13 @@ def check_task(task: Task, options: CoordinatorOptions) -> int | None:
 
     try:
         blueprint = Blueprint(task)
-        if not task.coordinator_steps and task.data.source == "dataset":
+        if task.coordinator_steps:
+            return blueprint.parameters
+        if task.data.source == "dataset":
             HubDataset(task.data)
-        if not task.coordinator_steps and 8 * blueprint.parameters > main_memory():
+        if 8 * blueprint.parameters > main_memory():
             logger.warning("The model is too large for this machine, so its weights are not checked.")
-        elif not task.coordinator_steps:
+        else:
             with torch.random.fork_rng(devices=[]):  # leaves the caller's random state alone
                 blueprint.base()
     except HubUnreachable as error:

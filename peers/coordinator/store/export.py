@@ -42,9 +42,8 @@ def _read(store: RunStore, table: Table) -> tuple[Sequence[str], Iterable[Sequen
     if table == "metrics":
         return MetricPoint._fields, SeriesStore(store.database).all_metric_points()
     if table == "events":
-        return list(Event.model_fields), (
-            list(each.model_dump().values()) for each in HistoryStore(store.database).events()
-        )
+        events = HistoryStore(store.database).events()
+        return list(Event.model_fields), (list(each.model_dump().values()) for each in events)
     if table == "steps":
         return RecordedStep._fields, StepRecord(store.database).steps()
     ranked = enumerate(store.status().peers, 1)

@@ -64,10 +64,10 @@ class StepRecord:
 
     def steps(self) -> Iterator[RecordedStep]:
         """The stored steps, oldest first. Raises `ConfigError` at one that differs from what was signed."""
+        if not self._database.has_table("steps"):
+            return
         query = "SELECT step, document, credit, undone FROM steps ORDER BY bytes_so_far"
-        for number, document, credit, undone in (
-            self._database.query(query) if self._database.has_table("steps") else []
-        ):
+        for number, document, credit, undone in self._database.query(query):
             try:
                 signer, step = verify_document(document, Step)
                 parts = [digest_of([credit[start : start + PART_SIZE]]) for start in range(0, len(credit), PART_SIZE)]

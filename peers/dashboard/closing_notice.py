@@ -12,7 +12,7 @@ _TICK = 0.2
 _MOST_WAITING = 200
 
 
-class Farewell:
+class ClosingNotice:
     """Tells open pages that the dashboard is about to close, by answering a long poll that each keeps open.
 
     Periodic polling would miss it, because browsers suspend a hidden tab's timers.
