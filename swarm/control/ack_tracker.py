@@ -7,8 +7,8 @@ from swarmpulse.swarm.metrics.account import is_stock
 from swarmpulse.swarm.metrics.progress import GONE
 
 _TIME_TO_SAVE = 300.0
-_MISHAPS = ("failed", "interrupted", "terminated", "disconnected", "shut_out")
-_DEEDS: dict[Action, str] = {
+_ABNORMAL_ENDINGS = ("failed", "interrupted", "terminated", "disconnected", "shut_out")
+_ACK_WORDING: dict[Action, str] = {
     "stop": "acknowledged the stop",
     "stop_at": "acknowledged the planned stop",
     "pause": "acknowledged the pause",
@@ -51,10 +51,10 @@ class AckTracker:
 
     def closes(self, now: float) -> bool:
         """True once, when all have answered or time is up. Lost peers are awaited too: they may be reconnecting."""
-        due = now - self._began >= self._ack_timeout or not self.silent
-        closes = due and not self.closed
-        self.closed = due or self.closed
-        return closes
+        if self.closed:
+            return False
+        self.closed = now - self._began >= self._ack_timeout or not self.silent
+        return self.closed
 
     def peers_are_done(self, now: float, *, patient: bool = False) -> bool:
         """Whether those who answered have left, or time is up. They need us for the DHT and their last reports."""
@@ -71,7 +71,7 @@ class AckTracker:
 
     def _has_answered(self, peer: PeerStatus) -> bool:
         decision = self.decision
-        if decision.action == "stop" and peer.state == "left" and peer.ending not in _MISHAPS:
+        if decision.action == "stop" and peer.state == "left" and peer.ending not in _ABNORMAL_ENDINGS:
             return True
         if peer.follows == decision.mark:
             has_it = decision.action != "pause" or peer.state != "training"
@@ -84,7 +84,7 @@ class AckTracker:
     def __str__(self) -> str:
         silent = self.silent
         answered = len(self.answered)
-        text = f"{answered} of {answered + len(silent)} peers {_DEEDS[self.decision.action]}"
+        text = f"{answered} of {answered + len(silent)} peers {_ACK_WORDING[self.decision.action]}"
         if silent:
             text += "; no answer from " + ", ".join(f"{peer.name or 'unnamed'} ({peer.id})" for peer in silent[:20])
             text += f" and {len(silent) - 20} more" if len(silent) > 20 else ""

@@ -17,7 +17,7 @@ LOSS_READINGS = 5
 _MEMORY = 0.8  # of the old value, at each reading
 _MOST_PROFILES = 512
 _LEAST_RATE = _LEAST_LOSS = 1e-9
-_DOUBTS = {"loss_outlier", "speed_outlier", *IMPLAUSIBLE_FLAGS}
+_SUSPECT_FLAGS = {"loss_outlier", "speed_outlier", *IMPLAUSIBLE_FLAGS}
 
 
 class LossProfile(NamedTuple):
@@ -81,7 +81,7 @@ class TargetLoss:
 
     def _correction(self, spec: RunSpec, status: RunStatus, voters: list[PeerStatus]) -> float:
         """The factor, at least 1, by which the data of all peers is harder than that of the peers present."""
-        doubted = {*spec.banned, *(peer.id for peer in status.peers if _DOUBTS.intersection(peer.flags))}
+        doubted = {*spec.banned, *(peer.id for peer in status.peers if _SUSPECT_FLAGS.intersection(peer.flags))}
         here = {
             peer.id: (max(peer.loss or 0.0, _LEAST_LOSS), max(peer.samples_per_second or 0.0, _LEAST_RATE))
             for peer in voters

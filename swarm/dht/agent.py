@@ -121,7 +121,7 @@ class Agent:
             self._seeds.setdefault(address, seed := Seed(self._node, self._auth, address, check_clock=check_clock))
             self._start(address, seed.keep_connected(lambda: self._load.least_pause))
 
-    async def call_on(self, addresses: list[str]) -> None:
+    async def dial_once(self, addresses: list[str]) -> None:
         if addresses:
             seeds = [Seed(self._node, self._auth, address, check_clock=False) for address in addresses]
             await asyncio.wait([asyncio.create_task(seed.dial()) for seed in seeds], timeout=_CALL_TIMEOUT)
@@ -146,12 +146,11 @@ class Agent:
         return sorted(self._address_of.values())
 
     async def ask(self, peer_id: str, call: str, request: Request, timeout: float, attachment: bytes = b"") -> bytes:
-        if self._is_lost_seed(PeerID.from_base58(peer_id)):
+        peer = PeerID.from_base58(peer_id)
+        if self._is_lost_seed(peer):
             return b""
         try:
-            reply = self._client.call_unary_handler(
-                PeerID.from_base58(peer_id), call, self._auth.stamp(request) + attachment
-            )
+            reply = self._client.call_unary_handler(peer, call, self._auth.stamp(request) + attachment)
             return bytes(await asyncio.wait_for(reply, timeout))
         except Exception:  # the peer is down or is a plain hivemind node; the daemon's errors vary
             return b""
@@ -186,8 +185,8 @@ class Agent:
         self._handlers.coordinators = set(map(PeerID.from_base58, contacts))
         self._load = load
         self._record_store.report_quota = load.reports
-        self._tree.room = load.listeners
-        self._replicas.spares_the_full = load.least_pause > 0
+        self._tree.max_listeners = load.listeners
+        self._replicas.skips_full = load.least_pause > 0
         self._record_store.reserved.update(keys)
         self._record_store.sweep(time.time())  # reports that arrived earlier now count as this run's
 

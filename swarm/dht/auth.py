@@ -20,7 +20,7 @@ from hivemind.utils.auth import AuthorizerBase, AuthRole, AuthRPCWrapper
 from swarmpulse.schemas.admission import Pass
 from swarmpulse.schemas.calls import Refusal, Request
 from swarmpulse.swarm.protocol.admission import AdmissionPolicy
-from swarmpulse.swarm.protocol.records import encode
+from swarmpulse.swarm.protocol.records import decode, encode
 from swarmpulse.swarm.protocol.run_key import RunKey
 
 Caller: TypeAlias = PeerID
@@ -127,7 +127,4 @@ def _pass_in(token: bytes) -> Pass | None:
 
 @lru_cache(maxsize=2**14)
 def _parse(token: bytes) -> Pass | None:
-    try:
-        return Pass.model_validate_json(token)
-    except ValueError:
-        return None
+    return decode(Pass, token)

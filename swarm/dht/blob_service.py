@@ -10,7 +10,7 @@ from hivemind.p2p import PeerID
 
 from swarmpulse.schemas.calls import BLOB, BlobRequest, Request
 from swarmpulse.swarm.dht.auth import Auth
-from swarmpulse.swarm.dht.metering import turn_to_send
+from swarmpulse.swarm.dht.metering import throttle_upload
 from swarmpulse.swarm.protocol.blobs import BlobStore, MissingBlob, digest_of
 
 Outcome = int | Literal["missing", "failed"]
@@ -53,7 +53,7 @@ class BlobService:
             content = self._store.get(digest)
             if digest in self._mirrored:
                 self._mirrored[digest] = self._mirrored.pop(digest)
-            await turn_to_send(len(content))
+            await throttle_upload(len(content))
             return _FOUND + content
         if digest not in self._reads_through:
             has_room = self._capacity and len(self._reads_through) < _MOST_READS_THROUGH

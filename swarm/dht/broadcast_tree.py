@@ -22,7 +22,7 @@ from swarmpulse.swarm.protocol.record_store import RecordStore
 from swarmpulse.swarm.protocol.records import Kind, Record, encode
 
 _HOLD = 25.0
-_INSISTENCE = 600.0
+_INSIST_FOR = 600.0
 _PAUSE_AFTER_REFUSAL = 60.0
 _MAX_WAITERS = 50_000
 _LONGEST_RETRY = 5.0
@@ -35,7 +35,7 @@ class BroadcastTree:
     """Gets control records from other nodes by long polls, and passes them on to those that poll us."""
 
     def __init__(self, p2p: P2P, auth: Auth, *, serves: bool) -> None:
-        self.room = Load().listeners
+        self.max_listeners = Load().listeners
         self._serves = serves
         self._listeners: dict[bool, dict[PeerID, float]] = {False: {}, True: {}}  # keyed by `Watch.serves`
         self._client = p2p._client
@@ -90,20 +90,20 @@ class BroadcastTree:
         while True:
             began = time.monotonic()
             self.listening_to.add(source)
-            referred = await self._hold_line(source, keys)
+            referred = await self._keep_polling(source, keys)
             if referred is not None and not await self._listen_on_branches(referred, keys):
                 with contextlib.suppress(TimeoutError):  # try the tree again later: nodes with room may have joined
-                    await asyncio.wait_for(self._insist(source, keys), _INSISTENCE)
+                    await asyncio.wait_for(self._insist(source, keys), _INSIST_FOR)
             self.listening_to.discard(source)
             pause = 0.25 if time.monotonic() - began > _HOLD / 2 else min(2 * pause, _LONGEST_RETRY)
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             await await_return()
 
     async def _insist(self, source: PeerID, keys: list[bytes]) -> None:
-        if await self._hold_line(source, keys, insist=True) is not None:
+        if await self._keep_polling(source, keys, insist=True) is not None:
             await asyncio.sleep(_PAUSE_AFTER_REFUSAL)  # a volunteer refused; we listen to the coordinators too
 
-    async def _hold_line(self, source: PeerID, keys: list[bytes], *, insist: bool = False) -> list[PeerID] | None:
+    async def _keep_polling(self, source: PeerID, keys: list[bytes], *, insist: bool = False) -> list[PeerID] | None:
         """Poll `source` until it refers us to others, and return them. None if it fails or answers empty at once."""
         while True:
             before = self.expiries(keys)
@@ -129,7 +129,7 @@ class BroadcastTree:
     async def _descend(self, candidates: list[PeerID], keys: list[bytes]) -> None:
         for _ in range(_MAX_HOPS):
             if candidates:
-                candidates += await self._hold_line(candidates.pop(), keys) or []
+                candidates += await self._keep_polling(candidates.pop(), keys) or []
 
     def _admit(self, caller: PeerID, watch: Watch) -> bool:
         """Whether to take `caller` as a listener. Clients have their own quota, so they never crowd out servers."""
@@ -137,7 +137,7 @@ class BroadcastTree:
         listeners = self._listeners[watch.serves]
         while listeners and now - listeners[oldest := next(iter(listeners))] > _HOLD + 10:
             del listeners[oldest]
-        if listeners.pop(caller, None) is None and len(listeners) >= self.room:
+        if listeners.pop(caller, None) is None and len(listeners) >= self.max_listeners:
             return watch.insists and self.record_store.report_quota is None  # only volunteers have a quota
         listeners[caller] = now
         return True

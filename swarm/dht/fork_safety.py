@@ -100,14 +100,14 @@ def _after_fork() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     P2P._UNIX_SOCKET_PREFIX = f"/unix{socket_folder}/"
-    _mend_daemon_client()
+    _patch_daemon_client()
     meter_this_process(traffic)
     if prepare is not None:
         prepare()
     threading.Thread(target=_die_with, args=(parent, [socket_folder, multiprocessing_folder]), daemon=True).start()
 
 
-def _mend_daemon_client() -> None:
+def _patch_daemon_client() -> None:
     connect = ControlClient._ensure_persistent_conn
     make_arguments = P2P._make_process_args
 
@@ -123,10 +123,10 @@ def _mend_daemon_client() -> None:
     P2P._make_process_args = staticmethod(arguments_with_static_relays)
 
 
-def _die_with(parent: int, litter: list[Path]) -> None:
+def _die_with(parent: int, temp_folders: list[Path]) -> None:
     while os.getppid() == parent:
         time.sleep(_WATCH_PERIOD)
-    for folder in litter:
+    for folder in temp_folders:
         shutil.rmtree(folder, ignore_errors=True)
     kill_family(os.getpid())
 

@@ -5,7 +5,6 @@ stream opens, in either direction, the averager's own node asks the other for it
 """
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -16,6 +15,7 @@ from hivemind.p2p import P2P, P2PHandlerError, PeerID
 
 from swarmpulse.schemas.calls import MEMBER, Request
 from swarmpulse.swarm.dht.auth import Auth
+from swarmpulse.swarm.protocol.records import decode
 
 _TIMEOUT = 15.0
 _REMEMBERED = 4096
@@ -40,10 +40,8 @@ class Members:
             return False
         if peer == self._own_id or self._has_shown_enough(peer):
             return True
-        with contextlib.suppress(ValueError):
-            self._shown[peer] = Request.model_validate_json(
-                await self._ask(peer.to_base58(), MEMBER, Request(), _TIMEOUT)
-            )
+        if shown := decode(Request, await self._ask(peer.to_base58(), MEMBER, Request(), _TIMEOUT)):
+            self._shown[peer] = shown
         if len(self._shown) > _REMEMBERED:
             del self._shown[next(iter(self._shown))]
         return self._has_shown_enough(peer)

@@ -19,7 +19,7 @@ def meter_this_process(traffic: Traffic) -> None:
     receive = P2P.receive_raw_data
 
     async def metered_send(data: bytes, writer: asyncio.StreamWriter, **options: Any) -> None:
-        await turn_to_send(len(data))
+        await throttle_upload(len(data))
         await send(data, writer, **options)
 
     async def metered_receive(reader: asyncio.StreamReader) -> bytes:
@@ -33,7 +33,7 @@ def meter_this_process(traffic: Traffic) -> None:
     P2P.receive_raw_data = staticmethod(metered_receive)
 
 
-async def turn_to_send(size: int) -> None:
+async def throttle_upload(size: int) -> None:
     delay = _traffic.up.delay
     _traffic.up.add(size, time.monotonic())  # before the sleep, or concurrent parts would all leave together
     await asyncio.sleep(delay)

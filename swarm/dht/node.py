@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar, TypeVarTuple
 
+from hivemind.utils.crypto import RSAPrivateKey
+
 from swarmpulse.schemas import steering
 from swarmpulse.schemas.calls import (
     DIAL_BACK,
@@ -37,10 +39,10 @@ from swarmpulse.swarm.dht.report_fetcher import Cursors, Fetched
 from swarmpulse.swarm.dht.rpc_handlers import DIAL_BACK_TIMEOUT, LEDGER_TIMEOUT, STEER_TIMEOUT
 from swarmpulse.swarm.dht.seeds import SeedState
 from swarmpulse.swarm.dht.state_upload import serve_state_through
-from swarmpulse.swarm.dht.stock import StockEntry, StockSigner, new_stock_key
+from swarmpulse.swarm.dht.stock import StockEntry, StockSigner
 from swarmpulse.swarm.protocol.admission import Invitation
 from swarmpulse.swarm.protocol.blobs import BlobStore
-from swarmpulse.swarm.protocol.records import Record
+from swarmpulse.swarm.protocol.records import Record, decode
 from swarmpulse.swarm.protocol.run_key import RunKey, with_key
 from swarmpulse.swarm.protocol.standings import Standings
 from swarmpulse.swarm.runtime.errors import JoinError
@@ -76,7 +78,7 @@ class Node:
         self._closed = False
         self._changing = threading.Lock()
         self._seeds: list[str] = []
-        self._to_repeat: dict[Callable[..., Awaitable[None]], tuple[object, ...]] = {}
+        self._remembered_calls: dict[Callable[..., Awaitable[None]], tuple[object, ...]] = {}
         self.socket_folder = make_socket_folder()
         try:
             self._process = (
@@ -91,7 +93,7 @@ class Node:
         self.invite_only = invitation is not None
         self.key: RunKey | None = None
         if invitation is not None:
-            self.call_lastingly(Agent.require_passes, invitation.policy, invitation.pass_for(self.id))
+            self._call_and_remember(Agent.require_passes, invitation.policy, invitation.pass_for(self.id))
 
     @property
     def dht(self) -> Any:
@@ -118,11 +120,11 @@ class Node:
                 return
             self._process.close()
             self._process = DhtProcess.start(self._network, self.socket_folder, self.traffic)
-        self.repeat_lasting_calls()
+        self.replay_calls()
 
-    def repeat_lasting_calls(self) -> None:
-        """Replay each `call_lastingly` call. Doing so again is safe, should a revival have failed halfway."""
-        for method, args in list(self._to_repeat.items()):
+    def replay_calls(self) -> None:
+        """Replay each `_call_and_remember` call. Doing so again is safe, should a revival have failed halfway."""
+        for method, args in list(self._remembered_calls.items()):
             self.call(method, *args)
 
     def answers(self, timeout: float) -> bool:
@@ -145,7 +147,7 @@ class Node:
     def use_key(self, key: RunKey | None) -> None:
         """From now on, prove the run key in each call, and refuse calls about the model that do not."""
         self.key = key
-        self.call_lastingly(Agent.use_key, key)
+        self._call_and_remember(Agent.use_key, key)
 
     def is_member(self, peer_id: str) -> bool:
         """Whether that node may have our weights, and give us its own."""
@@ -161,17 +163,17 @@ class Node:
             keep_streams_among_members(self.dht)
 
     def revoke(self, invitations: list[str]) -> None:
-        self.call_lastingly(Agent.revoke, invitations)
+        self._call_and_remember(Agent.revoke, invitations)
 
     def add_seeds(self, addresses: list[str]) -> None:
         """Dial these initial peers in the background, and again whenever they are lost."""
         self._seeds = self._seeds + addresses
-        self._to_repeat[Agent.add_seeds] = self._seeds, False
+        self._remembered_calls[Agent.add_seeds] = self._seeds, False
         self.call(Agent.add_seeds, addresses, True)
 
-    def call_on(self, addresses: list[str]) -> None:
+    def dial_once(self, addresses: list[str]) -> None:
         """Dial these addresses once, and wait a few seconds at most."""
-        self.call(Agent.call_on, addresses)
+        self.call(Agent.dial_once, addresses)
 
     def seeds(self) -> dict[str, SeedState]:
         return self.call(Agent.seeds)
@@ -190,16 +192,13 @@ class Node:
 
     def hello(self, peer_id: str) -> Hello | None:
         """Ask a node which run it follows. A plain hivemind node gives no answer."""
-        with contextlib.suppress(ValueError):
-            return Hello.model_validate_json(self.call(Agent.ask, peer_id, HELLO, Request(), _ANSWER_TIMEOUT))
-        return None
+        return decode(Hello, self.call(Agent.ask, peer_id, HELLO, Request(), _ANSWER_TIMEOUT))
 
-    def dial_back(self, peer_id: str, wish: DialBack) -> str | None:
+    def dial_back(self, peer_id: str, probe: DialBack) -> str | None:
         """Ask a node to dial us back. Returns the host that it dialled, or None if it did not try."""
-        reply = self.call(Agent.ask, peer_id, DIAL_BACK, wish, DIAL_BACK_TIMEOUT + _ANSWER_TIMEOUT)
-        with contextlib.suppress(ValueError):
-            return Dialled.model_validate_json(reply).host
-        return None
+        reply = self.call(Agent.ask, peer_id, DIAL_BACK, probe, DIAL_BACK_TIMEOUT + _ANSWER_TIMEOUT)
+        dialled = decode(Dialled, reply)
+        return dialled.host if dialled else None
 
     def ask_standing(self, contact: str, peer_id: str) -> bytes:
         """The signed standing of `peer_id` from the coordinator `contact`: unverified, and empty without an answer."""
@@ -211,19 +210,15 @@ class Node:
         self.call(Agent.post_standings, standings)
 
     def ask_ledger(self, contact: str, bookmark: Bookmark) -> Page | None:
-        with contextlib.suppress(ValueError):
-            return Page.model_validate_json(self.call(Agent.ask, contact, LEDGER, bookmark, LEDGER_TIMEOUT))
-        return None
+        return decode(Page, self.call(Agent.ask, contact, LEDGER, bookmark, LEDGER_TIMEOUT))
 
     def steer(self, contact: str, order: steering.SentOrder) -> steering.Outcome | None:
         reply = self.call(Agent.ask, contact, STEER, order, STEER_TIMEOUT, timeout=STEER_TIMEOUT + _CALL_TIMEOUT)
-        with contextlib.suppress(ValueError):
-            return steering.Outcome.model_validate_json(reply)
-        return None
+        return decode(steering.Outcome, reply)
 
     def name_operators(self, operators: list[str]) -> None:
         """Set the IDs that may `steer` the run through this node."""
-        self.call_lastingly(Agent.name_operators, operators)
+        self._call_and_remember(Agent.name_operators, operators)
 
     def next_question(self, call: str) -> Question | None:
         """Wait a while for the next `LEDGER` or `STEER` call that comes to us."""
@@ -233,17 +228,15 @@ class Node:
         self.call(Agent.answer, call, answer)
 
     def post_layout(self, layout: Layout) -> None:
-        self.call_lastingly(Agent.post_layout, layout)
+        self._call_and_remember(Agent.post_layout, layout)
 
     def ask_layout(self, contact: str, *, patient: bool = True) -> Layout | None:
         timeout = _CALL_TIMEOUT / 2 if patient else _ANSWER_TIMEOUT
-        with contextlib.suppress(ValueError):
-            return Layout.model_validate_json(self.call(Agent.ask, contact, LAYOUT, Request(), timeout))
-        return None
+        return decode(Layout, self.call(Agent.ask, contact, LAYOUT, Request(), timeout))
 
     def serve_blobs(self, store: BlobStore, mirror_capacity: int = 0) -> None:
         """Let members fetch the blobs in `store`. With a `mirror_capacity` in bytes, fetch and cache missing ones."""
-        self.call_lastingly(Agent.serve_blobs, store, mirror_capacity)
+        self._call_and_remember(Agent.serve_blobs, store, mirror_capacity)
 
     def fetch_blobs(self, source: str, origin: str, digests: list[str], folder: Path, timeout: float) -> list[Outcome]:
         """Ask `source` for all these blobs at once, and put those that match their digest into `folder`."""
@@ -251,7 +244,7 @@ class Node:
 
     def adopt(self, offer: Offer, keys: list[bytes], contacts: list[str], load: Load, *, spec_needed: bool) -> None:
         """Offer this run to whoever asks, and reserve storage for its `keys`. `contacts` are its coordinators."""
-        self.call_lastingly(Agent.adopt, offer, keys, contacts, load, spec_needed)
+        self._call_and_remember(Agent.adopt, offer, keys, contacts, load, spec_needed)
 
     def publish(self, record: Record, *, urgent: bool = False, timeout: float = _CALL_TIMEOUT) -> int:
         """Store a record, and return how many other nodes acknowledged it.
@@ -271,7 +264,7 @@ class Node:
         """The signer of stock records. Only one node gets the process-wide key: two would overwrite each other."""
         key = self.call(Agent.stock_key)
         if key is None and self._network is not None and not self._has_process_key():
-            key = new_stock_key()
+            key = RSAPrivateKey()
         return StockSigner(key)
 
     def _has_process_key(self) -> bool:
@@ -293,7 +286,7 @@ class Node:
 
     def follow(self, keys: list[bytes], contacts: list[str]) -> None:
         """From now on, keep our copies of these control records current. `contacts` are the run's coordinators."""
-        self.call_lastingly(Agent.follow, keys, contacts)
+        self._call_and_remember(Agent.follow, keys, contacts)
 
     def news(self, known: dict[bytes, float], timeout: float) -> list[Record]:
         """Wait up to `timeout` for control records that expire later than `known` says, and return them."""
@@ -302,7 +295,7 @@ class Node:
         return records
 
     def watch_keys(self, keys: list[bytes]) -> None:
-        self.call_lastingly(Agent.watch_keys, keys)
+        self._call_and_remember(Agent.watch_keys, keys)
 
     def overheard(self, *, ask_replicas: bool) -> list[Record]:
         """The records that have come under the watched keys since the last call, older ones than ours included."""
@@ -325,7 +318,7 @@ class Node:
         """Run a coroutine function on the agent in the DHT process."""
         return self._process.channel.call(method, *args, timeout=timeout)
 
-    def call_lastingly(self, method: Callable[[Agent, *Args], Awaitable[None]], *args: *Args) -> None:
+    def _call_and_remember(self, method: Callable[[Agent, *Args], Awaitable[None]], *args: *Args) -> None:
         """Like `call`, and a revived process gets the last such call of each `method` again."""
-        self._to_repeat[method] = args
+        self._remembered_calls[method] = args
         self.call(method, *args)

@@ -45,16 +45,16 @@ class Replicas:
     def __init__(self, node: DHTNode) -> None:
         self._node = node
         self._protocol = node.protocol
-        self._places: dict[bytes, _KeyState] = {}
+        self._keys: dict[bytes, _KeyState] = {}
         self._failed_at: dict[PeerID, float] = {}
         self._refused_at: dict[tuple[PeerID, bytes], float] = {}
         self._looked_up_at = 0.0
-        self.spares_the_full = False
+        self.skips_full = False
         """Whether to skip, for a while, a replica that has refused a report. Large swarms do."""
 
     async def store_report(self, record: Record, count: int, coordinators: list[PeerID], urgent: bool) -> int:
         """Store a report. Unless two replicas take it, the coordinators get it too: a lone replica may be lying."""
-        full = {peer for peer, key in self._refused_at if key == record.key and self.spares_the_full} - {*coordinators}
+        full = {peer for peer, key in self._refused_at if key == record.key and self.skips_full} - {*coordinators}
         stored = await self.store(record, count, coordinators if urgent else [], skip=full)
         if stored < 2 and not urgent:
             spare = [each for each in coordinators if not stored or self.usable(each)]
@@ -95,33 +95,33 @@ class Replicas:
         """The nodes to read a key from: its replicas, followed by those that they have just replaced."""
         current = await self.nearest(key, count)
         now = time.monotonic()
-        place = self._places[key]
+        state = self._keys[key]
         former = [
             peer
-            for peer, last in sorted(place.read_from.items(), key=lambda item: -item[1])
+            for peer, last in sorted(state.read_from.items(), key=lambda item: -item[1])
             if peer not in current and now - last < _HANDOVER and self.usable(peer)
         ][:count]
-        place.read_from = {peer: place.read_from[peer] for peer in former} | dict.fromkeys(current, now)
+        state.read_from = {peer: state.read_from[peer] for peer in former} | dict.fromkeys(current, now)
         return current + former
 
     async def nearest(self, key: bytes, count: int) -> list[PeerID]:
         """The `count` usable nodes nearest to a key. Its first lookup is awaited; later ones run in the background."""
         key_id = DHTID.from_bytes(key)
-        place = self._places.setdefault(key, _KeyState())
+        state = self._keys.setdefault(key, _KeyState())
         known = dict(self._protocol.routing_table.get_nearest_neighbors(key_id, _CANDIDATES, self._node.node_id))
-        if place.lookup is None and (place.looked_up_at is None or self._is_due(place.looked_up_at, len(known))):
-            place.lookup = asyncio.create_task(self._look_up(key_id, place))
+        if state.lookup is None and (state.looked_up_at is None or self._is_due(state.looked_up_at, len(known))):
+            state.lookup = asyncio.create_task(self._look_up(key_id, state))
             self._looked_up_at = time.monotonic()
-        if place.lookup is not None and place.looked_up_at is None:
-            await asyncio.wait([place.lookup], timeout=_FIND_TIMEOUT)
-        candidates = place.candidates | known
+        if state.lookup is not None and state.looked_up_at is None:
+            await asyncio.wait([state.lookup], timeout=_FIND_TIMEOUT)
+        candidates = state.candidates | known
         by_distance = (candidates[node_id] for node_id in sorted(candidates, key=key_id.xor_distance))
         return list(dict.fromkeys(filter(self.usable, by_distance)))[:count]
 
     def we_are_a_replica(self, key: bytes, others: list[PeerID], count: int) -> bool:
         key_id = DHTID.from_bytes(key)
         table = self._protocol.routing_table
-        node_ids = {peer: node_id for node_id, peer in self._places[key].candidates.items()} | table.peer_id_to_uid
+        node_ids = {peer: node_id for node_id, peer in self._keys[key].candidates.items()} | table.peer_id_to_uid
         ours = key_id.xor_distance(self._node.node_id)
         closer = sum(key_id.xor_distance(node_ids[peer]) < ours for peer in others if peer in node_ids)
         return not self._protocol.client_mode and closer < count
@@ -129,7 +129,7 @@ class Replicas:
     def sweep(self) -> None:
         now = time.monotonic()
         self._failed_at = {peer: when for peer, when in self._failed_at.items() if now - when < _FAILURE_MEMORY}
-        self._refused_at = {place: when for place, when in self._refused_at.items() if now - when < _REFUSAL_MEMORY}
+        self._refused_at = {pair: when for pair, when in self._refused_at.items() if now - when < _REFUSAL_MEMORY}
 
     def _is_due(self, looked_up_at: float, known_nodes: int) -> bool:
         """Whether a key needs a new lookup. In a small swarm any lookup meets every node, so one serves all keys."""
@@ -137,14 +137,14 @@ class Replicas:
             return time.monotonic() - self._looked_up_at > _SMALL_SWARM_LOOKUP_PERIOD * max(1, known_nodes - 2)
         return time.monotonic() - looked_up_at > _LOOKUP_PERIOD * random.uniform(1, 1.5)
 
-    async def _look_up(self, key_id: DHTID, place: _KeyState) -> None:
+    async def _look_up(self, key_id: DHTID, state: _KeyState) -> None:
         beside = DHTID(key_id ^ 1)  # has the same neighbours as the key, but no value to download
         try:
             found = await self._node.find_nearest_nodes([beside], k_nearest=_CANDIDATES, exclude_self=True)
-            place.candidates = {node_id: peer for node_id, peer in found[beside].items() if peer != self._node.peer_id}
+            state.candidates = {node_id: peer for node_id, peer in found[beside].items() if peer != self._node.peer_id}
         finally:
-            place.looked_up_at = time.monotonic()
-            place.lookup = None
+            state.looked_up_at = time.monotonic()
+            state.lookup = None
 
     def usable(self, peer: PeerID) -> bool:
         # A failure takes a node out of the routing table, and any later contact puts it back.

@@ -46,9 +46,8 @@ class ReportFetcher:
         self._auth = auth
 
     async def answer(self, request: bytes, caller: PeerID) -> bytes:
-        return bytes(
-            msgpack.packb(self._record_store.changes(Since.model_validate_json(request), time.time()).model_dump())
-        )
+        changes = self._record_store.changes(Since.model_validate_json(request), time.time())
+        return bytes(msgpack.packb(changes.model_dump()))
 
     async def fetch(self, keys: list[bytes], cursors: Cursors, coordinators: set[PeerID]) -> Fetched:
         """Fetch new reports from each key's replicas, and from the `coordinators`, which hold any overflow."""
@@ -86,17 +85,19 @@ class ReportFetcher:
             try:
                 page = await self._ask(peer, since, give_up)
             except TimeoutError:
-                return None if number else await self._replicas.note_failure(peer)
+                if number == 0:
+                    await self._replicas.note_failure(peer)
+                return
             except Exception:  # the peer is down or is a plain hivemind node; the daemon's errors vary
-                return await self._read_plainly(peer, keys, fetched, full)
+                await self._read_plainly(peer, keys, fetched, full)
+                return
             shards = [each for each in page.shards if each.key in keys]
             for shard in shards:
                 fetched.values[shard.key].update(shard.records)
             full |= {shard.key: shard.full for shard in shards if not shard.more}
             fetched.cursors[name] = page.store_id, {each.key: each.mark for each in shards}
             if full.keys() >= set(keys) or not any(shard.records for shard in shards):
-                break
-        return None
+                return
 
     async def _ask(self, peer: PeerID, since: Since, give_up: float) -> Changes:
         if peer == self._node.peer_id:

@@ -114,7 +114,7 @@ class RpcHandlers:
 
         The caller can tell from whether the token arrives. So nobody can use us to reach or scan another machine.
         """
-        wish = DialBack.model_validate_json(request)
+        probe = DialBack.model_validate_json(request)
         seen = [
             str(each) for peer in await self._node.p2p.list_peers() if peer.peer_id == caller for each in peer.addrs
         ]
@@ -123,8 +123,8 @@ class RpcHandlers:
             return encode(Dialled())
         async with self._dialling:
             with contextlib.suppress(OSError):  # a timeout is one
-                _, writer = await asyncio.wait_for(asyncio.open_connection(hosts[0], wish.port), DIAL_BACK_TIMEOUT)
-                writer.write(wish.token.encode())
+                _, writer = await asyncio.wait_for(asyncio.open_connection(hosts[0], probe.port), DIAL_BACK_TIMEOUT)
+                writer.write(probe.token.encode())
                 writer.close()
                 await writer.wait_closed()
         return encode(Dialled(host=hosts[0]))

@@ -23,7 +23,6 @@ from swarmpulse.swarm.protocol.admission import REFUSALS
 _DIAL_TIMEOUT = 10.0
 _CHECK_PERIOD = 30.0
 _RETRY_PERIOD = 1.0
-_SILENCE = "nothing answers. Check that the machine is on, and that its firewall lets the port through"
 
 
 class SeedState(NamedTuple):
@@ -123,5 +122,5 @@ def _explain(error: Exception) -> str:
     if "dial to self" in text:
         return "it has our own identity. Give each process its own --state_dir or --identity_path"
     if isinstance(error, TimeoutError) or "timeout" in text or "deadline exceeded" in text:
-        return _SILENCE
+        return "nothing answers. Check that the machine is on, and that its firewall lets the port through"
     return " ".join(text.split())[:300]

@@ -74,10 +74,6 @@ def open_entry(entry: StockEntry, now: float) -> LocalMetrics | None:
         raise Rejected(reason_for(error)) from None
 
 
-def new_stock_key() -> RSAPrivateKey:
-    return RSAPrivateKey()
-
-
 class StockSigner:
     """Signs stock records. A DHT honours only its first RSA signer, so all our records on it must use that key."""
 

@@ -31,9 +31,8 @@ class Aggregator:
             node, run.run_id, spec.instance if spec else None, needs_spec=bool(spec and spec.task.coordinator_steps)
         )
         self._node = node
-        self._run_id = run.run_id
+        self._run = run
         self._stock = StockReader(node, run.run_id)
-        self._owner = run.owner
         self._ledger = ledger
         self._read_at = 0.0
         self._warned = False
@@ -47,25 +46,24 @@ class Aggregator:
     def take(self, previous: RunStatus, orders: Orders) -> tuple[RunStatus, list[Launch]]:
         """Read new reports into the ledger. Returns the run's status, and the launches that have changed."""
         spec = orders.spec
-        policy = AdmissionPolicy.of(spec, self._owner) if spec and spec.invite_only and self._owner else None
+        policy = AdmissionPolicy.of(spec, self._run.owner) if spec and spec.invite_only and self._run.owner else None
         began = time.time()
         turned_away = self._ledger.turned_away
         watching = spec is not None and began - self._read_at < spec.longest_turn
         self._read_at = began
-        changed = self._changed
 
         def enter(peer_id: str, report: Report) -> None:
-            changed.append(self._ledger.record(peer_id, report, time.time(), watching=watching))
+            self._changed.append(self._ledger.record(peer_id, report, time.time(), watching=watching))
 
         reading = self._reader.read(enter, policy)
         now = time.time()
         complete = reading.complete
         if policy is None:  # stock records carry no pass
-            if self._stock.prefix != (prefix := (spec and spec.namespace) or self._run_id):
+            if self._stock.prefix != (prefix := (spec and spec.namespace) or self._run.run_id):
                 self._stock = StockReader(self._node, prefix)
             self._ledger.stock_ids |= self._reader.other_run_stock_ids
             sightings, stock_complete = self._stock.read(self._ledger.stock_ids, reading.rejected, now)
-            changed += [record_sighting(self._ledger, sighting, now) for sighting in sightings]
+            self._changed += [record_sighting(self._ledger, sighting, now) for sighting in sightings]
             complete &= stock_complete
         reading.rejected["full"] += self._ledger.turned_away - turned_away
         complete &= not self._ledger.overflowed
@@ -78,5 +76,5 @@ class Aggregator:
             )
         facts = {"complete": complete, "rejected": dict(Counter(previous.rejected) + reading.rejected)}
         status = fold(self._ledger, previous.model_copy(update=facts), orders, now)
-        self._changed = []
+        changed, self._changed = self._changed, []
         return status, [each for each in changed if each]

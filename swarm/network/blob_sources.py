@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
-_SHUNNED_FOR = 300.0
+_AVOIDED_FOR = 300.0
 
 
 class BlobSource(Protocol):
@@ -25,7 +25,7 @@ class Mirrors:
         self._own_id = own_id
         self._initial_peers = initial_peers
         self._nodes: list[str] = []
-        self._shunned_until: dict[str, float] = {}
+        self._avoided_until: dict[str, float] = {}
 
     def update(self, offered: Sequence[str], coordinators: Collection[str]) -> None:
         """Our initial peers come first, and then those that a coordinator has `offered`, in an order of our own."""
@@ -33,7 +33,7 @@ class Mirrors:
         self._nodes = [each for each in dict.fromkeys([*self._initial_peers, *spread]) if each not in coordinators]
 
     def holder_of(self, digests: Sequence[str]) -> str | None:
-        return next((each for each in self._nodes if self._shunned_until.get(each, 0) < time.monotonic()), None)
+        return next((each for each in self._nodes if self._avoided_until.get(each, 0) < time.monotonic()), None)
 
     def note_failure(self, node: str) -> None:
-        self._shunned_until[node] = time.monotonic() + _SHUNNED_FOR
+        self._avoided_until[node] = time.monotonic() + _AVOIDED_FOR

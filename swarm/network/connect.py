@@ -46,8 +46,8 @@ def start_fixed_node(
 
 
 def start_node(folder: StateFolder, options: NodeOptions, invitation: Invitation | None, **placing: Any) -> "Node":
-    wishes = options.model_dump(include={"use_ipfs", "use_auto_relay", "nat_port_map"})
-    return _node(invitation, identity_path=Credentials(folder).transport_key_path(), **wishes, **placing)
+    settings = options.model_dump(include={"use_ipfs", "use_auto_relay", "nat_port_map"})
+    return _node(invitation, identity_path=Credentials(folder).transport_key_path(), **settings, **placing)
 
 
 def start_visitor_node(invitation: Invitation | None, *, use_ipfs: bool = False) -> "Node":
@@ -126,7 +126,7 @@ def enter(node: "Node", seeds: list[str], timeout: float, spares: Sequence[str] 
 def reenter(node: "Node", folder: StateFolder, seeds: list[str]) -> None:
     """After a restart, dial the seeds and last time's neighbours. None need answer: those still up also dial us."""
     node.add_seeds(seeds)
-    node.call_on(folder.memory.neighbours + seeds)
+    node.dial_once(folder.memory.neighbours + seeds)
 
 
 def announce(node: "Node", *flags: str, use_ipfs: bool = False) -> str:

@@ -27,13 +27,18 @@ def _check_owner(peer_id: str) -> str:
     return peer_id
 
 
+def _file_named_by(value: object) -> Path | None:
+    name = os.path.expanduser(str(value).removeprefix("@"))
+    is_path = isinstance(value, os.PathLike) or str(value).startswith("@") or os.path.isfile(name)
+    return Path(name) if is_path else None
+
+
 def _read_peers(value: object) -> list[str]:
     """Parse peer addresses. A path, or `@path`, stands for the addresses in that file."""
     items = list(value) if isinstance(value, list | tuple | set) else [value]
     for place, item in enumerate(items):
-        name = os.path.expanduser(str(item).removeprefix("@"))
-        if isinstance(item, os.PathLike) or str(item).startswith("@") or os.path.isfile(name):
-            items[place] = re.sub("#.*", "", read_text(Path(name), 2**20))
+        if path := _file_named_by(item):
+            items[place] = re.sub("#.*", "", read_text(path, 2**20))
     return parse_addresses(items, of_peers=True)
 
 
@@ -41,10 +46,8 @@ def _read_invitation(value: object) -> Invitation:
     """Parse an invitation. A path, or `@path`, names a file that holds it or the whole join line."""
     if isinstance(value, Invitation):
         return value
-    text = str(value)
-    name = os.path.expanduser(text.removeprefix("@"))
-    if isinstance(value, os.PathLike) or text.startswith("@") or os.path.isfile(name):
-        text = read_text(Path(name), 2**20)
+    path = _file_named_by(value)
+    text = read_text(path, 2**20) if path else str(value)
     return Invitation.parse(visible(text).rpartition("--invitation")[2].lstrip("= "))
 
 

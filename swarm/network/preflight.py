@@ -45,10 +45,10 @@ def check_reachability(visitor: "Node", seeds: list[str], host_maddrs: list[str]
     ) as listener:
         listener.settimeout(0.5)
         for seed in seeds[:_SEEDS_TO_ASK]:
-            wish = DialBack(port=outside_port, token=secrets.token_hex(8))
-            dialled = visitor.dial_back(peer_id_in(seed), wish)
+            probe = DialBack(port=outside_port, token=secrets.token_hex(8))
+            dialled = visitor.dial_back(peer_id_in(seed), probe)
             if dialled is not None and (":" in dialled) == (family == "ip6"):
-                found = Reachability(_token_arrives(listener, wish.token), f"/{family}/{dialled}/tcp/{outside_port}")
+                found = Reachability(_token_arrives(listener, probe.token), f"/{family}/{dialled}/tcp/{outside_port}")
                 if found.reachable:
                     break
     return found

@@ -89,7 +89,7 @@ class Publisher:
             finally:
                 if not stored:
                     self._extra_at = min(self._extra_at, time.monotonic() + _RETRY_PERIOD + self.spread)
-            self._tell_of_trouble(stored)
+            self._log_failures(stored)
         return min(self._due, self._extra_at) - time.monotonic()
 
     def publish(self, *, periodic: bool) -> bool:
@@ -106,7 +106,7 @@ class Publisher:
             self._node.publish_stock(self._node.stock_signer.sign(self._run_id, report.metrics, expiry))
         return stored > 0
 
-    def _tell_of_trouble(self, stored: bool) -> None:
+    def _log_failures(self, stored: bool) -> None:
         if stored and self._failures >= _FAILURES_BEFORE_WARNING:
             logger.info("Reports reach the swarm again.")
         self._failures = 0 if stored else self._failures + 1

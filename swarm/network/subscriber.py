@@ -68,8 +68,8 @@ class Subscriber:
         self._run = run
         self._on_change = on_change
         self._records: dict[bytes, Record] = {}
-        self._forgotten: dict[bytes, Record] = {}
-        self._told = self.orders
+        self._lost: dict[bytes, Record] = {}
+        self._notified_of = self.orders
         self._changed = threading.Condition()
         self._worker = Worker("subscriber", self._turn)
         self._following: RunSpec | None = None
@@ -90,7 +90,7 @@ class Subscriber:
             while (keys := self._keys()) != asked:  # the spec may name standbys
                 self._take(self._node.fetch_control(asked := keys, list(self.coordinators.values())))
             self._follow()
-            self._told = self.orders
+            self._notified_of = self.orders
             self._worker.start()
 
     def wait_for(self, condition: Callable[[Orders], object], timeout: float) -> bool:
@@ -116,17 +116,17 @@ class Subscriber:
         if self._following != self.orders.spec:
             self._follow()
         known = {key: self._records[key].expires_at if key in self._records else 0.0 for key in self._keys()}
-        if self.orders == self._told:
+        if self.orders == self._notified_of:
             self._take(self._node.news(known, _NEWS_TIMEOUT))
-        if (orders := self.orders) != self._told:
+        if (orders := self.orders) != self._notified_of:
             self._on_change()
-            self._told = orders
-        self._forgotten = {key: old for key, old in self._forgotten.items() if self._forgets(self._records[key], old)}
-        if self._forgotten:
-            self._node.hand_back(list(self._forgotten.values()))
+            self._notified_of = orders
+        self._lost = {key: old for key, old in self._lost.items() if self._loses_orders(self._records[key], old)}
+        if self._lost:
+            self._node.hand_back(list(self._lost.values()))
         return 0
 
-    def _forgets(self, new: Record, old: Record) -> bool:
+    def _loses_orders(self, new: Record, old: Record) -> bool:
         """Whether the owner's `new` record lacks orders that `old` had, as after a restore from a backup."""
         spec = self.orders.spec
         with suppress(Rejected):
@@ -146,8 +146,8 @@ class Subscriber:
 
     def _take(self, records: list[Record]) -> None:
         for record in records:
-            if (old := self._records.get(record.key)) is not None and self._forgets(record, old):
-                self._forgotten.setdefault(record.key, old)
+            if (old := self._records.get(record.key)) is not None and self._loses_orders(record, old):
+                self._lost.setdefault(record.key, old)
         self._records = self._records | {
             record.key: record for record in sorted(records, key=lambda each: each.expires_at)
         }

@@ -29,7 +29,7 @@ class Supervisor:
         self._on_return = on_return
         self._looked_at = -_NEIGHBOUR_PERIOD
         self._silences = 0
-        self._is_returning = False
+        self._is_reviving = False
         self._worker = Worker("reconnection", self._turn)
         self._worker.start()
 
@@ -43,27 +43,27 @@ class Supervisor:
                 "The network process {}. Starting it again under the same identity.", "hangs" if node.alive else "died"
             )
             self._silences = 0
-            self._is_returning = True
+            self._is_reviving = True
             node.revive()
-            self._finish_return()
+            self._finish_revival()
         if time.monotonic() - self._looked_at >= _NEIGHBOUR_PERIOD:
             self._silences = 0 if node.answers(_ANSWER_TIMEOUT) else self._silences + 1
             self._looked_at = time.monotonic()
             if self._silences:
                 return _CHECK_PERIOD
-            if self._is_returning:  # the revival failed halfway
-                node.repeat_lasting_calls()
-                self._finish_return()
+            if self._is_reviving:  # the revival failed halfway
+                node.replay_calls()
+                self._finish_revival()
             if neighbours := node.neighbours():
                 self._folder.remember(neighbours=_keep_some_old(neighbours, self._folder.memory.neighbours))
             else:
-                node.call_on(self._folder.memory.neighbours)
+                node.dial_once(self._folder.memory.neighbours)
         return _CHECK_PERIOD
 
-    def _finish_return(self) -> None:
-        self._node.call_on(self._folder.memory.neighbours)
+    def _finish_revival(self) -> None:
+        self._node.dial_once(self._folder.memory.neighbours)
         self._on_return()
-        self._is_returning = False
+        self._is_reviving = False
 
 
 def _keep_some_old(current: list[str], remembered: list[str]) -> list[str]:

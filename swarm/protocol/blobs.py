@@ -6,17 +6,15 @@ import os
 import secrets
 from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
-from typing import TypeVar
 
 from pydantic import ValidationError
 
 from swarmpulse.schemas.base import Message
 from swarmpulse.schemas.chain import PART_SIZE, Payload
-from swarmpulse.swarm.protocol.records import encode
+from swarmpulse.swarm.protocol.records import MessageT, encode
 from swarmpulse.swarm.runtime.errors import SwarmpulseError
 from swarmpulse.swarm.runtime.files import flush_to_disk, set_aside
 
-MessageT = TypeVar("MessageT", bound=Message)
 Bytes = bytes | memoryview
 
 

@@ -112,6 +112,14 @@ def encode(message: Message) -> bytes:
     return message.model_dump_json(exclude_none=True).encode()
 
 
+def decode(model: type[MessageT], raw: bytes) -> MessageT | None:
+    """The message in another node's bytes, or None if they are empty or invalid."""
+    try:
+        return model.model_validate_json(raw)
+    except ValueError:
+        return None
+
+
 def latest_expiry(kind: Kind, now: float) -> float:
     return now + MAX_LIFETIME[kind] + _CLOCK_ALLOWANCE
 

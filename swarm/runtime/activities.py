@@ -18,7 +18,7 @@ class Activities:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._going_on: Counter[Activity] = Counter()
+        self._active: Counter[Activity] = Counter()
         self._seconds: dict[Activity, float] = dict.fromkeys(get_args(Activity), 0.0)
         self._counted_until: float | None = None
 
@@ -31,10 +31,10 @@ class Activities:
     def current(self) -> Activity | None:
         if self._counted_until is None:
             return None
-        if self._going_on["resting"]:
+        if self._active["resting"]:
             return "resting"
-        if self._going_on["waiting"]:
-            return "transferring" if self._going_on["transferring"] else "waiting"
+        if self._active["waiting"]:
+            return "transferring" if self._active["transferring"] else "waiting"
         return "computing"
 
     @contextmanager
@@ -49,7 +49,7 @@ class Activities:
         """Mark an activity's start (`by=1`) or end (`by=-1`), where a `during` block cannot enclose it."""
         with self._lock:
             self._count()
-            self._going_on[activity] += by
+            self._active[activity] += by
 
     def seconds(self) -> dict[Activity, float]:
         with self._lock:

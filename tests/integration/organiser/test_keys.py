@@ -51,7 +51,7 @@ def test_an_averager_gives_its_weights_only_to_members(coordinate, join, start_n
     assert torch.equal(load_file(tmp_path / "weights")["weight"], model.weight)
 
     outsiders = [start_node(client_mode=True)]
-    outsiders[0].call_on(plain(peer))
+    outsiders[0].dial_once(plain(peer))
     if kind == "invitation":
         coordinator.revoke("other")
         wait_until(lambda: member.ask_layout(peer.id) is None)

@@ -51,7 +51,7 @@ def test_replication_starts_although_its_first_try_failed(coordinate, stand_by, 
 def test_a_revival_that_fails_halfway_is_finished(coordinate, train, fail_once):
     coordinator = coordinate()
     node = coordinator._context.node
-    failures = fail_once(Node, "repeat_lasting_calls", lambda each: each is node)
+    failures = fail_once(Node, "replay_calls", lambda each: each is node)
     node._process.process.kill()
     wait_until(lambda: failures)
     loop = train(coordinator)  # which needs the offer and the spec, and so all that a revival repeats

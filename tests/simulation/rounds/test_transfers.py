@@ -20,7 +20,7 @@ def test_in_an_invite_only_run_only_members_get_weights(sparse_run, start_node, 
     digest = member.peer._link.participant._sync._replica.link.digest
     observer = start_node(coordinator.addresses, True, Invitation.parse(coordinator.invite("eve", observer=True)))
     stranger = start_node(client_mode=True)
-    stranger.call_on(coordinator.addresses)
+    stranger.dial_once(coordinator.addresses)
     for node in observer, stranger:
         assert node.hello(coordinator.id) is not None
         assert poll_round(node, coordinator.id, RoundPoll()) is None
