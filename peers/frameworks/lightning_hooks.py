@@ -35,7 +35,7 @@ class LightningHooks(Hooks, AnyLightningCallback):
         for callback in trainer.checkpoint_callbacks:
             for name in "_save_topk_checkpoint", "_save_last_checkpoint":
                 if save := getattr(callback, name, None):
-                    setattr(callback, name, partial(self._save_if_sound, save))
+                    setattr(callback, name, partial(self._save_unless_ruined, save))
                     self._undo.callback(vars(callback).pop, name, None)
         if self._controller.reason is not None:
             self._stop_fit(trainer)
@@ -98,7 +98,7 @@ class LightningHooks(Hooks, AnyLightningCallback):
             trainer.save_checkpoint(path)
             logger.info("Saved {}", path)
 
-    def _save_if_sound(self, save: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+    def _save_unless_ruined(self, save: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
         if self._controller.check_weights(trainer.lightning_module.parameters()):
             save(trainer, *args, **kwargs)
 

@@ -13,7 +13,7 @@ from swarmpulse.peers.loop.agreement import RANK_GONE, Vote, agree
 from swarmpulse.peers.loop.batches import Batch
 from swarmpulse.peers.loop.causes import StopCauses
 from swarmpulse.peers.loop.failures import failure_of
-from swarmpulse.peers.loop.link import LoopState, NoLink, SwarmLink
+from swarmpulse.peers.loop.link import LoopState, SwarmLink
 from swarmpulse.peers.loop.ranks import Ranks
 from swarmpulse.peers.loop.resting import rest, working_time
 from swarmpulse.peers.loop.signals import INTERRUPTED, halting_on_signals
@@ -53,7 +53,7 @@ class LoopController:
     ) -> None:
         self.limit = limit
         self.throttle = throttle
-        self.link: SwarmLink = NoLink()
+        self.link = SwarmLink()
         self.tally = Tally()
         self.activities = Activities()
         self.ranks = Ranks()

@@ -1,7 +1,7 @@
 """What a loop's controller exchanges with a swarm."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from swarmpulse.schemas.report import PeerState
 from swarmpulse.swarm.control.orders import Halt
@@ -27,10 +27,14 @@ class LoopState(NamedTuple):
     checkpoint_saved: int = 0
 
 
-class SwarmLink(Protocol):
-    """A controller's connection to a swarm. Only `instructions` may be called outside the training thread."""
+class SwarmLink:
+    """A controller's connection to a swarm. This base class does nothing, and serves a loop that is in no swarm.
 
-    def instructions(self) -> Instructions: ...
+    Only `instructions` may be called outside the training thread.
+    """
+
+    def instructions(self) -> Instructions:
+        return Instructions()
 
     def update(self, loop: LoopState) -> None:
         """Called between steps, once the loop has acted on the instructions."""
@@ -43,34 +47,10 @@ class SwarmLink(Protocol):
 
     def run_out(self, cut_short: Callable[[], bool]) -> Halt | None:
         """The loop is closing with no cause to stop. Returns a failure if all that it has computed was in vain."""
+        return None
 
     def finish(self, halt: Halt) -> None:
         """Training has ended. When this returns, the model holds the weights to save."""
 
     def leave(self, halt: Halt | None, cut_short: Callable[[], bool]) -> None:
         """The last call. It may wait for the swarm until `cut_short` says otherwise."""
-
-
-class NoLink:
-    """The `SwarmLink` of a loop that is in no swarm. It does nothing."""
-
-    def instructions(self) -> Instructions:
-        return Instructions()
-
-    def update(self, loop: LoopState) -> None:
-        pass
-
-    def meet_ranks(self) -> None:
-        pass
-
-    def wind_up(self, cut_short: Callable[[], bool]) -> None:
-        pass
-
-    def run_out(self, cut_short: Callable[[], bool]) -> Halt | None:
-        return None
-
-    def finish(self, halt: Halt) -> None:
-        pass
-
-    def leave(self, halt: Halt | None, cut_short: Callable[[], bool]) -> None:
-        pass

@@ -60,15 +60,15 @@ class Throttle:
     def start(self) -> None:
         """Start watching, once the model is on its device. The first reading is taken here, before any step."""
         if self._worker is None:
-            self._worker = Worker("sensor check", self._look)
+            self._worker = Worker("sensor check", self._poll)
             if self._thermostat or self._options.active_hours or not self._options.train_on_battery:
-                self._worker.start(after=self._look())
+                self._worker.start(after=self._poll())
 
     def close(self) -> None:
         if self._worker is not None:
             self._worker.close()
 
-    def _look(self) -> float:
+    def _poll(self) -> float:
         heat = self._heat()
         hours = self._options.active_hours
         now = time.localtime()

@@ -80,7 +80,7 @@ def join_run(options: PeerOptions, stack: ExitStack, on_change: Callable[[], Non
     needs_key = (need_spec or node.key is not None) and member.ended_reason() is None
     if spec is not None and needs_key and (problem := key_problem(spec, node.key)):
         raise JoinError(problem)
-    _tell_whom_we_obey(member)
+    _note_coordinator(member)
     return member
 
 
@@ -91,7 +91,7 @@ def announce_peer(member: Membership, *, use_ipfs: bool) -> str:
     return announce(member.node, use_ipfs=use_ipfs)
 
 
-def _tell_whom_we_obey(member: Membership) -> None:
+def _note_coordinator(member: Membership) -> None:
     run_id = member.run.run_id
     owner = member.run.owner
     if owner is None:
@@ -125,9 +125,9 @@ def _start_node(
         run = _find_run(visitor, seeds, options, folder, need_owner)
         if identity.id == run.owner or identity_is_live(visitor, identity, run.run_id):
             raise JoinError(IDENTITY_IN_USE.format(identity.id))
-        placing = _place(visitor, seeds, options, listening)
+        addresses = _choose_addresses(visitor, seeds, options, listening)
     Credentials(folder).keep_invitation(options.invitation, options.initial_peers)
-    return start_node(folder, options, options.invitation, traffic=_traffic(options), **placing), run, seeds
+    return start_node(folder, options, options.invitation, traffic=_traffic(options), **addresses), run, seeds
 
 
 def _traffic(options: PeerOptions) -> Traffic:
@@ -139,19 +139,21 @@ def _find_run(node: "Node", seeds: list[str], options: PeerOptions, folder: Stat
     return discover(node, seeds, options, remembered=folder.memory.owners, timeout=timeout, need_owner=need_owner)
 
 
-def _place(visitor: "Node", seeds: list[str], options: PeerOptions, listening: list[str]) -> dict[str, list[str]]:
+def _choose_addresses(
+    visitor: "Node", seeds: list[str], options: PeerOptions, listening: list[str]
+) -> dict[str, list[str]]:
     """Where to listen and what to announce, by a dial-back test unless the user has arranged a way in."""
-    placing = {"host_maddrs": listening, "announce_maddrs": options.announce_maddrs}
+    addresses = {"host_maddrs": listening, "announce_maddrs": options.announce_maddrs}
     if options.announce_maddrs or options.nat_port_map or options.use_ipfs:
-        return placing
+        return addresses
     reachable, seen_at = check_reachability(visitor, seeds, listening, [])
     if reachable and seen_at and reach_of(seen_at) == Reach.PUBLIC and not is_own_address(seen_at):
-        return placing | {"announce_maddrs": [seen_at]}  # a forwarded port, or a cloud's public address
+        return addresses | {"announce_maddrs": [seen_at]}  # a forwarded port, or a cloud's public address
     if reachable is not False:
-        return placing
+        return addresses
     if options.use_auto_relay:
         logger.info("Others cannot dial this machine at {}, so they will reach it through a relay.", seen_at)
-        return placing | {"relays": seeds}
+        return addresses | {"relays": seeds}
     logger.info(
         "Others cannot dial this machine at {}, so it joins in client mode: it trains and is counted as usual. "
         "In an all-reduce run, an open port or --use_auto_relay lets it help with averaging too.",

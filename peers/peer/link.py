@@ -8,7 +8,7 @@ from pathlib import Path
 from loguru import logger
 
 from swarmpulse.peers.loop.controller import LoopController
-from swarmpulse.peers.loop.link import Instructions, LoopState
+from swarmpulse.peers.loop.link import Instructions, LoopState, SwarmLink
 from swarmpulse.peers.peer.options import PeerOptions
 from swarmpulse.peers.peer.participant import Participant
 from swarmpulse.peers.peer.reporter import Reporter
@@ -32,8 +32,8 @@ class Joined:
     already_ended: str | None = None
 
 
-class PeerLink:
-    """The `Link` of a peer's controller. Creating it joins the run, and raises on every rank if that fails."""
+class PeerLink(SwarmLink):
+    """The link of a peer's controller. Creating it joins the run, and raises on every rank if that fails."""
 
     def __init__(
         self, options: PeerOptions, controller: LoopController, on_join: Callable[[Joined], None], *, volunteer: bool

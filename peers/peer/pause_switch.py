@@ -21,14 +21,14 @@ class PauseSwitch:
         self._remove()
         with suppress(OSError):  # a full disk costs only the switch
             (folder / _RUNNING).touch()
-        self._worker = Worker("pause switch", self._look)
+        self._worker = Worker("pause switch", self._poll)
         self._worker.start(after=_PERIOD)
 
     def close(self) -> None:
         self._worker.close()
         self._remove()
 
-    def _look(self) -> float:
+    def _poll(self) -> float:
         self.is_paused = is_paused(self._folder)
         return _PERIOD
 

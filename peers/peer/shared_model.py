@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
     from swarmpulse.peers.peer.rank_broadcast import RankBroadcast
     from swarmpulse.swarm.sync.step_driver import StepDriver
-    from swarmpulse.swarm.sync.weight_sync import DealtSamples, SharedOptimizer, Unpack, WeightSync
+    from swarmpulse.swarm.sync.weight_sync import SharedOptimizer, WeightSync
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,3 @@ class SharedModel:
     """Only rank 0 has one."""
     first_adapters: "Mapping[str, torch.Tensor]" = field(default_factory=dict)
     """The model's peft adapters as they were before the swarm's were loaded."""
-
-    def dealt_samples(self, unpack: "Unpack") -> "DealtSamples | None":
-        return self.sync.dealt_samples(unpack) if self.sync else None

@@ -55,12 +55,12 @@ class StandingPoller:
         return f"{text} At the coordinator's last count you had {place_of(self.standing)}. Thank you!"
 
     def _period(self) -> float:
-        spec = self._member.subscriber.orders.spec
+        spec = self._member.orders.spec
         return spec.period if spec else DEFAULT_REPORT_PERIOD
 
     def _turn(self) -> float:
         self._align_clock()
-        spec = self._member.subscriber.orders.spec
+        spec = self._member.orders.spec
         was_banned = self.is_banned
         self.is_banned = spec is not None and self._member.identity.id in spec.banned
         if self.is_banned:
@@ -91,7 +91,7 @@ class StandingPoller:
 
     def _align_clock(self) -> None:
         member = self._member
-        clock = self._member.clock
+        clock = member.clock
         for source in [*member.subscriber.coordinators.values(), *map(peer_id_in, member.seeds[:2])]:
             asked_at = clock.now()
             if (hello := member.node.hello(source)) is not None and hello.time is not None:

@@ -59,7 +59,7 @@ def share_model(request: SyncRequest, participant: Participant | None, controlle
         model = SharedModel(FollowingOptimizer(groups, broadcast, trained), driver, broadcast)
     else:
         try:
-            model = _join_weights(request, participant, _context(request, participant, groups, driver), broadcast)
+            model = _open_sync(request, participant, groups, driver, broadcast)
         except SwarmpulseError as error:
             failure = error
     if failure := ranks.share(failure):
@@ -93,8 +93,15 @@ def _groups(request: SyncRequest) -> list[Any]:
     return as_groups(request.params)
 
 
-def _context(request: SyncRequest, participant: Participant, groups: list[Any], driver: StepDriver) -> SyncContext:
-    return SyncContext(
+def _open_sync(
+    request: SyncRequest,
+    participant: Participant,
+    groups: list[Any],
+    driver: StepDriver,
+    broadcast: RankBroadcast | None,
+) -> SharedModel:
+    """On rank 0: open the run's sync method, and load the swarm's weights."""
+    context = SyncContext(
         member=participant.member,
         model=request.model,
         groups=groups,
@@ -106,14 +113,9 @@ def _context(request: SyncRequest, participant: Participant, groups: list[Any], 
         report_now=participant.report_now,
         claim_stock_records=participant.claim_stock_records,
     )
-
-
-def _join_weights(
-    request: SyncRequest, participant: Participant, context: SyncContext, broadcast: RankBroadcast | None
-) -> SharedModel:
     spec = participant.orders.spec
     sync = method_of(spec.task if spec else Task()).open_peer(context, request.options)
-    model = SharedModel(sync.optimizer, context.driver, broadcast, sync)
+    model = SharedModel(sync.optimizer, driver, broadcast, sync)
     attached = participant.attach(model, sync)
     try:
         with context.activities.during("waiting"):

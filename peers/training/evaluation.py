@@ -13,28 +13,23 @@ from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.swarm.rounds.chain.files import blobs_in
 
 
-class HeldOutLoss:
-    """Loads a checkpoint into the task's model and measures its loss on the held-out sequences."""
-
-    def __init__(self, spec: RunSpec, steps: Path, device: str) -> None:
-        assert spec.corpus is not None and spec.corpus.held_out is not None
-        task = spec.task
-        self._objective = objective_of(task)
-        self._samples = self._objective.unpack(blobs_in(steps).get_payload(spec.corpus.held_out))
-        self._model = task_model(spec, device)
-        self._device = next(self._model.parameters()).device
-        self._shared = shared_part(self._model, task.model)
+def _start(spec: RunSpec, steps: Path, device_name: str) -> Callable[[Path], float]:
+    """Returns a function that loads a checkpoint into the task's model, and measures its loss on the held-out data."""
+    assert spec.corpus is not None and spec.corpus.held_out is not None
+    torch.set_num_threads(max(1, torch.get_num_threads() // 2))
+    objective = objective_of(spec.task)
+    samples = objective.unpack(blobs_in(steps).get_payload(spec.corpus.held_out))
+    model = task_model(spec, device_name)
+    device = next(model.parameters()).device
+    shared = shared_part(model, spec.task.model)
 
     @torch.no_grad()
-    def loss_of(self, checkpoint: Path) -> float:
+    def held_out_loss(checkpoint: Path) -> float:
         for file in checkpoint.glob("*.safetensors"):
-            self._shared.load_state_dict(load_file(file), strict=False)
-        return self._objective.held_out_loss(self._model, self._samples, self._device)
+            shared.load_state_dict(load_file(file), strict=False)
+        return objective.held_out_loss(model, samples, device)
 
-
-def _start(spec: RunSpec, steps: Path, device: str) -> Callable[[Path], float]:
-    torch.set_num_threads(max(1, torch.get_num_threads() // 2))
-    return HeldOutLoss(spec, steps, device).loss_of
+    return held_out_loss
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ class Trainer:
         self._scaler = torch.amp.GradScaler(device.type, enabled=self._dtype == torch.float16)
         log_hardware(device, self._dtype)
         blueprint = Blueprint(task, spec.start)
-        self._tell_needs(blueprint, options.max_gpu_memory)
+        self._check_needs(blueprint, options.max_gpu_memory)
         own_data = None if spec.corpus else _own_data(blueprint, options.data, peer.state_dir, rng)
         self._files = blueprint.files()
         memory = device_memory(device, options.max_gpu_memory)
@@ -66,9 +66,9 @@ class Trainer:
         torch.manual_seed(rng.getrandbits(63))  # for dropout
         logger.info("Catching up with the run's weights.")
         self._optimizer = peer.optimizer(self._shared, state_dict=state)
-        assert peer.shared_model is not None
+        assert peer.shared_model is not None and peer.shared_model.sync is not None  # a volunteer is one rank
         self._driver = peer.shared_model.driver
-        self._dealt = None if own_data else peer.shared_model.dealt_samples(self._objective.unpack)
+        self._dealt = None if own_data else peer.shared_model.sync.dealt_samples(self._objective.unpack)
         self._inputs = InputGradients(self._base) if self._dealt else None
         data = own_data or self._dealt
         assert data is not None
@@ -87,14 +87,14 @@ class Trainer:
                 self._save_if_asked()
                 self._train_one_batch()
                 if time.monotonic() - saved_at >= _CHECKPOINT_PERIOD:
-                    self._save_and_carry_on()
+                    self._try_to_save()
                     saved_at = time.monotonic()
         except Exception:
-            self._save_and_carry_on()
+            self._try_to_save()
             raise
         self._save()
 
-    def _tell_needs(self, blueprint: Blueprint, gpu_cap: int | None) -> None:
+    def _check_needs(self, blueprint: Blueprint, gpu_cap: int | None) -> None:
         needs = volunteer_needs(blueprint, self._device, self._dtype)
         logger.bind(lasting=True).info("This run takes about {}.", needs.describe(self._device))
         if warning := require_room(needs, self._device, self._peer.state_dir, gpu_cap):
@@ -172,10 +172,10 @@ class Trainer:
         return None
 
     def _save_if_asked(self) -> None:
-        if self._peer.should_checkpoint() and not self._save_and_carry_on():
+        if self._peer.should_checkpoint() and not self._try_to_save():
             self._peer.controller.checkpoint_failed()
 
-    def _save_and_carry_on(self) -> bool:
+    def _try_to_save(self) -> bool:
         try:
             self._save()
         except SwarmpulseError as error:

@@ -13,7 +13,7 @@ from rich.live import Live
 from swarmpulse.peers.peer.pause_switch import flip, is_paused
 from swarmpulse.peers.peer.peer import Peer
 from swarmpulse.peers.volunteer.keyboard import Keyboard, in_foreground
-from swarmpulse.peers.volunteer.panel import Moment, panel
+from swarmpulse.peers.volunteer.panel import PanelState, panel
 from swarmpulse.swarm.runtime.logs import diverting_routine_lines
 from swarmpulse.swarm.runtime.progress_bar import showing_progress_through
 from swarmpulse.swarm.runtime.worker import Worker
@@ -63,12 +63,12 @@ class LiveView:
             self._give_way_to_plain_lines()
             return _PERIOD
         news, told_at = self._news
-        moment = Moment(news, time.monotonic() - told_at, keys="Ctrl-C leaves")
+        state = PanelState(news, time.monotonic() - told_at, keys="Ctrl-C leaves")
         if (peer := self.peer) is not None:  # before that, a signal might leave the terminal unrestored
             if "p" in self._keyboard.pressed().lower():
                 flip(peer.state_dir, paused=not is_paused(peer.state_dir))
-            moment = self._with_peer(moment, peer)
-        self._live.update(panel(moment), refresh=True)
+            state = self._with_peer(state, peer)
+        self._live.update(panel(state), refresh=True)
         return _PERIOD
 
     def _give_way_to_plain_lines(self) -> None:
@@ -77,7 +77,7 @@ class LiveView:
         self._live.console.file = io.StringIO()
         self._stack.close()
 
-    def _with_peer(self, moment: Moment, peer: Peer) -> Moment:
+    def _with_peer(self, state: PanelState, peer: Peer) -> PanelState:
         assert peer.participant is not None
         report = peer.participant.preview()
         poller = peer.participant.poller
@@ -86,7 +86,7 @@ class LiveView:
         (began, sent_before, received_before), (_, sent, received) = self._totals[0], self._totals[-1]
         seconds = max(now - began, _PERIOD)
         verb = "resumes" if is_paused(peer.state_dir) else "pauses"
-        return moment._replace(
+        return state._replace(
             run_id=peer.run_id,
             report=report,
             standing=peer.standing,

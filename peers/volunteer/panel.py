@@ -16,7 +16,7 @@ from swarmpulse.swarm.runtime.progress_bar import format_size
 _DOING = {"waiting": "waiting for the swarm", "transferring": "transferring", "resting": "resting between batches"}
 
 
-class Moment(NamedTuple):
+class PanelState(NamedTuple):
     """A snapshot of everything that the panel shows."""
 
     news: str
@@ -31,34 +31,34 @@ class Moment(NamedTuple):
     keys: str = ""
 
 
-def panel(moment: Moment) -> RenderableType:
-    report = moment.report
-    standing = moment.standing
+def panel(state: PanelState) -> RenderableType:
+    report = state.report
+    standing = state.standing
     facts = Table.grid(padding=(0, 2))
     facts.add_column(style="dim", no_wrap=True)
     facts.add_column()
-    facts.add_row("Now", _now(moment))
+    facts.add_row("Now", _now(state))
     if standing is not None:
         facts.add_row("The run", Text(progress_of(standing)))
         if standing.progress is not None:
             facts.add_row("", ProgressBar(1.0, standing.progress, width=40))
     if report is not None:
-        facts.add_row("You", _credit(moment))
+        facts.add_row("You", _credit(state))
         facts.add_row("Machine", Text(_machine(report)))
     if report is not None and report.bytes_sent is not None:
-        up, down = (f"{8 * each / 1e6:.2f} Mbit/s" for each in moment.speeds)
+        up, down = (f"{8 * each / 1e6:.2f} Mbit/s" for each in state.speeds)
         sent, received = format_size(report.bytes_sent), format_size(report.bytes_received or 0)
         facts.add_row("Traffic", f"{sent} up ({up}), {received} down ({down})")
     if report is not None and report.state != "syncing":
-        facts.add_row("Latest", Text(f"{moment.news} ({format_duration(moment.news_age)} ago)", "dim"))
-    title = Text.assemble(("swarmpulse", "bold"), f" · {moment.run_id}" if moment.run_id else "")
-    return Group(Text(), title, facts, Text(moment.keys, "dim"))
+        facts.add_row("Latest", Text(f"{state.news} ({format_duration(state.news_age)} ago)", "dim"))
+    title = Text.assemble(("swarmpulse", "bold"), f" · {state.run_id}" if state.run_id else "")
+    return Group(Text(), title, facts, Text(state.keys, "dim"))
 
 
-def _now(moment: Moment) -> Text:
-    report = moment.report
+def _now(state: PanelState) -> Text:
+    report = state.report
     if report is None or report.state in ("syncing", "stopping", "left"):
-        return Text.assemble((moment.news, "cyan"), (f" {format_duration(moment.news_age)}", "dim"))
+        return Text.assemble((state.news, "cyan"), (f" {format_duration(state.news_age)}", "dim"))
     if report.state == "paused":
         return Text(f"Paused: {report.pause_reason}", "yellow")
     usage = report.usage
@@ -70,10 +70,10 @@ def _now(moment: Moment) -> Text:
     )
 
 
-def _credit(moment: Moment) -> Text:
-    if moment.is_banned:
+def _credit(state: PanelState) -> Text:
+    if state.is_banned:
         return Text("banned by the organiser, so this work is not counted", "red")
-    return Text(place_of(moment.standing) if moment.standing else "not counted by a coordinator yet")
+    return Text(place_of(state.standing) if state.standing else "not counted by a coordinator yet")
 
 
 def _machine(report: Report) -> str:

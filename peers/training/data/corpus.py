@@ -30,7 +30,7 @@ def prepare_corpus(reading: Reading, task: Task, store: BlobStore) -> Corpus:
     samples = reading.held_out_sequences()
     for line in describe_files(reading.findings, reading.files):
         logger.info("{}", line)
-    reading.tell_of_losses()
+    reading.warn_of_omissions()
     logger.info(
         "The data has {:,} documents and {:,} tokens: {:,} sequences to deal out, and {:,} held out.",
         reading.documents - encoder.chats_without_room,

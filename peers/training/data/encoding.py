@@ -80,7 +80,7 @@ class Encoder(ABC):
             except Skip as skip:
                 self._findings.skip(str(skip))
 
-    def takes(self, chat: Chat) -> bool:
+    def can_render(self, chat: Chat) -> bool:
         try:
             self._embeddable(render(self.template, chat, self._piece_size).text)
         except Skip:

@@ -9,7 +9,7 @@ class Skip(Exception):
     """Raised to leave a row out. The message is the reason, by which skipped rows are counted."""
 
 
-class Tally:
+class ReasonCounts:
     """Counts rows by reason, and remembers where each reason first occurred."""
 
     def __init__(self) -> None:
@@ -30,9 +30,9 @@ class Findings:
 
     def __init__(self) -> None:
         self.place = ""
-        self.skipped = Tally()
+        self.skipped = ReasonCounts()
         """Rows that are left out entirely."""
-        self.dropped = Tally()
+        self.dropped = ReasonCounts()
         """Parts of rows that are otherwise trained on."""
         self.row_types: dict[str, Counter[str]] = {}
         """The number of rows of each type, by file name."""

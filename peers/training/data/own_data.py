@@ -36,7 +36,7 @@ class OwnData:
         self._pool = [next(self._rows) for _ in range(max(1, _POOL_TOKENS // length))]
         for line in describe_files(reading.findings, reading.files):
             logger.info("{}", line)
-        reading.tell_of_losses(is_sample=True)
+        reading.warn_of_omissions(is_sample=True)
 
     def take(self, size: int) -> list[Sample]:
         batch = []

@@ -70,7 +70,7 @@ class Reading:
         rows = [row for piece in self.held_out.pieces for rows in self.encoder.samples([piece]) for row in rows]
         return rows[: self._samples]
 
-    def tell_of_losses(self, *, is_sample: bool = False) -> None:
+    def warn_of_omissions(self, *, is_sample: bool = False) -> None:
         """Warns of data that was skipped, dropped or cut. With `is_sample`, cut chats are given as a percentage."""
         encoder, findings = self.encoder, self.findings
         if findings.skipped.counts:
@@ -132,7 +132,8 @@ class Reading:
         """Whether the template accepts the chat. All accept plain alternating turns, so only others are rendered."""
         roles = [each["role"] for each in chat.messages if each["role"] != "system"]
         is_plain = not chat.tools and roles == ["user", "assistant"] * (len(roles) // 2)
-        return (is_plain and not any("tool_calls" in each for each in chat.messages)) or self.encoder.takes(chat)
+        has_calls = any("tool_calls" in each for each in chat.messages)
+        return (is_plain and not has_calls) or self.encoder.can_render(chat)
 
     def _without_repeats(self, documents: Iterator[Document]) -> Iterator[tuple[Document, int | None]]:
         """Each document with its `Piece.group`, less the answers that another chat or the validation data has."""

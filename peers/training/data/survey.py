@@ -6,13 +6,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from swarmpulse.peers.training.data.encoding import Piece, Stretch, in_groups
+from swarmpulse.peers.training.data.encoding import TEXT_AT_ONCE, Piece, Stretch, in_groups
 from swarmpulse.peers.training.data.file_report import describe_files
 from swarmpulse.peers.training.data.reading import Reading
 
 _SAMPLE = 2**23  # characters. After each further such amount, half as many pieces are taken
 _PIECES_OF_A_STREAM = 100
-_AT_ONCE = 2**20  # characters
 
 
 class Survey(NamedTuple):
@@ -45,7 +44,7 @@ def survey(reading: Reading, *, is_endless: bool) -> Survey:
     tokens = sequences = stored = without_room = 0
     example: list[Stretch] = []
     is_exact = not is_endless
-    for weight, sample in itertools.groupby(_thinned(pieces, _SAMPLE), key=lambda each: each[0]):
+    for weight, sample in itertools.groupby(_subsampled(pieces, _SAMPLE), key=lambda each: each[0]):
         tokens_before, without_room_before = encoder.tokens, encoder.chats_without_room
         for rows in encoder.samples(piece for _, piece in sample):
             sequences += weight * len(rows)
@@ -60,7 +59,7 @@ def survey(reading: Reading, *, is_endless: bool) -> Survey:
     held_out = reading.held_out_sequences()
     held_out_without_room = encoder.chats_without_room - without_room_before
     without_room += held_out_without_room
-    reading.tell_of_losses(is_sample=not is_exact)
+    reading.warn_of_omissions(is_sample=not is_exact)
     findings = reading.findings
     return Survey(
         documents=reading.documents - without_room,
@@ -82,18 +81,18 @@ def measure(reading: Reading) -> Lengths:
     """The token lengths of the training data, from which a sequence length can be chosen."""
     chats: Counter[int] = Counter()
     text = 0
-    for weight, sample in itertools.groupby(_thinned(reading.pieces(), _SAMPLE // 4), key=lambda each: each[0]):
-        for pieces in in_groups((piece for _, piece in sample), _AT_ONCE):
+    for weight, sample in itertools.groupby(_subsampled(reading.pieces(), _SAMPLE // 4), key=lambda each: each[0]):
+        for pieces in in_groups((piece for _, piece in sample), TEXT_AT_ONCE):
             for piece, length in zip(pieces, reading.encoder.lengths(pieces), strict=True):
                 if piece.answers:
                     chats[length] += weight
                 else:
                     text += weight * length
-    reading.tell_of_losses()
+    reading.warn_of_omissions()
     return Lengths(chats, text)
 
 
-def _thinned(pieces: Iterator[Piece], sample: int) -> Iterator[tuple[int, Piece]]:
+def _subsampled(pieces: Iterator[Piece], sample: int) -> Iterator[tuple[int, Piece]]:
     """A random sample that gets sparser as it goes: each piece with the number of pieces that it stands for."""
     taken = 0
     rng = random.Random(0)

@@ -26,6 +26,8 @@ class Blueprint:
         require_transformers_5()
         self._start = start or Start()
         self.task = task = self._start.pin(task)
+        self.has_own_weights = self._start.own_weights
+        """Whether its starting weights come from the coordinator."""
         corpus = self._start.corpus
         self._may_have_chats = corpus.has_chats if corpus else task.data.source in ("files", "dataset")
         self.tokenizer = load_tokenizer(task.model, for_chats=self._may_have_chats)
@@ -46,11 +48,6 @@ class Blueprint:
     def vocabulary(self) -> int:
         """The number of rows in the model's embedding table."""
         return int(self.config.get_text_config(decoder=True).vocab_size)
-
-    @property
-    def has_own_weights(self) -> bool:
-        """Whether its starting weights come from the coordinator."""
-        return self._start.own_weights
 
     def base(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
         """The model with its starting weights and no adapters. This is the only method that downloads large files."""

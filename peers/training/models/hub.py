@@ -62,7 +62,7 @@ def _shard_names(folder: Path) -> list[str]:
     )
 
 
-def _download(name: str, revision: str | None, patterns: list[str], *, quiet: bool = False) -> Path:
+def _download(name: str, revision: str | None, patterns: list[str], *, quiet: bool) -> Path:
     """Downloads the matching files, with the cache as a fallback, which the hub's client omits when a proxy fails."""
     try:
         with disable_progress_bars() if quiet else nullcontext():

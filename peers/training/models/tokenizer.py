@@ -25,7 +25,9 @@ def load_tokenizer(choice: ModelChoice, *, for_chats: bool = False) -> PreTraine
     """The task's tokenizer. With `for_chats`, it gets a plain chat template if it has none."""
     name = choice.tokenizer or choice.name or BYTE_TOKENIZER
     tokenizer = (
-        _of_bytes() if name == BYTE_TOKENIZER else _from_hub(name, choice.revision if name == choice.name else None)
+        _byte_tokenizer()
+        if name == BYTE_TOKENIZER
+        else _from_hub(name, choice.revision if name == choice.name else None)
     )
     return with_a_template(tokenizer) if for_chats else tokenizer
 
@@ -42,7 +44,7 @@ def opening_tokens(tokenizer: PreTrainedTokenizerFast) -> list[int]:
     return [each for each in tokenizer("").input_ids[:1] if each == tokenizer.bos_token_id]
 
 
-def _of_bytes() -> PreTrainedTokenizerFast:
+def _byte_tokenizer() -> PreTrainedTokenizerFast:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({symbol: number for number, symbol in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

@@ -65,10 +65,10 @@ def _on_device(batch: Sequence[Row], device: torch.device) -> torch.Tensor:
     return torch.tensor(rows[:, :longest], device=device).long()
 
 
-def _forward(model: torch.nn.Module, coded: torch.Tensor, **wishes: bool) -> Any:
+def _forward(model: torch.nn.Module, coded: torch.Tensor, **options: bool) -> Any:
     """Runs the model on token rows. It needs no mask: padding comes last, where a causal model does not look."""
     tokens = torch.where(coded >= 0, coded, ~coded).masked_fill(coded == PADDING, 0)
-    return model(input_ids=tokens, use_cache=False, **wishes)
+    return model(input_ids=tokens, use_cache=False, **options)
 
 
 def _cross_entropies(logits: torch.Tensor, coded: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

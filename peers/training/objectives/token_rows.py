@@ -49,7 +49,7 @@ class RowEncoder(Encoder):
 
     def samples(self, pieces: Iterable[Piece], skip: int = 0, at_once: int = TEXT_AT_ONCE) -> Iterator[list[Row]]:
         rest = np.zeros(0, np.int32)
-        for group in _one_ahead(self._tokenized, in_groups(pieces, at_once)):
+        for group in _prefetched(self._tokenized, in_groups(pieces, at_once)):
             chats = self._chats([each for each in group if each[0].answers])
             rest = np.concatenate([rest, *self._texts([each for each in group if not each[0].answers])])
             rest, skip = rest[skip:], max(0, skip - len(rest))
@@ -118,7 +118,7 @@ class RowEncoder(Encoder):
         return padded
 
 
-def _one_ahead(tokenize: Callable[[list[Piece]], Tokenized], groups: Iterator[list[Piece]]) -> Iterator[Tokenized]:
+def _prefetched(tokenize: Callable[[list[Piece]], Tokenized], groups: Iterator[list[Piece]]) -> Iterator[Tokenized]:
     """Tokenizes each group in a thread while the next is being read. The tokenizer releases the GIL."""
     with ThreadPoolExecutor(1, "tokenizer") as pool:
         busy = None

@@ -20,9 +20,8 @@ def test_peers_get_disjoint_data_and_what_a_visitor_took_is_dealt_again(coordina
     (tmp_path / "chats.jsonl").unlink()
     with join(coordinator, client_mode=True) as visitor:
         visitor.optimizer(Blueprint(visitor.spec.task).base())
-        assert wait_until(
-            lambda: np.size(visitor.shared_model.dealt_samples(objective_of(visitor.spec.task).unpack).take(8)) > 1
-        )
+        sync = visitor.shared_model.sync
+        assert wait_until(lambda: np.size(sync.dealt_samples(objective_of(visitor.spec.task).unpack).take(8)) > 1)
     coordinator.pause()
     peers = [volunteer(coordinator, batch_size=size) for size in (1, 4)]
     checker = coordinator._refresh._keeper._checker
