@@ -4,9 +4,10 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from swarmpulse.schemas.rounds import RoundPoll, RoundState
+from swarmpulse.schemas.rounds import TAKES_UPDATES, RoundPoll, RoundState
+from swarmpulse.swarm.control import failover
 from swarmpulse.swarm.rounds.calls import poll_round
 from swarmpulse.swarm.runtime.worker import Worker
 
@@ -15,6 +16,13 @@ if TYPE_CHECKING:
 
 _RETRY_PERIOD = 0.5
 _GOODBYE_TIMEOUT = 1.0
+
+
+class CoordinatorState(NamedTuple):
+    """A coordinator, and its latest state."""
+
+    contact: str
+    state: RoundState
 
 
 class RoundWatcher:
@@ -46,6 +54,19 @@ class RoundWatcher:
                     self._workers[contact].start()
             return {contact: state for contact in contacts if (state := self._answers.get(contact))}
 
+    def furthest(self) -> CoordinatorState | None:
+        """The coordinator that has the best chain."""
+        return self._choose(failover.best_chain)
+
+    def leader(self) -> CoordinatorState | None:
+        """The coordinator in charge, even if the run is paused or has ended."""
+        return self._choose(failover.leader)
+
+    def active_leader(self) -> CoordinatorState | None:
+        """The coordinator in charge, if it takes updates now."""
+        leader = self.leader()
+        return leader if leader and leader.state.mode in TAKES_UPDATES else None
+
     @property
     def has_tried_all(self) -> bool:
         return all(contact in self._answers for contact in self._contacts())
@@ -73,6 +94,11 @@ class RoundWatcher:
             self._closed = True
         for worker in self._workers.values():
             worker.close()
+
+    def _choose(self, rule: Callable[[Mapping[str, RoundState]], str | None]) -> CoordinatorState | None:
+        states = self.states()
+        contact = rule(states)
+        return CoordinatorState(contact, states[contact]) if contact else None
 
     def _watch(self, contact: str) -> float:
         if contact not in self._contacts():

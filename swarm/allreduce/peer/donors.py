@@ -4,7 +4,7 @@ import asyncio
 import random
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import compress
 
@@ -103,9 +103,8 @@ class Donors:
         optimizer_metadata, optimizer_tensors = dump_optimizer_state(self._averager.optimizer)
         size = 4 * self._layout.parameters + sum(each.nbytes for each in optimizer_tensors)
         try:
-            with progress_bar("Downloading the weights", size) as advance, ThreadPoolExecutor(1) as pool:
-                # In a thread, since ours may have an event loop of its own, as in a notebook.
-                state = self._await(pool, donor, partial(self._note_bytes, advance))
+            with progress_bar("Downloading the weights", size) as advance:
+                state = self._receive_in_thread(donor, partial(self._note_bytes, advance))
         except Exception as error:  # hivemind, its daemon and the decoders each raise their own
             logger.warning("Could not download the weights from {}: {}.", donor, gist(error))
             return None
@@ -126,14 +125,15 @@ class Donors:
         flow.add(size, time.monotonic())
         advance(size)
 
-    def _await(self, pool: ThreadPoolExecutor, donor: str, on_bytes: Callable[[int], None]) -> State | None:
+    def _receive_in_thread(self, donor: str, on_bytes: Callable[[int], None]) -> State | None:
+        """Run `_receive` in another thread, since ours may have an event loop of its own, as in a notebook."""
         left = False
-        future = pool.submit(asyncio.run, self._receive(donor, on_bytes, lambda: left or self._cancelled()))
-        try:
-            wait([future])
-        finally:
-            left = True  # ends the transfer if Ctrl-C has interrupted the wait
-        return future.result()
+        with ThreadPoolExecutor(1) as pool:
+            future = pool.submit(asyncio.run, self._receive(donor, on_bytes, lambda: left or self._cancelled()))
+            try:
+                return future.result()
+            finally:
+                left = True  # ends the transfer if Ctrl-C has interrupted the wait
 
     async def _receive(self, donor: str, on_bytes: Callable[[int], None], over: Callable[[], bool]) -> State | None:
         """Receive a donor's state on a new connection to the daemon, so closing it ends the transfer at both ends."""

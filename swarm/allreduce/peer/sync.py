@@ -11,6 +11,7 @@ from loguru import logger
 
 from swarmpulse.schemas.calls import Layout
 from swarmpulse.schemas.report import Averaging, CopyOffer
+from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.task import Task
 from swarmpulse.swarm.allreduce.peer.averagers import State
 from swarmpulse.swarm.allreduce.peer.copies import HandOver
@@ -48,9 +49,7 @@ class AllReduceSync:
         self._account = context.driver.account
         self._task_optimizer: TaskOptimizer | None = None
         if options.get("optimizer") is None:
-            own = self._task_optimizer = TaskOptimizer(
-                lambda: context.member.orders.spec, context.groups, clips=context.of_task
-            )
+            own = self._task_optimizer = TaskOptimizer(lambda: self._spec, context.groups, clips=context.of_task)
             options = {**options, "optimizer": own.adamw, "scheduler": options.get("scheduler")}
             if options["scheduler"] is None and (own.has_schedule or context.of_task):
                 options |= {"scheduler": own.schedule}
@@ -84,7 +83,7 @@ class AllReduceSync:
         failure = self._start.refusal
         if self._other_model is not None:
             failure = Halt("failed", str(self._other_model), lacks_weights=True)
-        spec = self._context.member.orders.spec
+        spec = self._spec
         if spec is not None and spec.task.coordinator_steps:
             failure = Halt("disconnected", "the run has turned out to be sparse. Start again", lacks_weights=True)
         has_weights = self._start.passed and failure is None
@@ -172,8 +171,12 @@ class AllReduceSync:
         self._current.shutdown(gracefully=not self._cut_off)
 
     @property
+    def _spec(self) -> RunSpec | None:
+        return self._context.member.orders.spec
+
+    @property
     def _keeps_copies(self) -> bool:
-        spec = self._context.member.orders.spec
+        spec = self._spec
         return spec is not None and (spec.checkpoint_every is not None or self._completed_step > 0)
 
     @property
@@ -183,7 +186,7 @@ class AllReduceSync:
 
     @property
     def _namespace(self) -> str | None:
-        spec = self._context.member.orders.spec
+        spec = self._spec
         return spec.namespace if spec else None
 
     def _cancelled(self) -> bool:

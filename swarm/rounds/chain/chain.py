@@ -86,8 +86,7 @@ def begin_chain(folder: Path, signer: Identity, instance: str, parts: ModelParts
         weights=digest_of_values([vector]),
         buffers=store.put_payload(as_bytes(join_values([each.tensor for each in parts.buffers]))),
     )
-    link = Link(store.put(sign_document(signer, step)), step)
-    Chain(folder, link, vector, Counter()).save_as_new()
+    Chain(folder, _put_step(store, signer, step), vector, Counter()).save_as_new()
 
 
 class StepWeights(NamedTuple):
@@ -147,7 +146,7 @@ class Chain:
                     if link.step.step <= at_step:
                         chain._advance(link)
                 chain._check_weights()
-                chain._hold(chain.link)
+                chain._read_buffers_and_spans()
                 chain._snapshots = {
                     each: store.get_message(each, Snapshot).step for each in stored.snapshots if each in store
                 }
@@ -167,17 +166,17 @@ class Chain:
         return cls(folder, read_link(store, snapshot.head), vector, _read_credit(store, snapshot.credit))
 
     @classmethod
-    def rooted(cls, folder: Path, signer: Identity, like: Step, weights: "RootWeights") -> Self:
+    def rooted(cls, folder: Path, signer: Identity, like: Step, weights: RootWeights) -> Self:
         """Replace the folder's chain with one of a single step: a copy of `like`, with these weights and no parent."""
         store = blobs_in(folder)
         root = {
             "weights": digest_of_values([weights.vector]),
             "buffers": store.put_payload(as_bytes(weights.buffers)),
-            "returned": put_spans(store, weights.returned),
+            "returned": _put_spans(store, weights.returned),
             **dict.fromkeys(["parent", "change", "credit"]),
         }
         step = like.model_copy(update=root)
-        chain = cls(folder, Link(store.put(sign_document(signer, step)), step), weights.vector, Counter(weights.credit))
+        chain = cls(folder, _put_step(store, signer, step), weights.vector, Counter(weights.credit))
         chain.save_as_new()
         return chain
 
@@ -234,15 +233,15 @@ class Chain:
             change=self.store.put_payload(change),
             buffers=self.store.put_payload(as_bytes(buffers)),
             credit=self._put_credit(credit),
-            returned=put_spans(self.store, returned),
+            returned=_put_spans(self.store, returned),
             rollback=last.rollback,
         )
-        self.link = Link(self.store.put(sign_document(signer, step)), step)
+        self.link = _put_step(self.store, signer, step)
         self._save()
 
     def branch(self, signer: Identity, step: Step) -> None:
         """Make `step`, which must describe the current weights, the head on disk. All later steps are dropped."""
-        self.link = Link(self.store.put(sign_document(signer, step)), step)
+        self.link = _put_step(self.store, signer, step)
         self._snapshots = {digest: at for digest, at in self._snapshots.items() if at < step.step}
         self._save()
 
@@ -291,9 +290,10 @@ class Chain:
             needed.update(blobs_of_step(link))
         return needed
 
-    def _hold(self, link: Link) -> None:
-        self.buffers = from_bytes(self.store.get_payload(link.step.buffers))
-        self.returned = _SPANS.validate_json(self.store.get_payload(link.step.returned)) if link.step.returned else ()
+    def _read_buffers_and_spans(self) -> None:
+        step = self.link.step
+        self.buffers = from_bytes(self.store.get_payload(step.buffers))
+        self.returned = _SPANS.validate_json(self.store.get_payload(step.returned)) if step.returned else ()
 
     def _advance(self, link: Link) -> None:
         assert link.step.change is not None and link.step.credit is not None
@@ -309,7 +309,7 @@ class Chain:
             raise SwarmpulseError(f"The weights of step {self.link.step.step} are not those that were signed.")
 
     def _save(self) -> None:
-        self._hold(self.link)
+        self._read_buffers_and_spans()
         step = self.link.step.step
         written = list(blobs_of_step(self.link))
         if step % SNAPSHOT_EVERY == 0 or not self._snapshots:
@@ -326,7 +326,11 @@ class Chain:
         return self.store.put_payload(_CREDIT.dump_json(dict(sorted(credit.items()))))
 
 
-def put_spans(store: BlobStore, positions: Spans) -> Payload | None:
+def _put_step(store: BlobStore, signer: Identity, step: Step) -> Link:
+    return Link(store.put(sign_document(signer, step)), step)
+
+
+def _put_spans(store: BlobStore, positions: Spans) -> Payload | None:
     return store.put_payload(_SPANS.dump_json(positions)) if positions else None
 
 

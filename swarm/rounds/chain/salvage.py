@@ -18,6 +18,7 @@ from swarmpulse.swarm.rounds.chain.files import (
     HEAD_FILE,
     StepsDamaged,
     blobs_in,
+    blobs_of_snapshot,
     blobs_of_step,
     stored_head,
     write_head,
@@ -152,8 +153,7 @@ def _rank(link: Link) -> tuple[int, int, float]:
 
 
 def _is_whole_snapshot(store: BlobStore, digest: str) -> bool:
-    snapshot = store.get_message(digest, Snapshot)
-    return _are_intact(store, [*snapshot.weights.parts, *snapshot.credit.parts])
+    return _are_intact(store, blobs_of_snapshot(digest, store.get_message(digest, Snapshot)))
 
 
 def _are_intact(store: BlobStore, digests: Iterable[str]) -> bool:

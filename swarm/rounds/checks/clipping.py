@@ -96,7 +96,7 @@ class RecentNorms:
             if now - heard.at <= _MEMORY or step - heard.step <= ORDINARY_AGE
         }
 
-    def misfit(self, peer: str, gradient_norms: Sequence[float]) -> Fault | None:
+    def outlier_fault(self, peer: str, gradient_norms: Sequence[float]) -> Fault | None:
         """The fault, if all the peer's norms are far too large or too small for sums of gradients with these norms."""
         sizes = self._peers[peer].sizes
         if all(norm > OUTSIZED_RATIO * samples * max(gradient_norms) for norm, samples in sizes):

@@ -18,7 +18,7 @@ class Screen:
     """Finds zero, wrongly sized and copied updates. Direction is ignored: honest peers' gradients may conflict."""
 
     def __init__(self, trust: Trust) -> None:
-        self.misfits: dict[str, Fault] = {}
+        self.outliers: dict[str, Fault] = {}
         """The peers whose norms do not fit the recomputed gradients. They do not count towards the usual norm."""
         self.doubt: tuple[str, str] | None = None
         """The only two peers, smaller norm first, if their norms are too far apart and neither is known to be wrong."""
@@ -34,24 +34,24 @@ class Screen:
         left_out = self._trust.left_out
         self._heard.note(peer, norm, samples, now, step)
         heard = {each: peak for each, peak in self._heard.peaks(samples, now, step).items() if each not in banned}
-        self.misfits = self._find_misfits(heard)
+        self.outliers = self._find_outliers(heard)
         self.doubt = self._find_doubt(heard)
-        peaks = [heard[each] for each in heard.keys() - {peer, *left_out, *self.misfits}]
+        peaks = [heard[each] for each in heard.keys() - {peer, *left_out, *self.outliers}]
         if peaks and (usual := median_high(peaks)):
             if norm == 0:
                 return "zeros"
             if norm > OUTSIZED_RATIO * usual and (len(peaks) > 1 or self._is_the_odd_one(peer, norm, samples)):
                 return "outsized"
-        if peer in self.misfits:
-            return self.misfits[peer]
+        if peer in self.outliers:
+            return self.outliers[peer]
         self._passed.note(peer, norm, samples, now, step)
         may_repeat = peer in left_out and self._trust.recomputes  # it may redo its sequences on the same weights
         return "copied" if self._has_been_seen(parts) and not may_repeat else None
 
-    def _find_misfits(self, peaks: Mapping[str, float]) -> dict[str, Fault]:
+    def _find_outliers(self, peaks: Mapping[str, float]) -> dict[str, Fault]:
         """Peers whose norms are far from the recomputed ones and, as a few sequences may mislead, from sound peers'."""
         norms = self._trust.gradient_norms
-        suspects = {peer: fault for peer in peaks if norms and (fault := self._heard.misfit(peer, norms))}
+        suspects = {peer: fault for peer in peaks if norms and (fault := self._heard.outlier_fault(peer, norms))}
         sound = [peaks[peer] for peer in peaks.keys() - {*suspects, *self._trust.left_out}]
         return {
             peer: fault for peer, fault in suspects.items() if sound and _are_apart(peaks[peer], median_high(sound))
@@ -63,7 +63,7 @@ class Screen:
             peer for peer, fault in self._trust.left_out.items() if fault != "outsized" or self._trust.recomputes
         }
         peers = sorted(
-            (peer for peer in peaks.keys() - {*settled, *self.misfits} if peaks[peer]), key=peaks.__getitem__
+            (peer for peer in peaks.keys() - {*settled, *self.outliers} if peaks[peer]), key=peaks.__getitem__
         )
         return (peers[0], peers[1]) if len(peers) == 2 and _are_apart(peaks[peers[0]], peaks[peers[1]]) else None
 

@@ -41,7 +41,33 @@ class TopK:
         return torch.split(vector, BLOCK)
 
     def take(self, piece: torch.Tensor) -> bytes:
-        return _take_from_block(piece, self._keep_one_in)
+        padding = -len(piece) % CHUNK
+        rows = (torch.nn.functional.pad(piece, (0, padding)) if padding else piece).view(-1, CHUNK)
+        columns = _largest_columns(rows, CHUNK // self._keep_one_in)
+        chosen = rows.gather(1, columns)
+
+        magnitudes = chosen.abs().clamp_(max=_LARGEST)
+        sent = magnitudes >= _SMALLEST
+        large = sent & (magnitudes > _mean_where(magnitudes, sent))
+        levels = torch.cat([_mean_where(magnitudes, sent & ~large), _mean_where(magnitudes, large)], dim=1).bfloat16()
+        decoded = levels.float().gather(1, large.long()).copysign_(chosen)
+        rest = torch.where(sent, chosen - decoded, chosen)
+
+        row_starts = torch.arange(0, rows.numel(), CHUNK, device=rows.device)
+        positions = (columns + row_starts[:, None]).int()
+        codes = 2 * large.byte() + (chosen < 0).byte()
+        mask = sent.cpu().numpy()
+        encoded = _write_block(
+            positions.cpu().numpy()[mask],
+            codes.cpu().numpy()[mask],
+            levels.view(torch.int16).cpu().numpy(),
+            len(piece),
+            self._keep_one_in,
+        )
+        rows.scatter_(1, columns, rest)  # last, so that a block stays whole if memory runs out
+        if padding:
+            piece.copy_(rows.view(-1)[: len(piece)])
+        return encoded
 
     def decode(self, message: bytes) -> Iterator["Entries"]:
         if len(message) > self.max_size:
@@ -101,36 +127,6 @@ def _max_block_size(size: int, keep_one_in: int) -> int:
     count = _max_count(size, keep_one_in)
     planes = (_low_bits(keep_one_in) + _CODE_BITS) * _bytes_for(count)
     return _COUNT.size + 4 * _chunks(size) + _bytes_for(count + size // keep_one_in) + planes
-
-
-def _take_from_block(block: torch.Tensor, keep_one_in: int) -> bytes:
-    padding = -len(block) % CHUNK
-    rows = (torch.nn.functional.pad(block, (0, padding)) if padding else block).view(-1, CHUNK)
-    columns = _largest_columns(rows, CHUNK // keep_one_in)
-    chosen = rows.gather(1, columns)
-
-    magnitudes = chosen.abs().clamp_(max=_LARGEST)
-    sent = magnitudes >= _SMALLEST
-    large = sent & (magnitudes > _mean_where(magnitudes, sent))
-    levels = torch.cat([_mean_where(magnitudes, sent & ~large), _mean_where(magnitudes, large)], dim=1).bfloat16()
-    decoded = levels.float().gather(1, large.long()).copysign_(chosen)
-    rest = torch.where(sent, chosen - decoded, chosen)
-
-    row_starts = torch.arange(0, rows.numel(), CHUNK, device=rows.device)
-    positions = (columns + row_starts[:, None]).int()
-    codes = 2 * large.byte() + (chosen < 0).byte()
-    mask = sent.cpu().numpy()
-    encoded = _write_block(
-        positions.cpu().numpy()[mask],
-        codes.cpu().numpy()[mask],
-        levels.view(torch.int16).cpu().numpy(),
-        len(block),
-        keep_one_in,
-    )
-    rows.scatter_(1, columns, rest)  # last, so that a block stays whole if memory runs out
-    if padding:
-        block.copy_(rows.view(-1)[: len(block)])
-    return encoded
 
 
 def _largest_columns(rows: torch.Tensor, count: int) -> torch.Tensor:

@@ -24,7 +24,7 @@ _TIMEOUT = 20.0
 _AT_ONCE = 8
 
 
-class _Sieve(BlobStore):
+class _FilteredStore(BlobStore):
     """A store that writes only the `wanted` blobs, so that rebuilding a payload restores just the missing ones."""
 
     def __init__(self, folder: Path, wanted: set[str]) -> None:
@@ -43,7 +43,8 @@ class BlobRepair:
         self.lost: LostShards | None = None
         self.warnings: list[str] = []
         self._context = context
-        self._store = blobs_in(context.folder.path / CHAIN_FOLDER)
+        self._state_dir = context.folder.path
+        self._store = blobs_in(self._state_dir / CHAIN_FOLDER)
         self._model: tuple[str, ModelInfo] | None = None
         self._remade: set[str] = set()  # remaking shards is as slow as the first start, so each gets one try
         self._worker = Worker("blob repair", self._turn)
@@ -71,9 +72,8 @@ class BlobRepair:
                 way(info, missing)
                 before, missing = missing, self._missing(digest, info)
                 if mended := len(before - missing):
-                    self._note(
-                        f"{mended:,} damaged {'file' if mended == 1 else 'files'} of the run came back from {source}."
-                    )
+                    files = "file" if mended == 1 else "files"
+                    note_damage(self._state_dir, f"{mended:,} damaged {files} of the run came back from {source}.")
         self._give_up_on(info, missing)
         return _PERIOD
 
@@ -96,23 +96,23 @@ class BlobRepair:
                     break
 
     def _copy_from_checkpoints(self, info: ModelInfo, missing: set[str]) -> None:
-        sieve = _Sieve(self._store.folder, missing)
-        sieve.put_message(info)
-        for checkpoint in KeptModels(self._context.folder.path).resumable().values():
+        filtered = _FilteredStore(self._store.folder, missing)
+        filtered.put_message(info)
+        for checkpoint in KeptModels(self._state_dir).resumable().values():
             with suppress(OSError, KeyError, safetensors.SafetensorError):
                 for name in info.files:
-                    sieve.put_payload((checkpoint / name).read_bytes())
+                    filtered.put_payload((checkpoint / name).read_bytes())
                 if not missing.isdisjoint(info.constants.parts):
                     tensors = safetensors.torch.load_file(checkpoint / WEIGHTS_FILE) if info.frozen else {}
                     constants = {name: tensors[name] for each in info.frozen for name in each.names}
-                    sieve.put_payload(safetensors.torch.save(constants))
+                    filtered.put_payload(safetensors.torch.save(constants))
 
     def _read_data_again(self, info: ModelInfo, missing: set[str]) -> None:
         if info.start is None or info.start.corpus is None or missing <= self._remade:
             return
         self._remade |= missing
         with suppress(SwarmpulseError):  # the organiser need not have kept the data files
-            self._context.task_work.remake_shards(_Sieve(self._store.folder, missing))
+            self._context.task_work.remake_shards(_FilteredStore(self._store.folder, missing))
 
     def _give_up_on(self, info: ModelInfo, missing: set[str]) -> None:
         corpus = info.start.corpus if info.start else None
@@ -135,8 +135,5 @@ class BlobRepair:
                 "Restore the coordinator's steps folder."
             )
         for warning in set(warnings) - set(self.warnings):
-            self._note(warning)
+            note_damage(self._state_dir, warning)
         self.lost, self.warnings = lost, warnings
-
-    def _note(self, text: str) -> None:
-        note_damage(self._context.folder.path, text)

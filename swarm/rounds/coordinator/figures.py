@@ -53,7 +53,6 @@ class RoundFigures:
         self._context = context
         self._trust = trust
         self._taken: Mapping[str, int] | None = context.database.taken()
-        self._record = context.step_log
 
     def show(self, chain: Chain, in_open_step: Mapping[str, int] | None) -> None:
         in_open_step = None if in_open_step is None else dict(in_open_step)
@@ -69,7 +68,7 @@ class RoundFigures:
             )
             # The refresh or `ChainWatch` reports these errors, and the next step adds the entries that were missed.
             with suppress(ConfigError, MissingBlob):
-                self._add_to_record(chain)
+                self._add_to_step_log(chain)
 
     def show_trust(self) -> None:
         trust = self._trust
@@ -132,13 +131,14 @@ class RoundFigures:
             self._taken = taken
         return taken
 
-    def _add_to_record(self, chain: Chain) -> None:
+    def _add_to_step_log(self, chain: Chain) -> None:
+        log = self._context.step_log
         links = links_back_to(chain.store, chain.link.digest, chain.first_step)
         entries = [
             StepEntry(
                 step.step, digest, chain.store.get(digest), chain.store.get_payload(step.credit) if step.credit else b""
             )
-            for digest, step in takewhile(lambda link: not self._record.holds(link.digest), links)
+            for digest, step in takewhile(lambda link: not log.holds(link.digest), links)
         ]
         if entries:
-            self._record.add(entries[::-1])
+            log.add(entries[::-1])

@@ -13,7 +13,7 @@ from swarmpulse.schemas.chain import Spans
 from swarmpulse.schemas.rounds import TAKES_UPDATES, CoordinatorMode, RoundPoll
 from swarmpulse.schemas.spec import Rollback
 from swarmpulse.schemas.status import RunStatus
-from swarmpulse.swarm.control.failover import best_chain, coordinator_mode, has_room_for_last_step, leader, precedence
+from swarmpulse.swarm.control.failover import coordinator_mode, has_room_for_last_step, leader, precedence
 from swarmpulse.swarm.control.orders import Orders
 from swarmpulse.swarm.metrics.ledger import Ledger
 from swarmpulse.swarm.network.blob_fetcher import BlobFetcher, FetchFailed
@@ -108,7 +108,7 @@ class SparseRounds:
         self._checker.close()
         self._watch.close()
         if self._worker.close(timeout=_CLOSING_TIME) and self._chain is not None:
-            self._keep_at_rest(self._chain)
+            self._checkpoint_at_rest(self._chain)
         shutil.rmtree(self._spool, ignore_errors=True)
 
     @property
@@ -130,9 +130,9 @@ class SparseRounds:
             steps_taken = context.database.model_step()
             self._chain = salvage(context.folder.path, context.identity, steps_taken, has_standbys=bool(self._others()))
         if self._chain is not None:
-            self._show(self._chain)
+            self._publish_progress(self._chain)
 
-    def _show(self, chain: Chain) -> None:
+    def _publish_progress(self, chain: Chain) -> None:
         if chain.link.digest != self._figures.progress.head:
             self._evaluator.follow_rollback(chain.link.step)
         if self._in_charge and self._maker.step is None:
@@ -144,7 +144,7 @@ class SparseRounds:
             if self._chain is None:
                 self._load()
             self._follow_best_chain()
-            self._mend()
+            self._recover_from_damage()
             self._roll_back()
             return _TICK if self._chain is None else self._serve(self._chain)
         except NodeDown:
@@ -155,10 +155,10 @@ class SparseRounds:
         except Exception:
             if self._chain is not None and self._chain.is_ahead_of_disk:
                 self._chain = None
-            self._maker.doubt_step()
+            self._maker.invalidate_step()
             raise
 
-    def _mend(self) -> None:
+    def _recover_from_damage(self) -> None:
         """Recover from damaged steps. The leader starts anew from memory; others reload what is intact, and follow."""
         chain = self._chain
         if chain is None or not self._watch.lacks_steps(chain):
@@ -175,21 +175,20 @@ class SparseRounds:
         )
 
     def _follow_best_chain(self) -> None:
-        states = self._watcher.states()
+        best = self._watcher.furthest()
         old = self._chain
-        origin = best_chain(states)
-        if origin is None or (old is not None and precedence(states[origin].head) <= precedence(old.head)):
+        if best is None or (old is not None and precedence(best.state.head) <= precedence(old.head)):
             return
         before = old.link.step.step if old else None
-        self._maker.doubt_step()
+        self._maker.invalidate_step()
         self._checker.forget_updates()
         self._chain = None  # if following fails halfway, the chain is reloaded from disk
         try:
-            chain = self._chain = follow(old, self._folder, self._fetcher, origin, states[origin].head)
+            chain = self._chain = follow(old, self._folder, self._fetcher, best.contact, best.state.head)
         except MissingBlob:  # the other coordinator has moved on and pruned the blob
             return
-        self._show(chain)
-        self._watcher.ask(origin, self._poll())  # the leader publishes the step once we say that we hold it
+        self._publish_progress(chain)
+        self._watcher.ask(best.contact, self._poll())  # the leader publishes the step once we say that we hold it
         if old is not None and chain is not old:
             logger.warning("Another coordinator's chain, at step {:,}, replaces ours at {:,}.", chain.head.step, before)
 
@@ -202,7 +201,7 @@ class SparseRounds:
         assert order is not None
         if order.revision <= chain.link.step.rollback or not self._watcher.has_tried_all:
             return
-        self._keep_at_rest(chain)  # the abandoned head is kept as the `undone` checkpoint
+        self._checkpoint_at_rest(chain)  # the abandoned head is kept as the `undone` checkpoint
         try:
             self._chain = roll_back(chain, context.folder.path, order, context.identity, time.time())
         except (SwarmpulseError, OSError) as error:
@@ -227,10 +226,10 @@ class SparseRounds:
         self._figures.show_trust()
         self._figures.show_warnings([*self._watch.warnings, *self._maker.warnings, *self._checker.warnings])
         self._post(chain, orders, mode)
-        self._show(chain)
+        self._publish_progress(chain)
         if self._in_charge and not self._deliver_only:
             self._evaluator.review(chain, final=mode == "final")
-        self._keep(chain, orders, mode)
+        self._checkpoint_and_prune(chain, orders, mode)
         if step is not None and (step.is_half_closed or (step.is_full and mode == "leading")):
             self._maker.close_step()
             return 0
@@ -270,7 +269,7 @@ class SparseRounds:
         is_done = self._maker.has_done_epochs(chain)
         mode = coordinator_mode(orders, chain.head.step, time.time(), can_step=can_step, has_done_epochs=is_done)
         if is_done and not self._had_done_epochs:
-            self._show(chain)
+            self._publish_progress(chain)
             self._context.refresh_now()
         self._had_done_epochs = is_done
         if mode != "final":
@@ -303,10 +302,10 @@ class SparseRounds:
     def _returned_so_far(self, chain: Chain) -> Spans:
         return (self._maker.step or chain).returned
 
-    def _keep_at_rest(self, chain: Chain) -> None:
+    def _checkpoint_at_rest(self, chain: Chain) -> None:
         self._checkpoints.review(chain, self._maker.rule, self._context.database.orders(), at_rest=True, final=False)
 
-    def _keep(self, chain: Chain, orders: Orders, mode: CoordinatorMode) -> None:
+    def _checkpoint_and_prune(self, chain: Chain, orders: Orders, mode: CoordinatorMode) -> None:
         assert orders.spec is not None
         at_rest = mode == "paused" or (mode == "leading" and not self._anyone_works)
         self._checkpoints.review(chain, self._maker.rule, orders, at_rest=at_rest, final=mode == "final")
@@ -325,8 +324,8 @@ class SparseRounds:
     def _judge(self, step: OpenStep, chain: Chain, update: Path, inbox: Inbox, *, closes: bool) -> None:
         verdict = self._maker.judge(step, chain, update, inbox)
         if not verdict.counted:
-            self._figures.count_refusals(Counter([verdict.word]))
-        self._show(chain)  # count the update before its peer can report it as delivered
-        give_verdict(self._context.node, verdict.word, verdict.counted, step.returned)
+            self._figures.count_refusals(Counter([verdict.reason]))
+        self._publish_progress(chain)  # count the update before its peer can report it as delivered
+        give_verdict(self._context.node, verdict.reason, verdict.counted, step.returned)
         if closes and step.is_full:
             self._maker.close_step()

@@ -39,10 +39,10 @@ class Arrival(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """How many samples of an update have been taken. `word` is `accepted` if all have, or else the cause."""
+    """How many samples of an update have been taken. `reason` is `accepted` if all have, or else the cause."""
 
     counted: int
-    word: str
+    reason: str
     wish: OptimizerWish | None = None
 
 
@@ -95,7 +95,7 @@ class OpenStep:
         return self._rule.change is not None
 
     @property
-    def doubt(self) -> str | None:
+    def norm_warning(self) -> str | None:
         if (peers := self._screen.doubt) is None:
             return None
         return (
@@ -106,7 +106,7 @@ class OpenStep:
     def follow(self, target_batch_size: int, choice: OptimizerChoice) -> None:
         """Adopt the current batch size and optimizer settings, which the organiser may have tuned."""
         self._target = target_batch_size
-        self._rule.follow(choice)
+        self._rule.choice = choice
 
     def move_to(self, chain: Chain) -> None:
         """Switch to another chain with the same weights. Work on the old chain's steps still counts."""
@@ -133,15 +133,15 @@ class OpenStep:
             limits["dealt_again"] = spans.count(fresh)
         if arrival.others_work and signer not in self._trust.proven:
             limits["newcomer"] = max(0, newcomer_share(self._target) - self.credit[signer])
-        word = min(limits, key=limits.__getitem__)
-        counted = limits[word]
+        reason = min(limits, key=limits.__getitem__)
+        counted = limits[reason]
         refusal = self._refusal(signer, update, age, counted)
         if self._candidates:
             self._candidates.offer(signer, update, base_step, fresh, self._target, 0 if refusal else counted)
         if refusal:
             raise Rejected(refusal)
 
-        for without_a_say in arrival.banned, self._trust.left_out, self._screen.misfits:
+        for without_a_say in arrival.banned, self._trust.left_out, self._screen.outliers:
             self._rule.clipper.forget(without_a_say)
         taken = TakenUpdate(
             step=head.step,
@@ -153,7 +153,7 @@ class OpenStep:
         )
         self._chain.journal.add(taken, arrival.raw)
         self._count(signer, update, taken)
-        return Verdict(counted, word, update.wish)
+        return Verdict(counted, reason, update.wish)
 
     def close(self, signer: Identity, now: float) -> None:
         """Step the optimizer, append the step to the chain, and open the next. The step need not be full."""

@@ -90,7 +90,7 @@ class RoundService:
         self._changed = asyncio.Event()
         self._replicas: dict[Caller, tuple[str, float]] = {}
         self._complete: asyncio.Queue[tuple[str, Upload]] = asyncio.Queue()
-        self._in_hand: tuple[str, Upload] | None = None
+        self._being_judged: tuple[str, Upload] | None = None
         self._refused: Counter[str] = Counter()
         self._next_review: asyncio.TimerHandle | None = None
         self._dealer = Dealer()
@@ -124,11 +124,11 @@ class RoundService:
 
     async def next_update(self, timeout: float) -> Inbox:
         """Wait up to `timeout` for a complete upload. The same one is returned again until it is `judged`."""
-        if self._in_hand is None and not self._complete.empty():
-            self._in_hand = self._complete.get_nowait()
-        elif self._in_hand is None:
+        if self._being_judged is None and not self._complete.empty():
+            self._being_judged = self._complete.get_nowait()
+        elif self._being_judged is None:
             with contextlib.suppress(TimeoutError):
-                self._in_hand = await asyncio.wait_for(self._complete.get(), timeout)
+                self._being_judged = await asyncio.wait_for(self._complete.get(), timeout)
         refused = self._refused
         self._refused = Counter()
         too_soon_to_tell = time.monotonic() - self._started_at < PRESENCE
@@ -136,9 +136,9 @@ class RoundService:
             return Inbox(None, True, True, False, refused)
         planner = self._planner
         peers = too_soon_to_tell or planner.anyone_works, planner.work_is_due, planner.anyone_has_finished
-        if self._in_hand is None:
+        if self._being_judged is None:
             return Inbox(None, *peers, refused)
-        caller, upload = self._in_hand
+        caller, upload = self._being_judged
         return Inbox(upload.path, *peers, refused, planner.others_work(caller), self._dealer.assigned_to_others(caller))
 
     async def open_round(self) -> OpenRound | None:
@@ -149,10 +149,12 @@ class RoundService:
 
     async def judged(self, verdict: str, samples: int, returned: Spans) -> None:
         self._dealer.returned = returned  # first, or the positions would be free once their peer lets go of them
-        if self._in_hand is not None:
-            caller, upload = self._in_hand
-            self._in_hand = None
-            self._finish(caller, upload, verdict, samples)
+        if self._being_judged is not None:
+            caller, upload = self._being_judged
+            self._being_judged = None
+            upload.finish(verdict, samples)
+            self._planner.delivered(caller, samples, time.monotonic())
+            self._review()
 
     async def _answer_poll(self, raw: bytes, caller: Caller) -> bytes:
         poll = RoundPoll.model_validate_json(raw)
@@ -209,11 +211,6 @@ class RoundService:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(upload.judged.wait(), LONG_POLL)
         return encode(UploadState(received=upload.received, verdict=upload.verdict, counted=upload.counted))
-
-    def _finish(self, caller: str, upload: Upload, verdict: str, samples: int) -> None:
-        upload.finish(verdict, samples)
-        self._planner.delivered(caller, samples, time.monotonic())
-        self._review()
 
     async def _replicate(self, old: Head, new: Head) -> None:
         """Wait, within a limit, until the standbys hold the `new` head. One that lacks even `old` is not waited for."""

@@ -31,7 +31,7 @@ class StepMaker:
         self._session = session
         self._checker = checker
         self._checkpoints = checkpoints
-        self._doubt: str | None = None
+        self._norm_warning: str | None = None
         self._trained = 0, 0  # steps, and the dealt sequences in them
         self._fallbacks: dict[Setting, float] = {}  # frameworks' defaults, for what no script has chosen by step 1
 
@@ -41,7 +41,7 @@ class StepMaker:
 
     @property
     def warnings(self) -> list[str]:
-        return [self._doubt] if self._doubt else []
+        return [self._norm_warning] if self._norm_warning else []
 
     def open(self, chain: Chain, lost: LostShards | None) -> OpenStep:
         """The open step, rebuilt if need be, with the spec's current settings. Call it at every turn of the keeper."""
@@ -57,13 +57,13 @@ class StepMaker:
             self.step.skip(lost)
         return self.step
 
-    def doubt_step(self) -> None:
+    def invalidate_step(self) -> None:
         """Have the open step rebuilt: after an error, or when something else has moved the chain."""
         self.step = None
 
     def forget(self) -> None:
         """Drop the open step and the optimizer's state: after a rollback, or when another coordinator leads."""
-        self.step = self.rule = self._doubt = None
+        self.step = self.rule = self._norm_warning = None
         self._checker.forget_updates()
 
     def judge(self, step: OpenStep, chain: Chain, update: Path, inbox: Inbox) -> Verdict:
@@ -74,9 +74,9 @@ class StepMaker:
             )
         except Rejected as error:
             verdict = Verdict(0, error.reason)
-        if step.doubt not in (None, self._doubt):
-            logger.warning("{}", step.doubt)
-        self._doubt = step.doubt
+        if step.norm_warning not in (None, self._norm_warning):
+            logger.warning("{}", step.norm_warning)
+        self._norm_warning = step.norm_warning
         if verdict.wish is not None and chain.link.step.step == 0 and self._context.owns:
             wish = verdict.wish
             values = {name: value for name in SETTINGS if (value := getattr(wish, name)) is not None}

@@ -32,15 +32,15 @@ class LostShards(NamedTuple):
     def around(self, positions: Spans) -> Spans:
         """The lost shards' positions, in every pass that `positions` touch."""
         size = self.corpus.sequences
-        laps = {lap for start, stop in positions for lap in range(start // size, (stop - 1) // size + 1)}
-        return spans.union(self._span(lap, shard) for lap in laps for shard in self.shards)
+        epochs = {epoch for start, stop in positions for epoch in range(start // size, (stop - 1) // size + 1)}
+        return spans.union(self._span(epoch, shard) for epoch in epochs for shard in self.shards)
 
-    def _span(self, lap: int, shard: int) -> tuple[int, int]:
+    def _span(self, epoch: int, shard: int) -> tuple[int, int]:
         per_shard = self.corpus.per_shard
         last = (self.corpus.sequences - 1) // per_shard
         lacking = -self.corpus.sequences % per_shard  # the rows by which the last shard is short
-        _, ranks = _order(f"{self.seed}/{lap}", last + 1)
-        start = lap * self.corpus.sequences + ranks[shard] * per_shard - lacking * (ranks[shard] > ranks[last])
+        _, ranks = _order(f"{self.seed}/{epoch}", last + 1)
+        start = epoch * self.corpus.sequences + ranks[shard] * per_shard - lacking * (ranks[shard] > ranks[last])
         return start, start + per_shard - lacking * (shard == last)
 
 
@@ -100,14 +100,14 @@ class Dealer:
 
 def locate(corpus: Corpus, seed: int, position: int) -> tuple[int, int]:
     """The shard and the row of a position. Each pass shuffles the shards, and the rows in each, in its own way."""
-    lap, place = divmod(position, corpus.sequences)
+    epoch, place = divmod(position, corpus.sequences)
     last, rows_in_last = divmod(corpus.sequences - 1, corpus.per_shard)
     rows_in_last += 1
-    shards, ranks = _order(f"{seed}/{lap}", last + 1)
+    shards, ranks = _order(f"{seed}/{epoch}", last + 1)
     if place >= ranks[last] * corpus.per_shard + rows_in_last:
         place += corpus.per_shard - rows_in_last
     shard = shards[place // corpus.per_shard]
-    rows, _ = _order(f"{seed}/{lap}/{shard}", rows_in_last if shard == last else corpus.per_shard)
+    rows, _ = _order(f"{seed}/{epoch}/{shard}", rows_in_last if shard == last else corpus.per_shard)
     return shard, rows[place % corpus.per_shard]
 
 

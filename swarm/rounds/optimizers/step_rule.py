@@ -30,7 +30,7 @@ class StepRule:
         self.update_codec, self.step_codec = update_codec(tensors), step_codec(tensors)
         self.clipper = NormClipper()
         self._tensors = tensors
-        self._choice = choice
+        self.choice = choice
         self._gradient_sum = torch.zeros(sum(each.size for each in tensors), dtype=torch.float32)
         self._samples = 0
         self.unpublished = torch.zeros_like(self._gradient_sum)
@@ -44,9 +44,6 @@ class StepRule:
     def state(self) -> dict[str, torch.Tensor]:
         """The tensors that a checkpoint keeps."""
         return {**self.optimizer.state, "unpublished": self.unpublished}
-
-    def follow(self, choice: OptimizerChoice) -> None:
-        self._choice = choice
 
     def begin(self, weights: str) -> None:
         """Open an empty step on the weights with this digest. If that is not `published`, `unpublished` is dropped."""
@@ -78,7 +75,7 @@ class StepRule:
 
         The gradient of a step that is only partly full is scaled down, so a sample weighs the same as in any other.
         """
-        choice = self._choice
+        choice = self.choice
         full_rate = choice.learning_rate * learning_rate_factor(choice, step)
         pieces = self._gradient_sum.split(VALUES_AT_ONCE)
         norm = math.hypot(*(float(piece.double().norm()) for piece in pieces)) / self._samples

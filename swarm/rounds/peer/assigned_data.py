@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from swarmpulse.schemas.chain import MAX_SPANS, MAX_WITNESSES, Corpus, Spans
-from swarmpulse.schemas.rounds import MAX_HELD_SPANS, DealRequest, RoundState
+from swarmpulse.schemas.rounds import MAX_HELD_SPANS, DealRequest
 from swarmpulse.swarm.network.blob_fetcher import BlobFetcher, FetchFailed
 from swarmpulse.swarm.network.blob_sources import BlobSource
 from swarmpulse.swarm.network.membership import Membership
@@ -16,6 +16,7 @@ from swarmpulse.swarm.rounds.calls import ask_for_deal
 from swarmpulse.swarm.rounds.dealing import spans
 from swarmpulse.swarm.rounds.dealing.dealer import LEASE, locate
 from swarmpulse.swarm.rounds.dealing.shards import shard_digests
+from swarmpulse.swarm.rounds.watcher import RoundWatcher
 from swarmpulse.swarm.runtime.activities import Activities
 from swarmpulse.swarm.runtime.errors import NodeDown
 from swarmpulse.swarm.runtime.worker import Worker
@@ -39,7 +40,7 @@ class AssignedData:
     def __init__(
         self,
         member: Membership,
-        leading: Callable[[], tuple[str, RoundState] | None],
+        watcher: RoundWatcher,
         unjudged: Callable[[], Spans],
         source: BlobSource,
         on_idle: Callable[[], None],
@@ -54,7 +55,7 @@ class AssignedData:
         self.unpack: Unpack = tuple
         """Decodes a shard into its samples. Set it before the first `take`."""
         self._member = member
-        self._leading = leading
+        self._watcher = watcher
         self._unjudged = unjudged
         self._on_idle = on_idle
         self._room = room
@@ -90,8 +91,8 @@ class AssignedData:
 
     def nudge(self) -> None:
         """Renew the assignment at once if another coordinator leads, or the leader has restarted."""
-        leading = self._leading()
-        if leading is not None and leading[1].session != self._session:
+        leader = self._watcher.active_leader()
+        if leader is not None and leader.state.session != self._session:
             self._worker.nudge()
 
     def witness(self, signs_of: Callable[[list[int]], list[bytes]]) -> None:
@@ -102,9 +103,9 @@ class AssignedData:
     def close(self) -> None:
         """Give the unused sequences back, so that nobody waits for their lease to end."""
         self._worker.close(timeout=2)
-        if self._session is not None and (leading := self._leading()):
+        if self._session is not None and (leader := self._watcher.active_leader()):
             with suppress(NodeDown):
-                ask_for_deal(self._member.node, leading[0], DealRequest(holding=(), wanted=0), timeout=1)
+                ask_for_deal(self._member.node, leader.contact, DealRequest(holding=(), wanted=0), timeout=1)
         shutil.rmtree(self._store.folder, ignore_errors=True)
 
     def _take_ready(self, size: int) -> list[Sample]:
@@ -119,8 +120,8 @@ class AssignedData:
 
     def _can_deal(self) -> bool:
         """Whether samples are ready and still ours: after a suspend or a change of coordinator, they may not be."""
-        leading = self._leading()
-        is_current = leading is not None and leading[1].session == self._session
+        leader = self._watcher.active_leader()
+        is_current = leader is not None and leader.state.session == self._session
         return bool(self._ready) and is_current and 0 <= time.time() - self._renewed_at < LEASE
 
     def _runs_low(self) -> bool:
@@ -128,9 +129,9 @@ class AssignedData:
 
     def _turn(self) -> float:
         spec = self._member.orders.spec
-        if (leading := self._leading()) is None or spec is None or spec.corpus is None:
+        if (leader := self._watcher.active_leader()) is None or spec is None or spec.corpus is None:
             return _RETRY_PERIOD
-        contact, state = leading
+        contact, state = leader
         is_wanted = state.mode == "leading" and not self.resting
         if not is_wanted and state.session == self._session:  # while resting, only renew with a new coordinator
             return _RETRY_PERIOD

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from swarmpulse.schemas.chain import ModelInfo, Payload
 from swarmpulse.schemas.rounds import Head
-from swarmpulse.swarm.control.failover import best_chain
 from swarmpulse.swarm.network.blob_fetcher import BlobFetcher, FetchFailed
 from swarmpulse.swarm.network.blob_sources import Mirrors
 from swarmpulse.swarm.network.membership import Membership
@@ -31,15 +30,15 @@ class ModelDigests(NamedTuple):
 
 
 class FetchedRoute(NamedTuple):
-    """A catch-up route that starts from the weights in `holding`, with all its blobs on disk."""
+    """A catch-up route that starts from the weights with these `digests`, with all its blobs on disk."""
 
-    holding: ModelDigests
+    digests: ModelDigests
     route: Route
     info: ModelInfo
 
 
 class Downloader:
-    """Prefetches steps. Set `holding` to the model's digests, and apply `delivery` once it is for that `holding`."""
+    """Prefetches steps. Set `digests` to the model's, and apply `fetched` once it is for those."""
 
     def __init__(
         self,
@@ -50,8 +49,8 @@ class Downloader:
         activities: Activities,
     ) -> None:
         self.store = BlobStore(member.folder.path / "downloads")
-        self.holding: ModelDigests | None = None
-        self.delivery: FetchedRoute | None = None
+        self.digests: ModelDigests | None = None
+        self.fetched: FetchedRoute | None = None
         self.other_model: OtherModel | None = None
         self.resting = False
         self._member = member
@@ -82,20 +81,20 @@ class Downloader:
         return self._worker.closing or self.resting
 
     def _turn(self) -> float:
-        states = self._watcher.states()
-        origin = best_chain(states)
-        holding = self.holding
-        delivery = self.delivery
-        if origin is None or holding is None or self.resting or self.other_model is not None:
+        furthest = self._watcher.furthest()
+        digests = self.digests
+        fetched = self.fetched
+        if furthest is None or digests is None or self.resting or self.other_model is not None:
             return _IDLE
-        head = states[origin].head
-        delivered = delivery.route if delivery is not None and delivery.holding is holding else None
-        if delivered is not None and (delivered.end.digest == head.digest or delivered.snapshot is not None):
+        origin, state = furthest
+        head = state.head
+        ready = fetched.route if fetched is not None and fetched.digests is digests else None
+        if ready is not None and (ready.end.digest == head.digest or ready.snapshot is not None):
             return _IDLE
-        self.mirrors.update(states[origin].mirrors, self._member.subscriber.coordinators.values())
+        self.mirrors.update(state.mirrors, self._member.subscriber.coordinators.values())
         try:
             with self._activities.during("transferring"):
-                self.delivery = self._fetch(origin, head, holding)
+                self.fetched = self._fetch(origin, head, digests)
         except OtherModel as error:
             self.other_model = error
         except MissingBlob:
@@ -106,25 +105,25 @@ class Downloader:
         self._on_news()
         return _IDLE
 
-    def _fetch(self, origin: str, head: Head, holding: ModelDigests) -> FetchedRoute:
+    def _fetch(self, origin: str, head: Head, digests: ModelDigests) -> FetchedRoute:
         if self._model is None or (head.step == 0 and head != self._model[0]):  # the model may change until step 1
             info = fetch_info(self._fetcher, origin, head)
             self._check_model(info)
             self._model = head, info
         info = self._model[1]
         route = self._to_snapshot or find_route(
-            self._fetcher, origin, head, info.size, lambda link: link.step.weights == holding.weights
+            self._fetcher, origin, head, info.size, lambda link: link.step.weights == digests.weights
         )
         if route.snapshot is not None:
             route = self._to_snapshot = route._replace(steps=[])
-        payloads = [*route.payloads(), *([info.constants] if info.frozen_digest != holding.frozen else [])]
+        payloads = [*route.payloads(), *([info.constants] if info.frozen_digest != digests.frozen else [])]
         parts = [part for payload in payloads for part in payload.parts]
-        if self._tidied_for is not holding:  # the holding has changed, so no delivery is being read
-            self._tidied_for = holding
+        if self._tidied_for is not digests:  # the weights have changed, so no fetched route is being read
+            self._tidied_for = digests
             self.store.keep_only({*parts, route.start.digest, *(link.digest for link in route.steps)})
         self._fetch_payloads(origin, route, payloads)
         self._to_snapshot = None
-        return FetchedRoute(holding, route, info)
+        return FetchedRoute(digests, route, info)
 
     def _fetch_payloads(self, origin: str, route: Route, payloads: list[Payload]) -> None:
         parts = [part for payload in payloads for part in payload.parts]

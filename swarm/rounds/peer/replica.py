@@ -34,7 +34,7 @@ class Replica:
         self._weights = Weights([each.tensor for each in self.parts.trained])
         self._codec = step_codec([each.describe() for each in self.parts.trained])
         self._published_buffers = torch.zeros(0)
-        self.holding = self._digests()
+        self.digests = self._hash_model()
 
     @property
     def changed_by_others(self) -> bool:
@@ -44,16 +44,16 @@ class Replica:
         """Forget the step if other code has changed the weights. A change through `.data` is only seen `thoroughly`."""
         if thoroughly or self._weights.changed_by_others:
             link = self.link
-            before = self.holding
+            before = self.digests
             if self._weights.digest() != before.weights:
-                self._look_at_model()
+                self._forget_step()
                 if link is not None:
                     logger.info("The model's weights were changed here, so the run's are loaded again.")
 
     def check_all(self) -> None:
         """Forget the step if any weights have changed, including the frozen tensors."""
-        if self._digests() != self.holding:
-            self._look_at_model()
+        if self._hash_model() != self.digests:
+            self._forget_step()
 
     def buffers(self) -> torch.Tensor:
         """The buffers as a vector. Non-finite ones are reset, since a skipped batch can ruin batch norm for good."""
@@ -63,11 +63,11 @@ class Replica:
         self.restore_buffers()
         return self._published_buffers
 
-    def take(self, delivery: FetchedRoute, store: BlobStore) -> None:
-        route = delivery.route
+    def apply(self, fetched: FetchedRoute, store: BlobStore) -> None:
+        route = fetched.route
         try:
-            if delivery.info.frozen_digest != self.holding.frozen:
-                self._load_frozen(delivery.info, store)
+            if fetched.info.frozen_digest != self.digests.frozen:
+                self._load_frozen(fetched.info, store)
             if route.snapshot is not None:
                 self._weights.load(store.parts_of(route.snapshot.weights))
             for link in route.steps:
@@ -75,11 +75,11 @@ class Replica:
                 self._weights.apply(self._codec.decode(store.get_payload(link.step.change)))
             self._published_buffers = from_bytes(store.get_payload(route.end.step.buffers))
         except MissingBlob:  # a blob was damaged on our disk, and will be fetched again
-            self._look_at_model()
+            self._forget_step()
             return
         self.restore_buffers()
         self.link = route.end
-        self.holding = ModelDigests(route.end.step.weights, delivery.info.frozen_digest)
+        self.digests = ModelDigests(route.end.step.weights, fetched.info.frozen_digest)
         is_due = any(link.step.step % _CHECK_EVERY == 0 for link in route.steps)
         self.check_untouched(thoroughly=is_due or route.snapshot is not None)
 
@@ -99,11 +99,11 @@ class Replica:
             place[0].get_buffer(place[1]) if place else each.tensor for each, place in zip(tensors, places, strict=True)
         ]
 
-    def _look_at_model(self) -> None:
+    def _forget_step(self) -> None:
         self.link = None
-        self.holding = self._digests()
+        self.digests = self._hash_model()
 
-    def _digests(self) -> ModelDigests:
+    def _hash_model(self) -> ModelDigests:
         return ModelDigests(self._weights.digest(), digest_of_values(self._present(self.parts.frozen)))
 
     @torch.no_grad()

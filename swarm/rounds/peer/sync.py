@@ -12,7 +12,6 @@ from swarmpulse.schemas.chain import ModelInfo
 from swarmpulse.schemas.report import Averaging
 from swarmpulse.schemas.rounds import Head
 from swarmpulse.schemas.spec import RunSpec
-from swarmpulse.swarm.control.failover import best_chain, leader
 from swarmpulse.swarm.control.orders import Halt
 from swarmpulse.swarm.rounds.chain.catch_up import Link, Route
 from swarmpulse.swarm.rounds.codecs import update_codec
@@ -70,10 +69,10 @@ class SparseSync:
         self._uploader = Uploader(member, self._watcher, self._buffer, self._account, context.activities)
         self._dealt = AssignedData(
             member,
-            self._uploader.leading,
+            self._watcher,
             self._buffer.unjudged_spans,
             self._downloader.mirrors,
-            self._take_delivery,
+            self._apply_downloaded,
             self._room_left,
             context.activities,
         )
@@ -140,8 +139,8 @@ class SparseSync:
         self._flush(cut_short)
         give_up = time.monotonic() + _LONGEST_FLUSH
         is_untouched = not self._replica.changed_by_others  # the user may have loaded the best weights
-        if (leading := uploader.leading()) and uploader.delivered_after is not None and is_untouched:
-            self._watcher.ask(leading[0], uploader.poll())
+        if (leader := self._watcher.active_leader()) and uploader.delivered_after is not None and is_untouched:
+            self._watcher.ask(leader.contact, uploader.poll())
             step = uploader.delivered_after + 1
             self._follow_until(
                 lambda: not self._awaits_step(step) or self._ending or cut_short() or time.monotonic() > give_up
@@ -169,9 +168,9 @@ class SparseSync:
         self._downloader.close()
         self._dealt.close()
         self._watcher.close()
-        if leading := self._uploader.leading():
+        if leader := self._watcher.active_leader():
             with suppress(NodeDown):
-                self._watcher.say_goodbye(leading[0], self._uploader.poll(pending=0))
+                self._watcher.say_goodbye(leader.contact, self._uploader.poll(pending=0))
 
     @property
     def _spec(self) -> RunSpec:
@@ -191,13 +190,13 @@ class SparseSync:
 
         def is_over() -> bool:
             is_silent = time.monotonic() - max(began, uploader.progressed_at) > _FLUSH_SILENCE
-            return uploader.is_idle or not uploader.leading() or is_silent or cut_short()
+            return uploader.is_idle or not self._watcher.active_leader() or is_silent or cut_short()
 
         wait_until(is_over, _LONGEST_FLUSH)
 
     def _awaits_step(self, step: int) -> bool:
-        leading = self._uploader.leading()
-        is_coming = leading is not None and leading[1].mode == "leading" and not leading[1].anyone_works
+        leader = self._watcher.active_leader()
+        is_coming = leader is not None and leader.state.mode == "leading" and not leader.state.anyone_works
         return is_coming and (self.optimizer.local_epoch < step or self._steps_behind() > 0)
 
     def _cannot_load(self) -> bool:
@@ -243,9 +242,10 @@ class SparseSync:
         )
 
     def _may_compute(self, batch_size: int) -> bool:
-        if (leading := self._uploader.leading()) is None or leading[1].mode != "leading" or self._buffer.is_full:
+        leader = self._watcher.active_leader()
+        if leader is None or leader.state.mode != "leading" or self._buffer.is_full:
             return False
-        state = leading[1]
+        state = leader.state
         if state.left_out:
             return self._uploader.probation.is_due and self._uploader.is_idle and self._steps_behind() <= ORDINARY_AGE
         buffer = self._buffer
@@ -253,8 +253,8 @@ class SparseSync:
         return not must_wait(position, batch_size, self._spec.task.target_batch_size)
 
     def _room_left(self) -> int | None:
-        leading = self._uploader.leading()
-        room = leading and leading[1].room
+        leader = self._watcher.active_leader()
+        room = leader and leader.state.room
         return max(1, room - self._buffer.pending_samples) if room else None
 
     def _follow_until(self, condition: Callable[[], object]) -> None:
@@ -262,7 +262,7 @@ class SparseSync:
         try:
             while True:
                 self._news.clear()
-                self._take_delivery()
+                self._apply_downloaded()
                 if condition() or self._abandoned or self._downloader.other_model is not None:
                     return
                 self._catching_up = self._steps_behind() > ORDINARY_AGE
@@ -270,19 +270,19 @@ class SparseSync:
         finally:
             self._catching_up = False
 
-    def _take_delivery(self) -> None:
+    def _apply_downloaded(self) -> None:
         replica = self._replica
-        delivery = self._downloader.delivery
-        if delivery is not None and delivery.holding is replica.holding and delivery.route.end != replica.link:
+        fetched = self._downloader.fetched
+        if fetched is not None and fetched.digests is replica.digests and fetched.route.end != replica.link:
             before = replica.link
-            replica.take(delivery, self._downloader.store)
+            replica.apply(fetched, self._downloader.store)
             if replica.link is not None:  # None means that a blob was damaged
-                self._note_arrival(before, delivery.route)
-        if self._downloader.holding is not replica.holding:
-            self._downloader.holding = replica.holding
+                self._note_new_weights(before, fetched.route)
+        if self._downloader.digests is not replica.digests:
+            self._downloader.digests = replica.digests
             self._downloader.nudge()
 
-    def _note_arrival(self, before: Link | None, route: Route) -> None:
+    def _note_new_weights(self, before: Link | None, route: Route) -> None:
         self._buffer.last_taken = 0
         self.optimizer.local_epoch = route.end.step.step
         went_back = before is not None and before.step.rollback != route.end.step.rollback
@@ -300,9 +300,8 @@ class SparseSync:
             self._context.on_jump()
 
     def _head(self) -> Head | None:
-        states = self._watcher.states()
-        contact = best_chain(states)
-        return states[contact].head if contact else None
+        furthest = self._watcher.furthest()
+        return furthest.state.head if furthest else None
 
     def _steps_behind(self) -> int:
         """How many steps the model lags the head. Over `MAX_AGE` if its weights are not the run's."""
@@ -322,21 +321,19 @@ class SparseSync:
             return BANNED
         if self._is_led() or not self._watcher.has_tried_all or time.monotonic() - self._led_at < _GRACE:
             return None
-        return NO_MORE_STEPS if leader(self._watcher.states()) else NO_COORDINATOR
+        return NO_MORE_STEPS if self._watcher.leader() else NO_COORDINATOR
 
     def _is_led(self) -> bool:
         """Whether a coordinator leads and steps are still to come, be they new or yet to be downloaded."""
-        states = self._watcher.states()
-        contact = leader(states)
-        return contact is not None and (states[contact].mode != "final" or self._steps_behind() > 0)
+        leader = self._watcher.leader()
+        return leader is not None and (leader.state.mode != "final" or self._steps_behind() > 0)
 
     def _has_final_weights(self) -> bool:
-        states = self._watcher.states()
-        contact = leader(states)
+        leader = self._watcher.leader()
         link = self._replica.link
-        if contact is None or link is None:
+        if leader is None or link is None:
             return False
-        return states[contact].mode == "final" and states[contact].head.digest == link.digest
+        return leader.state.mode == "final" and leader.state.head.digest == link.digest
 
     def _no_end_to_wait_for(self) -> bool:
         """Whether to stop waiting for final weights: no coordinator has led for a while, or the run was extended."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from swarmpulse.schemas.chain import PART_SIZE
 from swarmpulse.schemas.checks import EXPLANATIONS, FAILED_CHECKS
-from swarmpulse.schemas.rounds import TAKES_UPDATES, RoundPoll, RoundState, UploadPart, UploadState
+from swarmpulse.schemas.rounds import RoundPoll, RoundState, UploadPart, UploadState
 from swarmpulse.schemas.task import OptimizerWish
 from swarmpulse.schemas.work import DROP_CAUSES
 from swarmpulse.swarm.control.failover import leader
@@ -29,17 +29,17 @@ _LONGEST_PAUSE = 4.0
 
 
 @dataclass
-class _Sending:
+class _InFlight:
     """An update that has been taken from the error buffer and has had no verdict yet."""
 
     update: Update
     nonce: str = field(default_factory=lambda: secrets.token_hex(8))
-    whole_at: RoundState | None = None
+    state_when_sent: RoundState | None = None
     """The coordinator's state when the last part was sent. From then on the update may have been accepted."""
 
     def may_count_twice(self, state: RoundState) -> bool:
         """Whether a resend could count twice: a restarted coordinator only knows the updates in its open step."""
-        then = self.whole_at
+        then = self.state_when_sent
         return then is not None and then.session != state.session and then.head.step != state.head.step
 
 
@@ -77,7 +77,7 @@ class Uploader:
         self._reported_at = 0.0
         self._reported_done = False
         self._is_taking = False
-        self._sending: _Sending | None = None
+        self._in_flight: _InFlight | None = None
         self._patience = Patience()
         self._worker = Worker("uploader", self._turn)
 
@@ -86,7 +86,7 @@ class Uploader:
 
     @property
     def is_idle(self) -> bool:
-        return not self._buffer.pending_samples and not self._is_taking and self._sending is None
+        return not self._buffer.pending_samples and not self._is_taking and self._in_flight is None
 
     def poll(self, pending: int | None = None) -> RoundPoll:
         has_work = not self.is_idle and not self._worker.closing
@@ -100,14 +100,8 @@ class Uploader:
     def close(self) -> None:
         self._worker.close()
 
-    def leading(self) -> tuple[str, RoundState] | None:
-        """The coordinator that takes updates now, if any."""
-        states = self._watcher.states()
-        contact = leader(states)
-        return (contact, states[contact]) if contact and states[contact].mode in TAKES_UPDATES else None
-
     def _turn(self) -> float:
-        if (leading := self.leading()) is None:
+        if (leading := self._watcher.active_leader()) is None:
             return _REMINDER_PERIOD
         contact, state = leading
         if self._answered is None or self._answered[0] != state.session:
@@ -116,7 +110,7 @@ class Uploader:
         if state.call > self._answered[1] and state.room == 0:
             self._answered = state.session, state.call
         cannot_wait = self.flushing or state.mode == "closing" or state.left_out or self._buffer.is_full
-        if state.call > self._answered[1] or cannot_wait or self._sending:
+        if state.call > self._answered[1] or cannot_wait or self._in_flight:
             self._answer_call(contact, state)
         pending = self._buffer.pending_samples
         growth = pending - self._reported
@@ -133,29 +127,29 @@ class Uploader:
     def _answer_call(self, contact: str, state: RoundState) -> None:
         self._is_taking = True
         try:
-            if self._sending is None and (update := self._buffer.take()):
-                self._sending = _Sending(update._replace(wish=self.wish))
+            if self._in_flight is None and (update := self._buffer.take()):
+                self._in_flight = _InFlight(update._replace(wish=self.wish))
                 self._reported = 0
         finally:
             self._is_taking = False
-        if self._sending is not None:
+        if self._in_flight is not None:
             self.progressed_at = time.monotonic()
             with self._activities.during("transferring"):
-                answer = self._send(contact, state, self._sending)
+                answer = self._send(contact, state, self._in_flight)
             if answer is None:
                 return
-            self._settle(self._sending.update.samples, answer, state)
-            self._sending = None
+            self._settle(self._in_flight.update.samples, answer, state)
+            self._in_flight = None
             self._buffer.in_flight = ()
         # Skip any call that came during the upload: it was meant for the peers that had pending work then.
         latest = self._watcher.states().get(contact, state)
         self._answered = latest.session, latest.call
 
-    def _send(self, contact: str, state: RoundState, sending: _Sending) -> UploadState | None:
+    def _send(self, contact: str, state: RoundState, in_flight: _InFlight) -> UploadState | None:
         """Upload in parts, resuming after failures. Returns the verdict, or None to try another coordinator."""
-        if sending.may_count_twice(state):
+        if in_flight.may_count_twice(state):
             return UploadState(received=0, verdict="replayed")
-        raw = pack_update(sending.update, self._member.identity, state.session, sending.nonce)
+        raw = pack_update(in_flight.update, self._member.identity, state.session, in_flight.nonce)
         name = secrets.token_hex(8)
         offset = 0
         pause = _RETRY_PAUSE
@@ -164,7 +158,7 @@ class Uploader:
             began = time.monotonic()
             content = raw[offset : offset + PART_SIZE]
             if offset + PART_SIZE >= len(raw):
-                sending.whole_at = self._watcher.states().get(contact, state)
+                in_flight.state_when_sent = self._watcher.states().get(contact, state)
             part = UploadPart(upload=name, size=len(raw), offset=offset, session=state.session)
             answer = upload_part(self._member.node, contact, part, content, self._patience.timeout)
             self._patience.note(time.monotonic() - began)
@@ -176,7 +170,7 @@ class Uploader:
                 flow.add(len(content), began)
                 self.progressed_at = time.monotonic()
                 if answer.verdict == "lost":  # the coordinator has stopped taking updates, and did not take this one
-                    sending.whole_at = None
+                    in_flight.state_when_sent = None
                     return None
                 if answer.verdict is not None:
                     return answer

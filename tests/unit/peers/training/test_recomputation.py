@@ -142,16 +142,16 @@ def test_a_witness_from_the_future_fails_and_a_pruned_step_is_no_ones_fault(tmp_
 def test_recomputing_tells_which_of_two_peers_has_the_wrong_size(tmp_path, factor, fault):
     def send(peer, **how):
         try:
-            return run.step.add(Arrival(pack_update(run.update(**how), peer, INSTANCE), 0.0)).word
+            return run.step.add(Arrival(pack_update(run.update(**how), peer, INSTANCE), 0.0)).reason
         except Rejected as error:
             return error.reason
 
     run, second = Run(tmp_path, PLAIN), Identity()
-    assert (send(PEER, factor=factor), send(second)) == ("accepted", "accepted") and run.step.doubt
+    assert (send(PEER, factor=factor), send(second)) == ("accepted", "accepted") and run.step.norm_warning
     run.step.close(PEER, 0.0)
     run.trust.checked(PEER.id, run.checker.check(run.candidates.take(1), run.chain.head))
     for _ in range(4):
-        assert (send(PEER, factor=factor), send(second)) == (fault, "accepted") and run.step.doubt is None
+        assert (send(PEER, factor=factor), send(second)) == (fault, "accepted") and run.step.norm_warning is None
     assert run.trust.left_out == {PEER.id: fault}
     assert all(taken.scale > 0.3 for taken, _ in run.chain.journal.after(run.chain.link.step))
 

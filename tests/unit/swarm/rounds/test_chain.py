@@ -119,8 +119,8 @@ def test_a_tiny_peer_that_holds_the_model_back_is_told_of_and_a_ban_ends_it(chai
     step, tiny = OpenStep(chain, TASK, SESSION, Trust(recomputes=True)), Identity()
     step.add(update(chain, signer=tiny, scale=1e-14))
     held_back = max(move(), move())
-    assert f"{PEER.id} are over 100 times as large as those of {tiny.id}" in step.doubt
-    assert held_back * 100 < move(banned=[tiny.id]) and step.doubt is None
+    assert f"{PEER.id} are over 100 times as large as those of {tiny.id}" in step.norm_warning
+    assert held_back * 100 < move(banned=[tiny.id]) and step.norm_warning is None
 
 
 def test_a_banned_peer_is_no_yardstick_for_the_screens(chain):
