@@ -1,4 +1,4 @@
-"""Seeded runs with a simulated clock, through the product's meter, ledger, fold and ETA."""
+"""Seeded runs with a simulated clock, through the product's meter, ledger, figures and ETA."""
 
 import random
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from swarmpulse.swarm.control.orders import Orders
 from swarmpulse.swarm.metrics.forecast import Forecast
 from swarmpulse.swarm.metrics.ledger import Ledger
 from swarmpulse.swarm.metrics.meter import Meter
-from swarmpulse.swarm.metrics.progress import fold, with_orders
+from swarmpulse.swarm.metrics.progress import aggregate, with_orders
 from swarmpulse.swarm.protocol.identity import peer_id_of
 
 TRACES = ("steady", "capacity doubles", "half leave", "heavy churn", "a pause", "long averaging gaps")
@@ -72,7 +72,7 @@ def simulate(trace: str, target: dict[str, int], seed: int) -> Iterator[RunStatu
             averaging_until = second + (rng.randint(60, 120) if trace == "long averaging gaps" else rng.randint(2, 4))
         if second % 5 == 0:
             orders = while_paused if paused else Orders(spec)
-            yield (status := with_orders(forecast.add_to(fold(ledger, status, orders, now), orders), orders, now))
+            yield (status := with_orders(forecast.add_to(aggregate(ledger, status, orders, now), orders), orders, now))
 
 
 def report(meter: Meter, paused: bool, now: float) -> Report:

@@ -77,7 +77,7 @@ def measure(sizes: list[int], rounds: int) -> dict[int, dict[str, Any]]:
                 "parts": {
                     "transport": best["all"] - best["_turn"],
                     "verify, validate and enter": best["read"],
-                    "fold": best["take"] - best["read"],
+                    "aggregate": best["take"] - best["read"],
                     "store": best["save_turn"],
                     "decide and publish": best["_turn"] - best["take"] - best["save_turn"],
                 },

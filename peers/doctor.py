@@ -50,7 +50,7 @@ class Finding(NamedTuple):
 def examine(flags: Mapping[str, Any]) -> Iterator[Finding]:
     """Run every check against the flags of `swarmpulse peer`, without joining the run or storing anything."""
     try:
-        options = TrainerOptions.parse(flags, "--{}".format)
+        options = TrainerOptions.from_flags(flags)
     except SwarmpulseError as error:
         yield Finding.failure("arguments", error)
         yield from _hardware(flags.get("device"))

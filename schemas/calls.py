@@ -70,7 +70,7 @@ class Dialled(Message):
     host: Annotated[str, Field(pattern=r"^[0-9a-fA-F.:]{2,45}$")] | None = None
 
 
-class Whose(Request):
+class StandingRequest(Request):
     """Asks a coordinator for this peer's signed `Standing`."""
 
     peer_id: PeerId
@@ -95,7 +95,7 @@ class News(Message):
     """Set if the node has no room for the caller: some of its own listeners, to watch instead."""
 
 
-class Since(Request):
+class ChangesRequest(Request):
     """Asks a replica for the reports stored under each key after the given mark, a sequence number of its store."""
 
     store_id: Token | None = None
@@ -118,7 +118,7 @@ class Shard(Message):
 
 
 class Changes(Message):
-    """The answer to a `Since`. It is large, so it travels as MessagePack."""
+    """The answer to a `ChangesRequest`. It is large, so it travels as MessagePack."""
 
     store_id: Token
     shards: Annotated[list[Shard], Field(max_length=32)]

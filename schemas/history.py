@@ -60,7 +60,7 @@ class Outage(NamedTuple):
     end: float
 
 
-class Return(NamedTuple):
+class RollbackPoint(NamedTuple):
     """A rollback, at the moment that it showed in the figures."""
 
     time: float

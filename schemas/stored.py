@@ -21,7 +21,7 @@ class Stored(Message):
     format: int = 1
 
 
-class Memory(Stored):
+class NodeMemory(Stored):
     """The contents of `node.json`: what a node needs to restart with the same identity, addresses and run."""
 
     identity_path: str | None = None
@@ -36,6 +36,7 @@ class Memory(Stored):
     owners: dict[RunId, PeerId] = {}
     standby: bool = False
     birthmark: str | None = None
+    """The folder's `StateFolder.disk_id` at the last start."""
     edition: Count = 0
     """The database's last published edition. With `birthmark`, it reveals that a backup has been restored."""
 

@@ -79,7 +79,3 @@ def with_underscores(arguments: Sequence[str] | None) -> list[str]:
 def _is_flag_or_command(argument: str) -> bool:
     """Whether this is a flag or a command, perhaps pasted from a coloured log. Values must be left as they are."""
     return re.fullmatch(r"--[\w-]+|peer|doctor|status", visible(argument)) is not None
-
-
-def as_flag(setting: str) -> str:
-    return f"--{setting}"

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from swarmpulse.peers.cli.flags import Parser, as_flag
+from swarmpulse.peers.cli.flags import Parser
 from swarmpulse.peers.coordinator.orders.controls import RunControls
 from swarmpulse.peers.coordinator.orders.delivery import await_rollback, decide_and_track, delivering
 from swarmpulse.peers.coordinator.orders.extend import Extend
@@ -60,8 +60,8 @@ def give_order(flags: dict[str, Any]) -> int:
 def _steer(command: str, flags: dict[str, Any]) -> int:
     """Give an order in a local state folder or, with --initial_peers, through the owner's coordinator."""
     own_flags = {name: value for name, value in flags.items() if name not in OperatorOptions.model_fields}
-    order = order_type(command).parse(own_flags, as_flag)
-    place = OperatorOptions.parse({name: flags[name] for name in flags.keys() - own_flags.keys()}, as_flag)
+    order = order_type(command).from_flags(own_flags)
+    place = OperatorOptions.from_flags({name: flags[name] for name in flags.keys() - own_flags.keys()})
     if place.initial_peers:
         from swarmpulse.peers.observer.operator import steer
 
@@ -89,7 +89,7 @@ def _steer(command: str, flags: dict[str, Any]) -> int:
 def _pause_or_resume(command: str, flags: dict[str, Any]) -> int:
     """Pause or resume the run, or this machine's peers. --mine is implied where no run can be meant."""
     mine = flags.pop("mine", False)
-    state_dir = RunStoreOptions.parse({"state_dir": flags.get("state_dir")}, as_flag).state_dir
+    state_dir = RunStoreOptions.from_flags({"state_dir": flags.get("state_dir")}).state_dir
     peers = running_peers(state_dir)
     may_mean_a_run = flags.keys() & {"initial_peers", "run_id", "coordinator"} or (not state_dir and default_runs())
     if not mine and (may_mean_a_run or not peers):
@@ -135,7 +135,7 @@ def _revise(store: RunStore, order: Order) -> None:
 
 
 def invite(flags: dict[str, Any]) -> int:
-    options = InvitationOptions.parse(flags, as_flag)
+    options = InvitationOptions.from_flags(flags)
     with options.open() as store:
         memory = store.folder.memory
         if memory.join_line is None:
@@ -151,7 +151,7 @@ def invite(flags: dict[str, Any]) -> int:
 
 
 def invitations(flags: dict[str, Any]) -> int:
-    with RunStoreOptions.parse(flags, as_flag).open() as store:
+    with RunStoreOptions.from_flags(flags).open() as store:
         spec = store.database.spec()
         grants = store.database.invitations()
         ledger = store.database.ledger()

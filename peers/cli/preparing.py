@@ -8,7 +8,6 @@ from typing import Any
 
 from pydantic import Field
 
-from swarmpulse.peers.cli.flags import as_flag
 from swarmpulse.peers.coordinator.options import load_options
 from swarmpulse.peers.planning.config_template import Inputs, render_config
 from swarmpulse.peers.training.data.files import split_by_name
@@ -17,7 +16,7 @@ from swarmpulse.schemas.base import RunId
 from swarmpulse.schemas.task import Word, is_hub_name
 from swarmpulse.schemas.text import printable
 from swarmpulse.swarm.runtime.errors import ConfigError
-from swarmpulse.swarm.runtime.options import Options, UserPath
+from swarmpulse.swarm.runtime.options import Options, UserPath, as_flag
 
 
 class InitOptions(Options):
@@ -46,7 +45,7 @@ class PlanOptions(Options):
 
 
 def init(flags: dict[str, Any]) -> int:
-    options = InitOptions.parse(flags, as_flag)
+    options = InitOptions.from_flags(flags)
     path = options.config
     if os.path.lexists(path):  # checked before the data is read, which can take long
         raise ConfigError(f"Cannot write {path}: File exists. Name another file with --config.")
@@ -99,7 +98,7 @@ def _data_and_validation(options: InitOptions) -> tuple[list[Path], list[Path]]:
 
 
 def plan(flags: dict[str, Any]) -> int:
-    options = PlanOptions.parse(flags, as_flag)
+    options = PlanOptions.from_flags(flags)
     settings = load_options({"config": options.config, "init_from": options.init_from}, as_flag)
     from swarmpulse.peers.planning.plan import make_plan  # imports PyTorch
 

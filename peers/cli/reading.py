@@ -10,7 +10,6 @@ from typing import Any
 
 from pydantic import Field
 
-from swarmpulse.peers.cli.flags import as_flag
 from swarmpulse.peers.coordinator.store.export import Format, Table, export
 from swarmpulse.peers.coordinator.store.run_store import RunStore, RunStoreOptions
 from swarmpulse.peers.observer.options import ObserverOptions
@@ -46,7 +45,7 @@ class DashboardOptions(Options):
 
 
 def export_table(flags: dict[str, Any]) -> int:
-    options = ExportOptions.parse(flags, as_flag)
+    options = ExportOptions.from_flags(flags)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     with options.open() as store:
@@ -57,7 +56,7 @@ def export_table(flags: dict[str, Any]) -> int:
 def dashboard(flags: dict[str, Any]) -> int:
     from swarmpulse.peers.dashboard.app import serve
 
-    options = DashboardOptions.parse(flags, as_flag)
+    options = DashboardOptions.from_flags(flags)
     if options.dashboard == OFF:
         raise ConfigError("--dashboard off leaves this command nothing to do. Give HOST:PORT.")
     with ExitStack() as stack:
@@ -70,7 +69,7 @@ def dashboard(flags: dict[str, Any]) -> int:
 
 
 def status(flags: dict[str, Any]) -> int:
-    options = StatusOptions.parse(flags, as_flag)
+    options = StatusOptions.from_flags(flags)
     if options.initial_peers and options.state_dir:
         raise ConfigError("Give either --state_dir, to read the coordinator's folder, or --initial_peers, not both.")
     with ExitStack() as stack:

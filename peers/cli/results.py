@@ -11,7 +11,6 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from swarmpulse.peers.cli.flags import as_flag
 from swarmpulse.peers.coordinator.store.run_store import RunStoreOptions
 from swarmpulse.peers.local_folders import LocalFolder, find_idle_folder, list_folders, remove_folder
 from swarmpulse.schemas.task import HubName
@@ -43,7 +42,7 @@ class RunsOptions(Options):
 
 
 def publish(flags: dict[str, Any]) -> int:
-    options = PublishOptions.parse(flags, as_flag)
+    options = PublishOptions.from_flags(flags)
     output = options.output
     if output is None and options.repo is None:
         raise ConfigError("Say where to: --output DIR, --repo OWNER/NAME, or both.")
@@ -75,7 +74,7 @@ def publish(flags: dict[str, Any]) -> int:
 
 
 def runs(flags: dict[str, Any]) -> int:
-    options = RunsOptions.parse(flags, as_flag)
+    options = RunsOptions.from_flags(flags)
     folders = list_folders(options.state_dir)
     if options.remove is not None:
         removed = find_idle_folder(folders, options.remove)

@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import Any
 
 from swarmpulse.peers.bootstrap import BootstrapOptions, serve
-from swarmpulse.peers.cli.flags import as_flag
 from swarmpulse.peers.coordinator.coordinator import Coordinator
 from swarmpulse.peers.coordinator.options import load_options
 from swarmpulse.peers.demo import DemoOptions, run_demo
@@ -13,12 +12,13 @@ from swarmpulse.peers.doctor import examine
 from swarmpulse.peers.observer.display import watching
 from swarmpulse.peers.training.options import TrainerOptions
 from swarmpulse.peers.volunteer.volunteering import volunteer
+from swarmpulse.swarm.runtime.options import as_flag
 
 _WATCH_PERIOD = 1.0
 
 
 def demo(flags: dict[str, Any]) -> int:
-    return run_demo(DemoOptions.parse(flags, as_flag))
+    return run_demo(DemoOptions.from_flags(flags))
 
 
 def coordinator(flags: dict[str, Any]) -> int:
@@ -33,7 +33,7 @@ def coordinator(flags: dict[str, Any]) -> int:
 
 
 def peer(flags: dict[str, Any]) -> int:
-    return volunteer(TrainerOptions.parse(flags, as_flag))
+    return volunteer(TrainerOptions.from_flags(flags))
 
 
 def doctor(flags: dict[str, Any]) -> int:
@@ -45,5 +45,5 @@ def doctor(flags: dict[str, Any]) -> int:
 
 
 def bootstrap(flags: dict[str, Any]) -> int:
-    serve(BootstrapOptions.parse(flags, as_flag))
+    serve(BootstrapOptions.from_flags(flags))
     return 0

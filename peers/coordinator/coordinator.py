@@ -133,7 +133,7 @@ class Coordinator:
 
     def invite(self, name: str, *, expires: Duration | None = None, observer: bool = False) -> str:
         """Issue an invitation, and return its secret, which is stored nowhere. An `observer` may only watch."""
-        invite = Invite.parse({"name": name, "expires": expires, "observer": observer}, "--{}".format)
+        invite = Invite.from_flags({"name": name, "expires": expires, "observer": observer})
         return invite.issue(self._controls)
 
     def revoke(self, invitation: str, reason: str | None = None, *, undo: bool = False) -> list[str]:
@@ -159,6 +159,6 @@ class Coordinator:
         self.close()
 
     def _give(self, kind: type[Order], **flags: object) -> object:
-        result = kind.parse(flags, "--{}".format).give(self._controls)
+        result = kind.from_flags(flags).give(self._controls)
         self._refresh.note_order()
         return result

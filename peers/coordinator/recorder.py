@@ -8,7 +8,7 @@ from loguru import logger
 from swarmpulse.peers.coordinator.series_recorder import SeriesRecorder
 from swarmpulse.peers.coordinator.store.database import Database
 from swarmpulse.peers.coordinator.store.history_store import HistoryStore
-from swarmpulse.peers.sinks.outlet import Outlet, SinkUpdate
+from swarmpulse.peers.sinks.worker import SinkUpdate, SinkWorker
 from swarmpulse.schemas.durations import format_duration
 from swarmpulse.schemas.history import Event, EventKind, Point
 from swarmpulse.schemas.status import HeldOut, RunStatus
@@ -22,7 +22,7 @@ STALL_NOTICE = 15 * 60.0
 class Recorder:
     """Writes each refresh into the run's history, and offers it to the sinks."""
 
-    def __init__(self, database: Database, outlets: list[Outlet], rules: list[Rule] | None) -> None:
+    def __init__(self, database: Database, sinks: list[SinkWorker], rules: list[Rule] | None) -> None:
         """Without `rules`, as for a command that stands in for a moment, the alerts stay as they are."""
         self.models_kept = 0
         self._database = database
@@ -30,7 +30,7 @@ class Recorder:
         self._series = SeriesRecorder(database)
         self._alerts = None if rules is None else Alerts(rules, database.alerts())
         self._alert_changes: list[Change] = []
-        self._outlets = outlets
+        self._sinks = sinks
         self._recorded_at = -math.inf
         self._stalled = False
 
@@ -78,9 +78,9 @@ class Recorder:
             updates = [SinkUpdate(status, each) for each in news] or [
                 SinkUpdate(status.model_copy(update={"peers": []}))
             ]
-            for outlet in self._outlets:
+            for sink in self._sinks:
                 for update in updates:
-                    outlet.offer(update)
+                    sink.offer(update)
         self._alert_changes = []
 
     def _news_of_alerts(self) -> list[str]:
@@ -98,7 +98,7 @@ class Recorder:
     def _news_of_end(self, orders: Orders) -> str | None:
         """The sinks' message that the run has ended. It is given once for each term, even across restarts."""
         stop = orders.stop
-        if stop is None or not self._outlets or self._database.noted("told_end_of_term") == stop.term:
+        if stop is None or not self._sinks or self._database.noted("told_end_of_term") == stop.term:
             return None
         self._database.note("told_end_of_term", stop.term)
         verb = stop.cause if stop.cause in ("stalled", "diverged") else "ended"

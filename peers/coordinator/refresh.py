@@ -72,9 +72,9 @@ class RefreshLoop:
         self._announcer.announce_orders()
         self._replication = stack.enter_context(closing(Replication(context)))
         self._replication.start_copying(context.spec)
-        outlets = options.open_outlets(context.spec, context.folder.path)
-        outlets = [stack.enter_context(closing(each)) for each in outlets]
-        self.recorder = Recorder(database, outlets, None if deliver_only else options.alert)
+        sinks = options.open_sinks(context.spec, context.folder.path)
+        sinks = [stack.enter_context(closing(each)) for each in sinks]
+        self.recorder = Recorder(database, sinks, None if deliver_only else options.alert)
         self._keeper = stack.enter_context(closing(self._open_keeper(options)))
         repo = None if deliver_only else options.repo
         self._uploads = stack.enter_context(closing(HubUploads(context.folder.path, repo)))

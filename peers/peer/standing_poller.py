@@ -71,7 +71,7 @@ class StandingPoller:
                 )
             return self._period()
         standing = self._member.ask_standing()
-        least_pause = load_for(spec, volunteer=True).least_pause * random.uniform(0.5, 1.5)
+        min_interval = load_for(spec, volunteer=True).min_interval * random.uniform(0.5, 1.5)
         if standing is None or standing.rank is None:
             self._silences += 1
             if self._silences == _SILENCES_BEFORE_WARNING:
@@ -79,7 +79,7 @@ class StandingPoller:
                     "No coordinator has acknowledged this peer {}. Training goes on; its reports wait in the swarm.",
                     "lately" if self.standing else "yet",
                 )
-            return self._period() if self._silences < _SILENCES_BEFORE_WARNING else max(self._period(), least_pause)
+            return self._period() if self._silences < _SILENCES_BEFORE_WARNING else max(self._period(), min_interval)
         if self._silences >= _SILENCES_BEFORE_WARNING or time.monotonic() - self._logged_at >= self._log_period:
             self._logged_at = time.monotonic()
             logger.bind(periodic=True).info("The run: {}. You: {}.", progress_of(standing), place_of(standing))
@@ -87,7 +87,7 @@ class StandingPoller:
             logger.warning("The coordinator does not believe this peer's counts. If they are true, tell the organiser.")
         self.standing = standing
         self._silences = 0
-        return max(_PERIODS_BETWEEN_QUESTIONS * self._period(), least_pause)
+        return max(_PERIODS_BETWEEN_QUESTIONS * self._period(), min_interval)
 
     def _align_clock(self) -> None:
         member = self._member

@@ -17,12 +17,12 @@ from swarmpulse.peers.coordinator.startup.task_start import (
     task_reading,
     warn_of_many_passes,
 )
-from swarmpulse.peers.training.data.encoding import Stretch
+from swarmpulse.peers.training.data.encoding import TextSpan
 from swarmpulse.peers.training.data.files import find_splits
-from swarmpulse.peers.training.data.survey import Survey, survey
+from swarmpulse.peers.training.data.survey import DataSummary, survey
 from swarmpulse.peers.training.memory import GPU_RUNTIME
 from swarmpulse.peers.training.models.blueprint import Blueprint
-from swarmpulse.peers.training.needs import Needs, coordinator_needs, volunteer_needs
+from swarmpulse.peers.training.needs import PeerResources, coordinator_needs, volunteer_needs
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.text import printable
 from swarmpulse.swarm.runtime.errors import ConfigError
@@ -38,11 +38,11 @@ _AMOUNTS = ("documents", "held_out_documents", "tokens", "sequences")
 class Plan(NamedTuple):
     spec: RunSpec
     blueprint: Blueprint
-    data: Survey | None
+    data: DataSummary | None
     """None if each volunteer brings their own data."""
     is_streamed: bool
-    on_cpu: Needs
-    on_gpu: Needs
+    on_cpu: PeerResources
+    on_gpu: PeerResources
     coordinator_memory: int
     coordinator_disk: int
 
@@ -141,7 +141,7 @@ def make_plan(options: CoordinatorOptions, own_files: list[Path]) -> Plan:
     return Plan(spec, blueprint, data, is_streamed, on_cpu, on_gpu, *needs)
 
 
-def _shown(example: list[Stretch]) -> list[str]:
+def _shown(example: list[TextSpan]) -> list[str]:
     marked = ""
     for text, is_learnt in example:
         short = text if len(text) <= _SHOWN else f"{text[: _SHOWN // 2]} ... {text[-_SHOWN // 2 :]}"

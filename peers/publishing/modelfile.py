@@ -5,10 +5,10 @@ import json
 from transformers import PreTrainedTokenizerFast
 
 from swarmpulse.peers.training.models.chat_template import (
-    ANSWERED,
-    ASKED,
     ASSISTANT,
-    ORDERED,
+    PROBE_ANSWER,
+    PROBE_QUESTION,
+    PROBE_SYSTEM,
     SYSTEM,
     USER,
     ChatTemplate,
@@ -29,12 +29,14 @@ def modelfile(tokenizer: PreTrainedTokenizerFast) -> str | None:
     """A Modelfile for chats without tools. None if the template does more than put fixed text around each message."""
     template = ChatTemplate(tokenizer)
     chat = template.render([USER, ASSISTANT, USER, ASSISTANT, USER], as_prompt=True)
-    parts = chat.replace(ANSWERED, ASKED).split(ASKED)
+    parts = chat.replace(PROBE_ANSWER, PROBE_QUESTION).split(PROBE_QUESTION)
     if len(parts) != 6 or parts[1:3] != parts[3:5]:
         return None
     start, before_answer, after_answer, *_, prompt = parts
-    with_system = template.render([SYSTEM, USER], as_prompt=True).partition(ASKED)[0]
-    before_system, _, after_system = with_system.partition(ORDERED) if template.takes_system else (start, "", "\n\n")
+    with_system = template.render([SYSTEM, USER], as_prompt=True).partition(PROBE_QUESTION)[0]
+    before_system, _, after_system = (
+        with_system.partition(PROBE_SYSTEM) if template.takes_system else (start, "", "\n\n")
+    )
     opening = str(tokenizer.bos_token) if opening_tokens(tokenizer) else ""  # Ollama adds that itself
     texts = before_system.removeprefix(opening), after_system, start.removeprefix(opening)
     stop = template.end_of_turn or ""

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field
 
-from swarmpulse.peers.sinks.outlet import Outlet, Sink
+from swarmpulse.peers.sinks.worker import Sink, SinkWorker
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.swarm.runtime.options import Options, UserPath
 
@@ -53,7 +53,7 @@ class SinkOptions(Options):
         None, repr=False, description="a Slack or Discord URL to tell of alerts, and when the run ends or stalls"
     )
 
-    def open_outlets(self, spec: RunSpec, folder: Path) -> list[Outlet]:
+    def open_sinks(self, spec: RunSpec, folder: Path) -> list[SinkWorker]:
         def tensorboard() -> Sink:
             from swarmpulse.peers.sinks.tensorboard import TensorBoard
 
@@ -74,4 +74,4 @@ class SinkOptions(Options):
             ("Weights & Biases", self.wandb_project, wandb, 0.0),
             ("The webhook", self.webhook, webhook, _WEBHOOK_PATIENCE),
         ]
-        return [Outlet(name, open_sink, patience) for name, setting, open_sink, patience in wanted if setting]
+        return [SinkWorker(name, open_sink, patience) for name, setting, open_sink, patience in wanted if setting]

@@ -5,7 +5,7 @@ from tensorboardX import RecordWriter
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 
-from swarmpulse.peers.sinks.outlet import SinkUpdate
+from swarmpulse.peers.sinks.worker import SinkUpdate
 
 
 class TensorBoard:

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import wandb
 
-from swarmpulse.peers.sinks.outlet import SinkUpdate
+from swarmpulse.peers.sinks.worker import SinkUpdate
 from swarmpulse.schemas.spec import RunSpec
 
 

@@ -8,7 +8,7 @@ from urllib.request import getproxies, proxy_bypass
 import urllib3
 from loguru import logger
 
-from swarmpulse.peers.sinks.outlet import SinkUpdate
+from swarmpulse.peers.sinks.worker import SinkUpdate
 from swarmpulse.swarm.runtime.version import VERSION
 
 _TIMEOUT = 5.0

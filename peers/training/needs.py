@@ -15,7 +15,7 @@ from swarmpulse.swarm.runtime.progress_bar import format_size
 _HELPER_RUNTIME = 400_000_000  # of an evaluation or check subprocess, which has no network and shares its libraries
 
 
-class Needs(NamedTuple):
+class PeerResources(NamedTuple):
     """The resources that a volunteer needs, in bytes, at a micro-batch size of one."""
 
     download: int
@@ -37,7 +37,7 @@ class Needs(NamedTuple):
         )
 
 
-def volunteer_needs(blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -> Needs:
+def volunteer_needs(blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -> PeerResources:
     task = blueprint.task
     used = footprint(blueprint, dtype)
     on_device = used.total(1, checkpointing=False)
@@ -45,7 +45,7 @@ def volunteer_needs(blueprint: Blueprint, device: torch.device, dtype: torch.dty
     memory = RUNTIME + (on_device if device.type == "cpu" else loading)
     costs = method_of(task).costs(task, blueprint.trainable_parameters)
     checkpoint = _shared_bytes(blueprint) + costs.optimizer_state
-    return Needs(
+    return PeerResources(
         download=hub_bytes(blueprint) + _shared_bytes(blueprint) * blueprint.has_own_weights,
         memory=memory + costs.main_memory,
         device_memory=on_device,
@@ -76,7 +76,7 @@ def hub_bytes(blueprint: Blueprint) -> int:
     return blueprint.parameters * stored.itemsize if blueprint.task.model.has_hub_weights else 0
 
 
-def require_room(needs: Needs, device: torch.device, folder: Path, gpu_cap: int | None = None) -> str | None:
+def require_room(needs: PeerResources, device: torch.device, folder: Path, gpu_cap: int | None = None) -> str | None:
     """Raises `ConfigError` if the model cannot fit. Returns a warning if it is tight."""
     saving = needs.device_memory - needs.least_device_memory if device.type == "cpu" else 0
     if (least := needs.memory - max(0, saving)) > main_memory():

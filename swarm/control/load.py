@@ -25,7 +25,7 @@ class Load(NamedTuple):
     """How many peers' reports a node holds."""
     listeners: int = 128
     """To how many clients a node passes decisions, and to how many nodes that pass them on."""
-    least_pause: float = 0.0
+    min_interval: float = 0.0
     """The least seconds between two routine calls that all peers make to the same few nodes."""
     spread: float = 0.0
     """Over how many seconds all peers answer one decision."""
@@ -33,7 +33,7 @@ class Load(NamedTuple):
 
 def load_for(spec: RunSpec | None, *, volunteer: bool) -> Load:
     crowd = spec.crowd if spec else 0
-    load = Load(least_pause=crowd / _CALLS_PER_SECOND, spread=min(_LONGEST_SPREAD, crowd / _ANSWERS_PER_SECOND))
+    load = Load(min_interval=crowd / _CALLS_PER_SECOND, spread=min(_LONGEST_SPREAD, crowd / _ANSWERS_PER_SECOND))
     if not volunteer:
         return load
     # A little over one of the 16 shards. Without a spec there may be no coordinator to take the rest.

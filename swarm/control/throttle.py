@@ -31,7 +31,7 @@ class ActiveHours(NamedTuple):
         clock = r"\s*([01]?\d|2[0-4])(?:[:.]([0-5]\d))?\s*"
         if found := re.fullmatch(f"{clock}[-\u2013]{clock}", str(text)[:64]):
             hour, minute, end_hour, end_minute = (int(part or 0) for part in found.groups())
-            start = 60 * hour + minute
+            start = 60 * hour + minute if (hour, minute) != (24, 0) else 0
             end = 60 * end_hour + end_minute
             if start != end and max(start, end) <= 24 * 60:
                 return cls(start, end)

@@ -119,7 +119,7 @@ class Agent:
     async def add_seeds(self, addresses: list[str], check_clock: bool) -> None:
         for address in addresses:
             self._seeds.setdefault(address, seed := Seed(self._node, self._auth, address, check_clock=check_clock))
-            self._start(address, seed.keep_connected(lambda: self._load.least_pause))
+            self._start(address, seed.keep_connected(lambda: self._load.min_interval))
 
     async def dial_once(self, addresses: list[str]) -> None:
         if addresses:
@@ -186,7 +186,7 @@ class Agent:
         self._load = load
         self._record_store.report_quota = load.reports
         self._tree.max_listeners = load.listeners
-        self._replicas.skips_full = load.least_pause > 0
+        self._replicas.skips_full = load.min_interval > 0
         self._record_store.reserved.update(keys)
         self._record_store.sweep(time.time())  # reports that arrived earlier now count as this run's
 
@@ -243,7 +243,7 @@ class Agent:
             await asyncio.gather(*map(self._read_control, store.watched))
         return [store.overheard.popleft() for _ in range(len(store.overheard))]
 
-    async def hand_back(self, records: list[Record]) -> None:
+    async def resend(self, records: list[Record]) -> None:
         await self._hand_to(self._reachable_coordinators(), records)
 
     async def _show_credentials(self) -> None:
@@ -287,7 +287,7 @@ class Agent:
     async def _poll(self) -> None:
         polled_at = time.monotonic()
         while True:
-            await asyncio.sleep(max(_POLL_WITHOUT_OWNER, self._load.least_pause * random.uniform(0.5, 1.5)))
+            await asyncio.sleep(max(_POLL_WITHOUT_OWNER, self._load.min_interval * random.uniform(0.5, 1.5)))
             await self._replicas.nearest(self._followed[0], 1)  # keeps the lookup fresh in case the owner goes down
             in_touch = self._handlers.coordinators - {self._node.peer_id} <= self._tree.listening_to
             if not in_touch or time.monotonic() - polled_at > _POLL_WITH_OWNER:

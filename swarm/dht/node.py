@@ -24,7 +24,7 @@ from swarmpulse.schemas.calls import (
     Layout,
     Offer,
     Request,
-    Whose,
+    StandingRequest,
 )
 from swarmpulse.schemas.ledger import Bookmark, Page
 from swarmpulse.schemas.report import Connection
@@ -202,7 +202,7 @@ class Node:
 
     def ask_standing(self, contact: str, peer_id: str) -> bytes:
         """The signed standing of `peer_id` from the coordinator `contact`: unverified, and empty without an answer."""
-        answer = self.call(Agent.ask, contact, STANDING, Whose(peer_id=peer_id), _ANSWER_TIMEOUT)
+        answer = self.call(Agent.ask, contact, STANDING, StandingRequest(peer_id=peer_id), _ANSWER_TIMEOUT)
         self.record_traffic.down.add(len(answer))
         return answer
 
@@ -301,9 +301,9 @@ class Node:
         """The records that have come under the watched keys since the last call, older ones than ours included."""
         return self.call(Agent.overheard, ask_replicas)
 
-    def hand_back(self, records: list[Record]) -> None:
+    def resend(self, records: list[Record]) -> None:
         """Send these records to the run's coordinators, which may have lost them."""
-        self.call(Agent.hand_back, records)
+        self.call(Agent.resend, records)
 
     def close(self) -> None:
         with self._changing:

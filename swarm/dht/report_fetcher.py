@@ -10,7 +10,7 @@ import msgpack
 from hivemind.dht.node import DHTNode
 from hivemind.p2p import PeerID
 
-from swarmpulse.schemas.calls import CHANGES, Changes, Since
+from swarmpulse.schemas.calls import CHANGES, Changes, ChangesRequest
 from swarmpulse.swarm.dht.auth import Auth
 from swarmpulse.swarm.dht.replicas import Replicas
 from swarmpulse.swarm.protocol.record_store import DIGEST_SIZE, RecordStore, digest
@@ -46,7 +46,7 @@ class ReportFetcher:
         self._auth = auth
 
     async def answer(self, request: bytes, caller: PeerID) -> bytes:
-        changes = self._record_store.changes(Since.model_validate_json(request), time.time())
+        changes = self._record_store.changes(ChangesRequest.model_validate_json(request), time.time())
         return bytes(msgpack.packb(changes.model_dump()))
 
     async def fetch(self, keys: list[bytes], cursors: Cursors, coordinators: set[PeerID]) -> Fetched:
@@ -81,7 +81,7 @@ class ReportFetcher:
         give_up = time.monotonic() + _TIME_PER_NODE
         for number in range(_MAX_PAGES):
             store_id, marks = fetched.cursors.get(name, (None, {}))
-            since = Since(store_id=store_id, marks=[(key, marks.get(key, 0)) for key in keys], have=digests)
+            since = ChangesRequest(store_id=store_id, marks=[(key, marks.get(key, 0)) for key in keys], have=digests)
             try:
                 page = await self._ask(peer, since, give_up)
             except TimeoutError:
@@ -99,7 +99,7 @@ class ReportFetcher:
             if full.keys() >= set(keys) or not any(shard.records for shard in shards):
                 return
 
-    async def _ask(self, peer: PeerID, since: Since, give_up: float) -> Changes:
+    async def _ask(self, peer: PeerID, since: ChangesRequest, give_up: float) -> Changes:
         if peer == self._node.peer_id:
             return self._record_store.changes(since, time.time(), room=math.inf)
         call = self._node.p2p._client.call_unary_handler(peer, CHANGES, self._auth.stamp(since))

@@ -22,7 +22,7 @@ from swarmpulse.schemas.calls import (
     Layout,
     Offer,
     Request,
-    Whose,
+    StandingRequest,
 )
 from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.steering import Outcome
@@ -130,7 +130,7 @@ class RpcHandlers:
         return encode(Dialled(host=hosts[0]))
 
     async def _standing(self, request: bytes, caller: PeerID) -> bytes:
-        peer_id = Whose.model_validate_json(request).peer_id
+        peer_id = StandingRequest.model_validate_json(request).peer_id
         return self.standings.sign_for(peer_id, time.time()) if self.standings else b""
 
     async def _layout(self, request: bytes, caller: PeerID) -> bytes:

@@ -49,10 +49,10 @@ class Seed:
     def connected(self) -> bool:
         return self.state.connected
 
-    async def keep_connected(self, least_pause: Callable[[], float]) -> None:
+    async def keep_connected(self, min_interval: Callable[[], float]) -> None:
         while True:
             await self.dial()
-            for _ in range(round(max(_CHECK_PERIOD, least_pause()) / _RETRY_PERIOD)):
+            for _ in range(round(max(_CHECK_PERIOD, min_interval()) / _RETRY_PERIOD)):
                 await asyncio.sleep(_RETRY_PERIOD)
                 if not self.connected or not self._node.protocol.routing_table.uid_to_peer_id:
                     break

@@ -6,7 +6,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import TypeVar
 
-from swarmpulse.schemas.history import Event, EventKind, MetricPoint, PeerPoint, Point, Return
+from swarmpulse.schemas.history import Event, EventKind, MetricPoint, PeerPoint, Point, RollbackPoint
 from swarmpulse.schemas.status import PeerStatus, RunStatus
 from swarmpulse.swarm.metrics.account import STOCK_FLAGS
 from swarmpulse.swarm.metrics.progress import GONE, votes
@@ -53,7 +53,7 @@ def thin(points: Sequence[Row], spans: int, charted: Sequence[str] = CHARTED) ->
     return sorted(kept, key=attrgetter("time"))
 
 
-def without_undone(points: Sequence[Point], rollbacks: Sequence[Return]) -> list[Point]:
+def without_undone(points: Sequence[Point], rollbacks: Sequence[RollbackPoint]) -> list[Point]:
     """The points without those of steps that a rollback has undone."""
     return [
         each for each in points if all(each.time >= back.time or (each.step or 0) <= back.step for back in rollbacks)

@@ -26,7 +26,7 @@ _STEP_RATIO = 1000
 _UNKNOWN: dict[str, Any] = {"step": None, "loss": None, "eval_loss": None, "eval_perplexity": None, "user_metrics": {}}
 
 
-def fold(ledger: Ledger, previous: RunStatus, orders: Orders, now: float) -> RunStatus:
+def aggregate(ledger: Ledger, previous: RunStatus, orders: Orders, now: float) -> RunStatus:
     """The run's figures at `now`. Step and loss keep their `previous` values while nobody can vote on them."""
     spec = orders.spec
     banned, ratio = (set(spec.banned), spec.max_speed_ratio) if spec else (set(), DEFAULT_SPEED_RATIO)

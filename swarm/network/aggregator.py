@@ -13,7 +13,7 @@ from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import RunStatus
 from swarmpulse.swarm.control.orders import Orders
 from swarmpulse.swarm.metrics.ledger import MAX_LAUNCHES, MAX_PEERS, Ledger
-from swarmpulse.swarm.metrics.progress import fold
+from swarmpulse.swarm.metrics.progress import aggregate
 from swarmpulse.swarm.metrics.stock import record_sighting
 from swarmpulse.swarm.network.reader import Reader
 from swarmpulse.swarm.network.stock_reader import StockReader
@@ -75,6 +75,6 @@ class Aggregator:
                 MAX_LAUNCHES,
             )
         facts = {"complete": complete, "rejected": dict(Counter(previous.rejected) + reading.rejected)}
-        status = fold(self._ledger, previous.model_copy(update=facts), orders, now)
+        status = aggregate(self._ledger, previous.model_copy(update=facts), orders, now)
         changed, self._changed = self._changed, []
         return status, [each for each in changed if each]

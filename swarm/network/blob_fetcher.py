@@ -23,7 +23,7 @@ class FetchFailed(SwarmpulseError):
     """The source gave no answer, or the download was called off. What has come is kept, so a retry resumes."""
 
 
-class Patience:
+class AdaptiveTimeout:
     """An adaptive timeout for one part of a download. It grows with slow attempts, so that slow links still finish."""
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class BlobFetcher:
         self._cancelled = cancelled
         self._source = source
         self._at_once = 2
-        self._patience = Patience()
+        self._patience = AdaptiveTimeout()
 
     def fetch(self, digests: Iterable[str], origin: str, on_bytes: Callable[[int], object] = int) -> None:
         """Download the blobs we lack. Raises `FetchFailed`, or `MissingBlob` if the coordinator `origin` lacks one."""

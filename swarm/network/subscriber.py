@@ -123,7 +123,7 @@ class Subscriber:
             self._notified_of = orders
         self._lost = {key: old for key, old in self._lost.items() if self._loses_orders(self._records[key], old)}
         if self._lost:
-            self._node.hand_back(list(self._lost.values()))
+            self._node.resend(list(self._lost.values()))
         return 0
 
     def _loses_orders(self, new: Record, old: Record) -> bool:

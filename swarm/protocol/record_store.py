@@ -5,7 +5,7 @@ import secrets
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 
-from swarmpulse.schemas.calls import Changes, Shard, Since
+from swarmpulse.schemas.calls import Changes, ChangesRequest, Shard
 from swarmpulse.swarm.protocol.records import Kind, Record, Rejected, latest_expiry, verify
 
 KEY_CAPACITY = 8 * 2**20
@@ -76,7 +76,7 @@ class RecordStore:
     def under(self, key: bytes, now: float) -> list[Record]:
         return [record for _, record in self._records.get(key, {}).values() if record.expires_at > now]
 
-    def changes(self, since: Since, now: float, room: float = REPLY_CAPACITY) -> Changes:
+    def changes(self, since: ChangesRequest, now: float, room: float = REPLY_CAPACITY) -> Changes:
         """The records stored after the caller's marks. The cost grows with their number, not with the store's size."""
         shards = []
         have = {since.have[at : at + DIGEST_SIZE] for at in range(0, len(since.have), DIGEST_SIZE)}

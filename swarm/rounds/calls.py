@@ -1,11 +1,11 @@
 """The calls that peers and standbys make to a coordinator's `RoundService`."""
 
-import contextlib
 from typing import TYPE_CHECKING
 
 from swarmpulse.schemas.calls import DEAL, ROUND, UPLOAD
 from swarmpulse.schemas.rounds import Deal, DealRequest, RoundPoll, RoundState, UploadPart, UploadState
 from swarmpulse.swarm.dht.agent import Agent
+from swarmpulse.swarm.protocol.records import decode
 
 if TYPE_CHECKING:
     from swarmpulse.swarm.dht.node import Node
@@ -17,19 +17,13 @@ _SLACK = 30.0
 
 def poll_round(node: "Node", contact: str, poll: RoundPoll, timeout: float = _POLL_TIMEOUT) -> RoundState | None:
     """Ask a coordinator for its `RoundState`. Returns None if it does not answer."""
-    with contextlib.suppress(ValueError):
-        return RoundState.model_validate_json(node.call(Agent.ask, contact, ROUND, poll, timeout))
-    return None
+    return decode(RoundState, node.call(Agent.ask, contact, ROUND, poll, timeout))
 
 
 def ask_for_deal(node: "Node", contact: str, request: DealRequest, timeout: float = _POLL_TIMEOUT) -> Deal | None:
-    with contextlib.suppress(ValueError):
-        return Deal.model_validate_json(node.call(Agent.ask, contact, DEAL, request, timeout))
-    return None
+    return decode(Deal, node.call(Agent.ask, contact, DEAL, request, timeout))
 
 
 def upload_part(node: "Node", contact: str, part: UploadPart, content: bytes, timeout: float) -> UploadState | None:
     reply = node.call(Agent.ask, contact, UPLOAD, part, timeout, b"\n" + content, timeout=timeout + _SLACK)
-    with contextlib.suppress(ValueError):
-        return UploadState.model_validate_json(reply)
-    return None
+    return decode(UploadState, reply)

@@ -41,6 +41,15 @@ class Options(BaseModel):
         except ValidationError as error:
             raise ConfigError(printable(_explain(cls, error.errors()[0], name_of)[:_LONGEST_ERROR])) from None
 
+    @classmethod
+    def from_flags(cls, given: Mapping[str, Any]) -> Self:
+        """`parse`, with errors that name each setting as a flag."""
+        return cls.parse(given, as_flag)
+
+
+def as_flag(setting: str) -> str:
+    return f"--{setting}"
+
 
 def _explain(options: type[BaseModel], error: ErrorDetails, name_of: Callable[[str], str]) -> str:
     path = [part for part in error["loc"] if isinstance(part, str)]

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import platformdirs
 
-from swarmpulse.schemas.stored import Memory
+from swarmpulse.schemas.stored import NodeMemory
 from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.runtime.files import load_stored, write_atomically
 from swarmpulse.swarm.runtime.system import require_posix
@@ -67,12 +67,13 @@ class StateFolder:
             raise FolderInUse(f"Another swarmpulse is using {self.path}. End it, or choose another --state_dir.")
         self._lock = descriptor
         _held.add(self)
+        self.memory = self.recall()  # the last holder may have written it while we waited
         return self
 
     def in_use(self) -> bool:
         return is_in_use(self.path)
 
-    def birthmark(self) -> str:
+    def disk_id(self) -> str:
         """An ID of this claimed folder on disk. It changes if the folder is copied, or restored from a backup."""
         lock = (self.path / "lock").stat()
         return f"{lock.st_ino}-{lock.st_ctime_ns}"
@@ -82,9 +83,9 @@ class StateFolder:
             os.close(self._lock)
             self._lock = None
 
-    def recall(self) -> Memory:
-        """Read the `Memory` from disk afresh, since another process may have written it."""
-        return load_stored(self._memory_file, Memory) if self._memory_file.exists() else Memory()
+    def recall(self) -> NodeMemory:
+        """Read the `NodeMemory` from disk afresh, since another process may have written it."""
+        return load_stored(self._memory_file, NodeMemory) if self._memory_file.exists() else NodeMemory()
 
     def remember(self, **changes: Any) -> None:
         with self._writing:

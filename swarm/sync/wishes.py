@@ -23,8 +23,9 @@ class Wishes:
         for name, value in values.items():
             with suppress(ValueError):  # such as a rate of zero, which a scheduler may start from
                 OptimizerWish.model_validate({name: float(value)})
+                if name not in self.values and name in defaults:
+                    self._defaults.add(name)
                 self.values.setdefault(name, float(value))
-                self._defaults |= {name} if name in defaults else set()
 
     def open_in(self, spec: RunSpec | None) -> dict[str, float]:
         """The script's settings for which the run has no value yet."""

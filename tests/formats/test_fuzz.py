@@ -13,9 +13,9 @@ from swarmpulse.peers.peer.options import PeerOptions
 from swarmpulse.schemas.decision import Decisions
 from swarmpulse.schemas.report import Averaging, Evaluation, Report, Sketch
 from swarmpulse.schemas.spec import RunSpec
-from swarmpulse.schemas.stored import Memory
+from swarmpulse.schemas.stored import NodeMemory
 from swarmpulse.swarm.metrics.ledger import Ledger
-from swarmpulse.swarm.metrics.progress import fold, with_orders
+from swarmpulse.swarm.metrics.progress import aggregate, with_orders
 from swarmpulse.swarm.protocol.admission import Invitation
 from swarmpulse.swarm.protocol.identity import Identity
 from swarmpulse.swarm.protocol.records import Kind, Rejected, claimed_place, encode, sign, verify
@@ -115,7 +115,7 @@ def test_whatever_a_peer_signs_the_figures_can_be_worked_out_and_written():
         with suppress(Rejected):
             report = sign(SIGNER, Kind.REPORT, "run", data, 100.0).parse(Report)
             ledger.record(peer_id(number % 4), report.model_copy(update={"sequence": number}), 0.0, watching=True)
-            status = with_orders(fold(ledger, make_status(), orders, 0.0), orders, 0.0)
+            status = with_orders(aggregate(ledger, make_status(), orders, 0.0), orders, 0.0)
             assert type(status).model_validate_json(encode(status)) == status
             taken += 1
     assert taken > 300
@@ -136,7 +136,7 @@ def test_control_records(message):
     ("sample", "load"),
     [
         ((ROOT / "examples/run.toml").read_bytes(), lambda path: load_options({"config": path})),
-        (encode(Memory(initial_peers=[ADDRESS])), lambda path: load_stored(path, Memory)),
+        (encode(NodeMemory(initial_peers=[ADDRESS])), lambda path: load_stored(path, NodeMemory)),
         ((ROOT / "tests/formats/v1/identity.key").read_bytes(), Identity.load_or_create),
     ],
     ids=["config", "node.json", "identity"],

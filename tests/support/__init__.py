@@ -13,7 +13,7 @@ from swarmpulse.schemas.spec import RunSpec
 from swarmpulse.schemas.status import RunStatus
 from swarmpulse.swarm.control.orders import Halt, Orders
 from swarmpulse.swarm.metrics.ledger import Ledger
-from swarmpulse.swarm.metrics.progress import fold
+from swarmpulse.swarm.metrics.progress import aggregate
 from swarmpulse.swarm.network.publisher import sign_report
 from swarmpulse.swarm.protocol.identity import Identity, peer_id_of
 from swarmpulse.swarm.protocol.run_key import split_keys
@@ -118,7 +118,7 @@ def status_of(*reports, now=0.0, orders=None):
     ledger = Ledger()
     for number, report in enumerate(reports):
         ledger.record(peer_id(number), report, now, watching=False)
-    return fold(ledger, make_status(), orders or make_orders(), now)
+    return aggregate(ledger, make_status(), orders or make_orders(), now)
 
 
 class Loop:

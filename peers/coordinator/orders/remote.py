@@ -67,7 +67,7 @@ class RemoteOrders:
             return Outcome(authorised=False)
         try:
             sent = self._parse(body)
-            order = order_type(sent.command).parse(sent.flags, "--{}".format)
+            order = order_type(sent.command).from_flags(sent.flags)
             text = self._decide(order) if isinstance(order, DecisionOrder) else self._revise(order)
         except SwarmpulseError as error:
             return Outcome(text=str(error), exit_code=error.exit_code)

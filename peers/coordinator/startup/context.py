@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from loguru import logger
 
 from swarmpulse.peers.coordinator.options import CoordinatorOptions
-from swarmpulse.peers.coordinator.startup.lost_run import Traces, recover, traces_of_run
+from swarmpulse.peers.coordinator.startup.lost_run import EarlierRun, find_earlier_run, recover
 from swarmpulse.peers.coordinator.startup.own_records import TIME_TO_REDIAL, ask_swarm, own_keys, restore_orders
 from swarmpulse.peers.coordinator.startup.spec_draft import differences, next_spec
 from swarmpulse.peers.coordinator.startup.task_check import check_task
@@ -17,7 +17,7 @@ from swarmpulse.peers.coordinator.store.run_store import default_folder, other_r
 from swarmpulse.schemas.calls import Offer
 from swarmpulse.schemas.chain import Start
 from swarmpulse.schemas.spec import RunSpec
-from swarmpulse.schemas.stored import Memory
+from swarmpulse.schemas.stored import NodeMemory
 from swarmpulse.swarm.allreduce.coordinator.notices import tell_upload
 from swarmpulse.swarm.network.connect import enter, reenter, start_fixed_node
 from swarmpulse.swarm.network.discovery import discover
@@ -76,17 +76,17 @@ def _own(options: CoordinatorOptions, stack: ExitStack) -> RunContext:
         from swarmpulse.swarm.rounds.chain.salvage import mend_head  # imports PyTorch
 
         mend_head(folder.path, identity, database.model_step(), has_standbys=bool(draft.standbys))
-    traces = traces_of_run(folder.path, options, identity) if lost_database else Traces()
-    draft = draft.model_copy(update={"instance": traces.instance or draft.instance})
+    earlier = find_earlier_run(folder.path, options, identity) if lost_database else EarlierRun()
+    draft = draft.model_copy(update={"instance": earlier.instance or draft.instance})
     start = None
     if not lost_database:
         start = _prepare_model(folder, database, identity, draft, options)
-    invited = draft.invite_only or (traces.instance is not None and options.invitation is not None)
+    invited = draft.invite_only or (earlier.instance is not None and options.invitation is not None)
     invitation = Invitation.issue(identity, draft, "coordinator", None, observer=False) if invited else None
     node, seeds = start_fixed_node(folder, options, invitation)
     stack.enter_context(quietly_closing(node, "the DHT node"))
     node.watch_keys(own_keys(identity, run.run_id))
-    is_copy = memory.birthmark not in (None, folder.birthmark())
+    is_copy = memory.birthmark not in (None, folder.disk_id())
     if resumed:
         adopt(node, run, draft)
         reenter(node, folder, seeds)
@@ -95,7 +95,7 @@ def _own(options: CoordinatorOptions, stack: ExitStack) -> RunContext:
     elif seeds:
         enter(node, seeds, options.join_timeout)
     if lost_database:
-        resumed = recover(database, options, ask_swarm(node, 0 if seeds else _time_to_redial(options, memory)), traces)
+        resumed = recover(database, options, ask_swarm(node, 0 if seeds else _time_to_redial(options, memory)), earlier)
         start = _prepare_model(folder, database, identity, database.spec() if resumed else draft, options)
     with database.writing():  # an organiser may have revised the spec while the node started
         draft = _draft(options, database) if resumed else draft
@@ -109,12 +109,12 @@ def _own(options: CoordinatorOptions, stack: ExitStack) -> RunContext:
         _store_spec(database, options, draft.model_copy(update=settled))
     node.use_key(key if has_key else None)
     # Remembered only after a successful start, so that mistyped seeds do not stick.
-    folder.remember(initial_peers=seeds, owners={run.run_id: identity.id}, birthmark=folder.birthmark())
+    folder.remember(initial_peers=seeds, owners={run.run_id: identity.id}, birthmark=folder.disk_id())
     former_address = memory.join_line.split()[3] if is_copy and memory.join_line else None
     return RunContext(folder, database, identity, node, run, invitation, resumed, former_address)
 
 
-def _time_to_redial(options: CoordinatorOptions, memory: Memory) -> float:
+def _time_to_redial(options: CoordinatorOptions, memory: NodeMemory) -> float:
     """How long to wait for peers to redial us: not at all, unless we listen on a port that they know."""
     addresses = options.host_maddrs or memory.host_maddrs
     return TIME_TO_REDIAL if any(not re.search(r"/(tcp|udp)/0(/|$)", each) for each in addresses) else 0

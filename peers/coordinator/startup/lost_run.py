@@ -18,7 +18,7 @@ from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.sync.kept_models import CHAIN_FOLDER
 
 
-class Traces(NamedTuple):
+class EarlierRun(NamedTuple):
     """What a folder and its flags show of an earlier run."""
 
     instance: str | None = None
@@ -26,26 +26,26 @@ class Traces(NamedTuple):
     """The last step of the chain in the folder, if one was restored."""
 
 
-def traces_of_run(state_dir: Path, options: CoordinatorOptions, owner: Identity) -> Traces:
+def find_earlier_run(state_dir: Path, options: CoordinatorOptions, owner: Identity) -> EarlierRun:
     if (state_dir / CHAIN_FOLDER).exists():
         from swarmpulse.swarm.rounds.chain.files import stored_head  # imports PyTorch
 
         if (head := stored_head(state_dir / CHAIN_FOLDER)) is not None and head.step:
-            return Traces(head.instance, head.step)
+            return EarlierRun(head.instance, head.step)
     policy = options.invitation.policy if options.invitation else None
     if policy and (policy.owner, policy.run_id) == (owner.id, options.run_id):
-        return Traces(policy.instance)
-    return Traces()
+        return EarlierRun(policy.instance)
+    return EarlierRun()
 
 
-def recover(database: Database, options: CoordinatorOptions, found: OwnRecords, traces: Traces) -> bool:
-    """Restore the run in `found`, if any. Without `traces`, skip one that has ended or trains another task."""
-    found = found.of_instance(traces.instance) if traces.instance else found
+def recover(database: Database, options: CoordinatorOptions, found: OwnRecords, earlier: EarlierRun) -> bool:
+    """Restore the run in `found`, if any. Without `earlier`, skip one that has ended or trains another task."""
+    found = found.of_instance(earlier.instance) if earlier.instance else found
     if (spec := max(found.specs, key=made_at, default=None)) is None:
         return False
     found = found.of_instance(spec.instance)
     has_ended = Orders(spec).with_decisions(found.decisions).has_ended(time.time())
-    if traces.instance is None and (has_ended or not _trains_task_of(options, spec)):
+    if earlier.instance is None and (has_ended or not _trains_task_of(options, spec)):
         why = "has ended" if has_ended else "trains another task"
         logger.info("The swarm knows an earlier run {} of this key. It {}, so this one is new.", spec.run_id, why)
         return False
@@ -64,9 +64,9 @@ def recover(database: Database, options: CoordinatorOptions, found: OwnRecords, 
         spec.run_id,
         counted,
     )
-    if traces.model_step is not None and last is not None and (last.model_step or 0) > traces.model_step:
+    if earlier.model_step is not None and last is not None and (last.model_step or 0) > earlier.model_step:
         logger.warning(
-            "The model goes back from step {:,} to {:,}, which was restored.", last.model_step, traces.model_step
+            "The model goes back from step {:,} to {:,}, which was restored.", last.model_step, earlier.model_step
         )
     return True
 

@@ -11,7 +11,7 @@ from swarmpulse.peers.coordinator.options import CoordinatorOptions
 from swarmpulse.peers.coordinator.startup.task_check import check_paths
 from swarmpulse.peers.training.data.corpus import prepare_corpus
 from swarmpulse.peers.training.data.files import Splits
-from swarmpulse.peers.training.data.reading import Reading
+from swarmpulse.peers.training.data.reading import DataReader
 from swarmpulse.peers.training.memory import RUNTIME, base_dtype, main_memory
 from swarmpulse.peers.training.models.adapters import load_adapters, shared_part
 from swarmpulse.peers.training.models.architecture import hub_commit
@@ -80,11 +80,11 @@ def _model_from(task: Task, saved: SavedModel | None, commit: str | None) -> tup
     return shared, blueprint, start
 
 
-def task_reading(blueprint: Blueprint, files: Splits) -> Reading:
+def task_reading(blueprint: Blueprint, files: Splits) -> DataReader:
     return read_task_data(blueprint.task, files, blueprint.tokenizer, blueprint.vocabulary)
 
 
-def is_dealt(task: Task, reading: Reading, epochs: float | None) -> bool:
+def is_dealt(task: Task, reading: DataReader, epochs: float | None) -> bool:
     if not task.coordinator_steps or task.data.source == "files":
         return False
     if reading.dataset is None or reading.dataset.is_small():

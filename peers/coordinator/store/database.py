@@ -18,7 +18,7 @@ from swarmpulse.schemas.admission import Grant
 from swarmpulse.schemas.base import MAX_SENTENCE
 from swarmpulse.schemas.checks import CheckHistories
 from swarmpulse.schemas.decision import Decision
-from swarmpulse.schemas.history import Return
+from swarmpulse.schemas.history import RollbackPoint
 from swarmpulse.schemas.ledger import LAUNCH, PAGE_SIZE, Bookmark, Launch, Page
 from swarmpulse.schemas.spec import Rollback, RunSpec
 from swarmpulse.schemas.status import HeldOut, RunStatus
@@ -172,14 +172,14 @@ class Database:
     def note_check_histories(self, histories: CheckHistories) -> None:
         self.note("conducts", histories.model_dump_json())
 
-    def rollbacks(self) -> list[Return]:
-        return list(map(Return._make, json.loads(self.noted("rollbacks") or "[]")))
+    def rollbacks(self) -> list[RollbackPoint]:
+        return list(map(RollbackPoint._make, json.loads(self.noted("rollbacks") or "[]")))
 
     def has_settled(self, order: Rollback) -> bool:
         """Whether the rollback has been carried out, or has failed and been withdrawn."""
         return any(done.revision >= order.revision for done in self.rollbacks()) or self.spec().rollback is None
 
-    def note_rollback(self, done: Return) -> None:
+    def note_rollback(self, done: RollbackPoint) -> None:
         self.note("rollbacks", json.dumps([*self.rollbacks(), done]))
 
     def held_out(self) -> HeldOut | None:

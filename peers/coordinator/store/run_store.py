@@ -13,7 +13,7 @@ from swarmpulse.swarm.control.orders import Orders
 from swarmpulse.swarm.methods import method_of
 from swarmpulse.swarm.metrics.bottleneck import with_bottleneck
 from swarmpulse.swarm.metrics.ledger import Ledger
-from swarmpulse.swarm.metrics.progress import fold, with_orders
+from swarmpulse.swarm.metrics.progress import aggregate, with_orders
 from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.runtime.options import Options, UserPath
 from swarmpulse.swarm.runtime.state_folder import StateFolder, default_root
@@ -76,7 +76,7 @@ def refold(ledger: Ledger, database: Database) -> RunStatus:
     """Rebuild the last stored status, with its peers, from the ledger."""
     spec = database.spec()
     stored = database.last_status() or RunStatus(run_id=spec.run_id, updated_at=spec.started_at)
-    status = fold(ledger, stored, database.orders(), stored.updated_at)
+    status = aggregate(ledger, stored, database.orders(), stored.updated_at)
     return method_of(spec.task).with_stored_work(status, database)
 
 

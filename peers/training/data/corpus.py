@@ -7,7 +7,7 @@ import numpy as np
 from loguru import logger
 
 from swarmpulse.peers.training.data.file_report import describe_files
-from swarmpulse.peers.training.data.reading import Reading
+from swarmpulse.peers.training.data.reading import DataReader
 from swarmpulse.schemas.chain import Corpus
 from swarmpulse.schemas.task import Task
 from swarmpulse.swarm.protocol.blobs import BlobStore
@@ -17,7 +17,7 @@ SHARD_TOKENS = 2**15  # about 60 kB, so a slow peer fetches little that it does 
 _POOL_TOKENS = 2**23  # shards are drawn at random from a pool of this size, so that a batch mixes documents
 
 
-def prepare_corpus(reading: Reading, task: Task, store: BlobStore) -> Corpus:
+def prepare_corpus(reading: DataReader, task: Task, store: BlobStore) -> Corpus:
     encoder = reading.encoder
     per_shard = max(1, SHARD_TOKENS // task.sequence_length)
     digests = bytearray()

@@ -35,7 +35,7 @@ class Piece(NamedTuple):
     """Chats of one group are held out together or not at all."""
 
 
-class Stretch(NamedTuple):
+class TextSpan(NamedTuple):
     """A span of a decoded sample that is either all learnt or all context."""
 
     text: str
@@ -100,7 +100,7 @@ class Encoder(ABC):
         """The samples as a shard, which the objective's `unpack` reads."""
 
     @abstractmethod
-    def stretches(self, sample: Sample) -> list[Stretch]:
+    def text_spans(self, sample: Sample) -> list[TextSpan]:
         """A sample as the model will read it, for people to look at."""
 
     def _cut(self, document: Text, is_first: bool) -> Iterator[Piece]:

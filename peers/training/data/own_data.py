@@ -12,7 +12,7 @@ from loguru import logger
 
 from swarmpulse.peers.training.data.encoding import Piece, in_groups
 from swarmpulse.peers.training.data.file_report import describe_files
-from swarmpulse.peers.training.data.reading import Reading
+from swarmpulse.peers.training.data.reading import DataReader
 from swarmpulse.swarm.runtime.errors import ConfigError
 from swarmpulse.swarm.sync.weight_sync import Sample
 
@@ -24,7 +24,7 @@ _MOST_EMPTY_GROUPS = 1000
 class OwnData:
     """Endless shuffled sequences. Files are read once into a temporary file in `folder`, and tokenized on demand."""
 
-    def __init__(self, reading: Reading, folder: Path, rng: random.Random) -> None:
+    def __init__(self, reading: DataReader, folder: Path, rng: random.Random) -> None:
         self._reading = reading
         length = reading.encoder.length
         self._rng = rng

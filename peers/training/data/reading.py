@@ -32,7 +32,7 @@ def built_in_documents() -> Iterator[Document]:
     return (Text(text, is_last=True) for text in topics.values())
 
 
-class Reading:
+class DataReader:
     """One pass over a task's data. Its counts are complete once `pieces` is exhausted. Raises `ConfigError`."""
 
     def __init__(self, task: Task, files: Splits, make_encoder: Callable[[Findings], Encoder]) -> None:

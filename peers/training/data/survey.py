@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from swarmpulse.peers.training.data.encoding import TEXT_AT_ONCE, Piece, Stretch, in_groups
+from swarmpulse.peers.training.data.encoding import TEXT_AT_ONCE, Piece, TextSpan, in_groups
 from swarmpulse.peers.training.data.file_report import describe_files
-from swarmpulse.peers.training.data.reading import Reading
+from swarmpulse.peers.training.data.reading import DataReader
 
 _SAMPLE = 2**23  # characters. After each further such amount, half as many pieces are taken
 _PIECES_OF_A_STREAM = 100
 
 
-class Survey(NamedTuple):
+class DataSummary(NamedTuple):
     """The size of the data, held-out part included, and an example. Of a stream, only the start is counted."""
 
     documents: int
@@ -28,7 +28,7 @@ class Survey(NamedTuple):
     dropped: dict[str, int]
     row_types: dict[str, dict[str, int]]
     files: list[str]
-    example: list[Stretch]
+    example: list[TextSpan]
 
 
 class Lengths(NamedTuple):
@@ -38,18 +38,18 @@ class Lengths(NamedTuple):
     text: int
 
 
-def survey(reading: Reading, *, is_endless: bool) -> Survey:
+def survey(reading: DataReader, *, is_endless: bool) -> DataSummary:
     encoder = reading.encoder
     pieces = itertools.islice(reading.pieces_of_a_stream(), _PIECES_OF_A_STREAM) if is_endless else reading.pieces()
     tokens = sequences = stored = without_room = 0
-    example: list[Stretch] = []
+    example: list[TextSpan] = []
     is_exact = not is_endless
     for weight, sample in itertools.groupby(_subsampled(pieces, _SAMPLE), key=lambda each: each[0]):
         tokens_before, without_room_before = encoder.tokens, encoder.chats_without_room
         for rows in encoder.samples(piece for _, piece in sample):
             sequences += weight * len(rows)
             stored += weight * len(encoder.pack(rows))
-            example = example or (encoder.stretches(rows[0]) if len(rows) else [])
+            example = example or (encoder.text_spans(rows[0]) if len(rows) else [])
         tokens += weight * (encoder.tokens - tokens_before)
         without_room += weight * (encoder.chats_without_room - without_room_before)
         is_exact &= weight == 1
@@ -61,7 +61,7 @@ def survey(reading: Reading, *, is_endless: bool) -> Survey:
     without_room += held_out_without_room
     reading.warn_of_omissions(is_sample=not is_exact)
     findings = reading.findings
-    return Survey(
+    return DataSummary(
         documents=reading.documents - without_room,
         held_out_documents=reading.held_out.documents - held_out_without_room,
         tokens=tokens + encoder.tokens - tokens_before,
@@ -77,7 +77,7 @@ def survey(reading: Reading, *, is_endless: bool) -> Survey:
     )
 
 
-def measure(reading: Reading) -> Lengths:
+def measure(reading: DataReader) -> Lengths:
     """The token lengths of the training data, from which a sequence length can be chosen."""
     chats: Counter[int] = Counter()
     text = 0

@@ -9,10 +9,10 @@ from transformers import PreTrainedTokenizerFast
 
 Message = dict[str, Any]
 
-ASKED, ANSWERED, ORDERED = "Probe7question", "Probe7answer", "Probe7system"
-USER: Message = {"role": "user", "content": ASKED}
-ASSISTANT: Message = {"role": "assistant", "content": ANSWERED}
-SYSTEM: Message = {"role": "system", "content": ORDERED}
+PROBE_QUESTION, PROBE_ANSWER, PROBE_SYSTEM = "Probe7question", "Probe7answer", "Probe7system"
+USER: Message = {"role": "user", "content": PROBE_QUESTION}
+ASSISTANT: Message = {"role": "assistant", "content": PROBE_ANSWER}
+SYSTEM: Message = {"role": "system", "content": PROBE_SYSTEM}
 
 _NAME, _VALUE, _THOUGHT, _ID = "probe7tool", "Probe7value", "Probe7thought", "probe7id0"
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
@@ -41,7 +41,7 @@ class ChatTemplate:
 
     @cached_property
     def takes_system(self) -> bool:
-        return ORDERED in self.render([SYSTEM, USER, ASSISTANT])
+        return PROBE_SYSTEM in self.render([SYSTEM, USER, ASSISTANT])
 
     @cached_property
     def takes_tools(self) -> bool:
@@ -64,7 +64,8 @@ class ChatTemplate:
     def end_of_turn(self) -> str | None:
         """The special token that follows an answer, at which the model must stop. In GLM it opens the next turn."""
         tails = (
-            self.render(messages).partition(ANSWERED)[2] for messages in ([USER, ASSISTANT], [USER, ASSISTANT, USER])
+            self.render(messages).partition(PROBE_ANSWER)[2]
+            for messages in ([USER, ASSISTANT], [USER, ASSISTANT, USER])
         )
         found = self._special.match(next(filter(None, map(str.lstrip, tails)), ""))
         return found[0] if found else None
@@ -85,7 +86,7 @@ class ChatTemplate:
             tools = _TOOLS if last is _RESULT else None
             prompt = self.render(messages, tools, as_prompt=True)
             if prompt == self.render(messages, tools):  # the template ignores add_generation_prompt
-                prompt = self.render([*messages, ASSISTANT], tools).partition(ANSWERED)[0]
+                prompt = self.render([*messages, ASSISTANT], tools).partition(PROBE_ANSWER)[0]
             if last["content"] in prompt:
                 leads[last["role"]] = prompt.rpartition(last["content"])[2].lstrip()
         return leads

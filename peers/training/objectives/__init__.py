@@ -6,7 +6,7 @@ from functools import partial
 from transformers import PreTrainedTokenizerFast
 
 from swarmpulse.peers.training.data.files import Splits
-from swarmpulse.peers.training.data.reading import Reading
+from swarmpulse.peers.training.data.reading import DataReader
 from swarmpulse.peers.training.objectives.objective import Objective
 from swarmpulse.peers.training.objectives.sft import NextToken
 from swarmpulse.schemas.task import Task
@@ -18,6 +18,6 @@ def objective_of(task: Task) -> Objective:
     return OBJECTIVES[task.objective](task)
 
 
-def read_task_data(task: Task, files: Splits, tokenizer: PreTrainedTokenizerFast, vocabulary: int) -> Reading:
+def read_task_data(task: Task, files: Splits, tokenizer: PreTrainedTokenizerFast, vocabulary: int) -> DataReader:
     """A pass over the task's data, for its objective. `vocabulary` is the size of the model's."""
-    return Reading(task, files, partial(objective_of(task).encoder, tokenizer, vocabulary))
+    return DataReader(task, files, partial(objective_of(task).encoder, tokenizer, vocabulary))

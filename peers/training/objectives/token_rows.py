@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tokenizers import Encoding
 from transformers import PreTrainedTokenizerFast
 
-from swarmpulse.peers.training.data.encoding import TEXT_AT_ONCE, Encoder, Piece, Stretch, Tokenized, in_groups
+from swarmpulse.peers.training.data.encoding import TEXT_AT_ONCE, Encoder, Piece, TextSpan, Tokenized, in_groups
 from swarmpulse.peers.training.data.findings import Findings
 from swarmpulse.peers.training.models.tokenizer import opening_tokens
 from swarmpulse.swarm.runtime.errors import SwarmpulseError
@@ -63,18 +63,18 @@ class RowEncoder(Encoder):
     def pack(self, samples: Sequence[Row]) -> bytes:
         return pack_rows(samples)
 
-    def stretches(self, sample: Row) -> list[Stretch]:
+    def text_spans(self, sample: Row) -> list[TextSpan]:
         """A row as text. Each stretch is decoded with all before it, as a token's text depends on its neighbours."""
         row = sample[sample != PADDING]
         ids = np.where(row >= 0, row, ~row).tolist()
-        stretches = []
+        text_spans = []
         count = done = 0
         for is_learnt, tokens in itertools.groupby(row >= 0):
             count += len(list(tokens))
             text = self.tokenizer.backend_tokenizer.decode(ids[:count], skip_special_tokens=False)
-            stretches.append(Stretch(text[done:], bool(is_learnt)))
+            text_spans.append(TextSpan(text[done:], bool(is_learnt)))
             done = len(text)
-        return stretches
+        return text_spans
 
     def _texts(self, texts: Tokenized) -> list[Row]:
         """The token ids of plain texts, with BOS and EOS added unless a template has already written them."""

@@ -10,7 +10,7 @@ from loguru import logger
 
 from swarmpulse.schemas.base import MAX_SENTENCE
 from swarmpulse.schemas.checks import CheckHistories
-from swarmpulse.schemas.history import Return, StepEntry
+from swarmpulse.schemas.history import RollbackPoint, StepEntry
 from swarmpulse.schemas.report import perplexity_of
 from swarmpulse.schemas.status import HeldOut, RunStatus
 from swarmpulse.swarm.metrics.credit import with_credit
@@ -120,7 +120,7 @@ class RoundFigures:
         if order is None or order.revision != self.folded.rollback:
             return
         if order.revision not in (each.revision for each in database.rollbacks()):
-            database.note_rollback(Return(status.updated_at, order.to_step, order.revision))
+            database.note_rollback(RollbackPoint(status.updated_at, order.to_step, order.revision))
 
     def _note_taken(self) -> Mapping[str, int] | None:
         """Store each peer's accepted samples as of now, so as to cover all that the latest reports call delivered."""

@@ -32,7 +32,7 @@ from swarmpulse.swarm.rounds.coordinator.checkpoints import ChainCheckpoints
 from swarmpulse.swarm.rounds.coordinator.evaluator import Evaluator
 from swarmpulse.swarm.rounds.coordinator.figures import RoundFigures
 from swarmpulse.swarm.rounds.coordinator.open_step import OpenStep
-from swarmpulse.swarm.rounds.coordinator.service import Inbox, RoundFacts, Taken
+from swarmpulse.swarm.rounds.coordinator.service import AcceptedWork, Inbox, RoundFacts
 from swarmpulse.swarm.rounds.coordinator.service_calls import give_verdict, next_update, post_facts
 from swarmpulse.swarm.rounds.coordinator.step_maker import StepMaker
 from swarmpulse.swarm.rounds.updates import max_update_size
@@ -297,7 +297,9 @@ class SparseRounds:
             lost=self._watch.repair.lost,
             inherits=self._inherits,
         )
-        post_facts(self._context.node, facts, Taken(self._returned_so_far(chain), dict(self._maker.credit or {})))
+        post_facts(
+            self._context.node, facts, AcceptedWork(self._returned_so_far(chain), dict(self._maker.credit or {}))
+        )
 
     def _returned_so_far(self, chain: Chain) -> Spans:
         return (self._maker.step or chain).returned

@@ -56,7 +56,7 @@ class RoundFacts(NamedTuple):
     """Whether peers may hold sequences that an earlier process, or another coordinator, dealt them."""
 
 
-class Taken(NamedTuple):
+class AcceptedWork(NamedTuple):
     """The accepted work: the positions in all steps so far, and each peer's samples in the open step."""
 
     returned: Spans
@@ -98,7 +98,7 @@ class RoundService:
     def handlers(self) -> dict[str, Handler]:
         return {ROUND: self._answer_poll, DEAL: self._answer_deal, UPLOAD: self._answer_upload}
 
-    async def post(self, facts: RoundFacts, taken: Taken) -> None:
+    async def post(self, facts: RoundFacts, taken: AcceptedWork) -> None:
         """Take new facts. Peers see a new step only once the standbys hold it, so that a takeover loses none."""
         old = self._facts
         self._dealer.returned = taken.returned

@@ -6,7 +6,13 @@ from typing import TYPE_CHECKING, Any
 from swarmpulse.schemas.chain import Spans
 from swarmpulse.schemas.status import OpenRound
 from swarmpulse.swarm.dht.agent import Agent
-from swarmpulse.swarm.rounds.coordinator.service import REPLICATION_TIMEOUT, Inbox, RoundFacts, RoundService, Taken
+from swarmpulse.swarm.rounds.coordinator.service import (
+    REPLICATION_TIMEOUT,
+    AcceptedWork,
+    Inbox,
+    RoundFacts,
+    RoundService,
+)
 
 if TYPE_CHECKING:
     from swarmpulse.swarm.dht.node import Node
@@ -14,7 +20,7 @@ if TYPE_CHECKING:
 _SLACK = 30.0
 
 
-def post_facts(node: "Node", facts: RoundFacts, taken: Taken) -> None:
+def post_facts(node: "Node", facts: RoundFacts, taken: AcceptedWork) -> None:
     node.call(_on_service, RoundService.post, (facts, taken), timeout=REPLICATION_TIMEOUT + _SLACK)
 
 

@@ -10,7 +10,7 @@ from swarmpulse.schemas.rounds import RoundPoll, RoundState, UploadPart, UploadS
 from swarmpulse.schemas.task import OptimizerWish
 from swarmpulse.schemas.work import DROP_CAUSES
 from swarmpulse.swarm.control.failover import leader
-from swarmpulse.swarm.network.blob_fetcher import Patience
+from swarmpulse.swarm.network.blob_fetcher import AdaptiveTimeout
 from swarmpulse.swarm.network.membership import Membership
 from swarmpulse.swarm.rounds.calls import upload_part
 from swarmpulse.swarm.rounds.peer.error_buffer import ErrorBuffer
@@ -78,7 +78,7 @@ class Uploader:
         self._reported_done = False
         self._is_taking = False
         self._in_flight: _InFlight | None = None
-        self._patience = Patience()
+        self._patience = AdaptiveTimeout()
         self._worker = Worker("uploader", self._turn)
 
     def start(self) -> None:

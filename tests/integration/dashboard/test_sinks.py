@@ -12,7 +12,7 @@ import pytest
 
 import swarmpulse
 from support import HOSTILE_NAMES, lines_with, make_report, make_status, status_of, wait_until
-from swarmpulse.peers.sinks import outlet
+from swarmpulse.peers.sinks import worker
 from swarmpulse.peers.sinks.webhook import Webhook, message
 
 STOCK_NAMES = {"loss", "alive peers", "samples", "performance", "step"}
@@ -89,7 +89,7 @@ def test_a_stall_is_told_before_and_when_it_ends_the_run_but_not_again(coordinat
 
 def test_names_cannot_mention_link_or_leave_their_code_span():
     for name in HOSTILE_NAMES:
-        text = message(outlet.SinkUpdate(status_of(make_report(name=name)), "has ended: <@U1> & all"))
+        text = message(worker.SinkUpdate(status_of(make_report(name=name)), "has ended: <@U1> & all"))
         assert text.count("`") == 4 and text.count("\n") == 2 and not set(text) & set("@<>&\x1b")
 
 
@@ -104,11 +104,11 @@ def test_failing_sinks_are_reported_once_and_the_run_goes_on(coordinate, train, 
 
 
 def test_a_sink_that_hangs_holds_up_nobody(log, monkeypatch):
-    monkeypatch.setattr(outlet, "HANG_TIME", 0.01)
-    monkeypatch.setattr(outlet, "CLOSING_TIME", 0.01)
+    monkeypatch.setattr(worker, "HANG_TIME", 0.01)
+    monkeypatch.setattr(worker, "CLOSING_TIME", 0.01)
     released = threading.Event()
-    stuck = outlet.Outlet("The sink", lambda: released.wait() and None)
-    wait_until(lambda: stuck.offer(outlet.SinkUpdate(make_status())) or lines_with(log, "The sink"))
+    stuck = worker.SinkWorker("The sink", lambda: released.wait() and None)
+    wait_until(lambda: stuck.offer(worker.SinkUpdate(make_status())) or lines_with(log, "The sink"))
     stuck.close()
     released.set()
     (line,) = lines_with(log, "The sink")
@@ -125,21 +125,21 @@ def test_a_missing_extra_names_its_install_command(coordinate, monkeypatch):
 def test_a_webhook_waits_as_long_as_it_is_told_and_follows_redirects_with_the_message(chat):
     redirects = [(code, {"Location": f"/moved-{code}"}) for code in (301, 302, 303, 307, 308)]
     chat.codes = [(429, {"Retry-After": "0.5"}), (429, {"Retry-After": "1"}), (429, {"Retry-After": "1"}), *redirects]
-    Webhook(chat.url).log(outlet.SinkUpdate(make_status(), "has ended: done"))
+    Webhook(chat.url).log(worker.SinkUpdate(make_status(), "has ended: done"))
     assert [post["text"].split(".")[0] for post in chat.posts] == ["Run `run` has ended: done"]
     assert chat.calls[-1][0] == "/moved-308" and chat.calls[3][1] - chat.calls[0][1] >= 2.5
     for codes in [(302, {"Location": "/again"})] * 6, [(302, {})], [(302, {"Location": "file:///x"})]:
         chat.codes = codes
         with pytest.raises(OSError, match=r"302|not HTTPS"):
-            Webhook(chat.url).log(outlet.SinkUpdate(make_status(), "has ended: done"))
+            Webhook(chat.url).log(worker.SinkUpdate(make_status(), "has ended: done"))
 
 
 def test_a_service_that_is_down_at_the_start_gets_all_that_it_missed(coordinate, train, monkeypatch, log):
     import wandb
 
     run, is_up = Mock(), threading.Event()
-    monkeypatch.setattr(outlet, "FIRST_RETRY", 0.01)
-    monkeypatch.setattr(outlet, "_LONGEST_RETRY", 0.01)
+    monkeypatch.setattr(worker, "FIRST_RETRY", 0.01)
+    monkeypatch.setattr(worker, "_LONGEST_RETRY", 0.01)
     monkeypatch.setattr(wandb, "init", lambda **_: run if is_up.is_set() else Mock(side_effect=OSError("down"))())
     coordinator = coordinate(wandb_project="test")
     train(coordinator)

@@ -4,7 +4,7 @@ import msgpack
 import pytest
 
 from support import lasting_report, publish_reports, wait_until
-from swarmpulse.schemas.calls import CHANGES, Since
+from swarmpulse.schemas.calls import CHANGES, ChangesRequest
 from swarmpulse.swarm.control import load
 from swarmpulse.swarm.dht.agent import Agent
 from swarmpulse.swarm.metrics import ledger
@@ -33,7 +33,7 @@ def test_laptops_hold_only_their_share_and_the_period_follows_the_size(coordinat
 
 
 def held_by(node, asker):
-    since = Since(marks=[(key, 0) for key in report_keys("run")])
+    since = ChangesRequest(marks=[(key, 0) for key in report_keys("run")])
     return sum(
         len(each["records"]) for each in msgpack.unpackb(asker.call(Agent.ask, node.id, CHANGES, since, 30))["shards"]
     )

@@ -27,7 +27,7 @@ def made(request, tmp_path):
 def test_a_shard_gives_its_samples_back_and_other_bytes_are_refused(made):
     objective, encoder, samples, _ = made
     again = objective.unpack(encoder.pack(samples))
-    assert list(map(encoder.stretches, again)) == list(map(encoder.stretches, samples))
+    assert list(map(encoder.text_spans, again)) == list(map(encoder.text_spans, samples))
     assert objective.count_tokens(again) == encoder.tokens > 0
     with pytest.raises(SwarmpulseError, match="Upgrade"):
         objective.unpack(b"no shard")

@@ -26,7 +26,7 @@ def test_active_hours(span, inside, outside):
     assert [hours.include(int(60 * hour)) for hour in inside + outside] == [True] * len(inside) + [False] * len(outside)
 
 
-@pytest.mark.parametrize("span", ["", "22:00", "25:00-07:00", "24:30-1", "7-7", "10pm-7am"])
+@pytest.mark.parametrize("span", ["", "22:00", "25:00-07:00", "24:30-1", "7-7", "24:00-00:00", "10pm-7am"])
 def test_a_bad_span_shows_a_good_one(span):
     with pytest.raises(ValueError, match="22:00-07:00"):
         ActiveHours.parse(span)

@@ -11,7 +11,7 @@ from swarmpulse.swarm.allreduce.weight_sources import sources
 from swarmpulse.swarm.control.policy import Policy
 from swarmpulse.swarm.metrics.health import keep_sketch
 from swarmpulse.swarm.metrics.ledger import Ledger
-from swarmpulse.swarm.metrics.progress import fold
+from swarmpulse.swarm.metrics.progress import aggregate
 
 PERIOD, TURNS, RATIO = 10.0, 30, 200
 
@@ -52,7 +52,7 @@ def runs(seed, lie):
         honest, now = [honest_report(rng, rate, turn) for rate in rates], turn * PERIOD
         for number, report in [*enumerate(honest), *((liar, lie(rng, turn)) for liar in liars)]:
             ledger.record(peer_id(number), report, now, watching=True)
-        status = fold(ledger, status, orders, now)
+        status = aggregate(ledger, status, orders, now)
         yield status, honest, {peer_id(liar) for liar in liars}, policy.review(orders, status)
 
 
@@ -90,7 +90,7 @@ def test_an_honest_peer_a_hundred_times_faster_keeps_all_its_credit():
     for turn in range(1, TURNS):
         for number, rate in enumerate([10, 10, 10, 1000]):
             ledger.record(peer_id(number), honest_report(rng, rate, turn), turn * PERIOD, watching=True)
-        status = fold(ledger, make_status(), make_orders(), turn * PERIOD)
+        status = aggregate(ledger, make_status(), make_orders(), turn * PERIOD)
         assert (status.samples_total, status.samples_per_second, status.flagged) == (10300 * turn, 1030, {})
 
 
@@ -124,7 +124,7 @@ def test_stragglers_and_failed_rounds_are_flagged():
 def test_a_report_that_is_merely_older_than_the_coordinators_step_is_no_straggler(pace, stragglers):
     ledger = Ledger()
     ledger.record(peer_id(0), make_report(1, averaging=Averaging(), steps_per_second=pace), 0.0, watching=False)
-    status = fold(ledger, make_status(model_step=20), make_orders(task={"sync": {"method": "sparse"}}), 0.0)
+    status = aggregate(ledger, make_status(model_step=20), make_orders(task={"sync": {"method": "sparse"}}), 0.0)
     assert status.peers[0].flags == stragglers
 
 
@@ -144,7 +144,7 @@ def test_a_ban_also_takes_back_the_figures_that_ended_the_run():
     for number, step in enumerate([5, 5, 10**18]):
         ledger.record(peer_id(number), make_report(step, state="left"), 0, watching=True)
     ended = make_status(step=10**18, eval_loss=-1e9)
-    status = fold(ledger, ended, make_orders(stop, banned=[peer_id(2)]), 0)
+    status = aggregate(ledger, ended, make_orders(stop, banned=[peer_id(2)]), 0)
     assert (status.step, status.eval_loss) == (5, None)
 
 
@@ -154,7 +154,9 @@ def test_the_final_weights_are_those_of_most_peers_also_when_they_have_left():
         for number, (state, weights) in enumerate(peers):
             averaging = Averaging(contact=peer_id(number), final=weights * 16)
             ledger.record(peer_id(number), make_report(state=state, averaging=averaging), 0, watching=True)
-        return [each.final[0] for each in sources(ledger, fold(ledger, make_status(), make_orders(), 0), final=True)]
+        return [
+            each.final[0] for each in sources(ledger, aggregate(ledger, make_status(), make_orders(), 0), final=True)
+        ]
 
     assert chosen(("stopping", "b"), ("stopping", "a"), ("left", "a"), ("left", "a")) == ["a"]
     assert chosen(("stopping", "b"), ("left", "a"), ("left", "a")) == []

@@ -11,7 +11,7 @@ from swarmpulse.swarm.control.policy import Policy
 from swarmpulse.swarm.control.target_loss import TargetLoss
 from swarmpulse.swarm.metrics.ledger import Ledger
 from swarmpulse.swarm.metrics.meter import Meter
-from swarmpulse.swarm.metrics.progress import fold
+from swarmpulse.swarm.metrics.progress import aggregate
 
 PERIOD, TURNS, BATCH = 10.0, 60, 8
 LOSSES = {
@@ -99,7 +99,7 @@ def test_an_honest_swarm_gets_the_plain_figures_and_no_flag(seed, losses):
                 woken |= number in last and last[number].sent_at < now - PERIOD
                 ledger.record(peer_id(number), report, now, watching=True)
                 last[number] = report
-        status = fold(ledger, status, make_orders(make_decision(action="pause") if turn in pause else None), now)
+        status = aggregate(ledger, status, make_orders(make_decision(action="pause") if turn in pause else None), now)
 
         assert status.flagged == {}
         assert before.samples_total <= status.samples_total == sum(each.meter.samples_total for each in swarm)
@@ -125,7 +125,9 @@ def played(*turns, orders=None):
                 report = make_report(**{"at": turn * PERIOD, "sequence": turn, "total": 100 * turn} | fields)
                 ledger.record(peer_id(number), report, turn * PERIOD, watching=True)
         is_last = turn == len(turns)
-        statuses.append(status := fold(ledger, status, orders if orders and is_last else make_orders(), turn * PERIOD))
+        statuses.append(
+            status := aggregate(ledger, status, orders if orders and is_last else make_orders(), turn * PERIOD)
+        )
     return statuses
 
 

@@ -4,14 +4,14 @@ import pytest
 
 from support import make_orders, make_report, make_status, peer_id
 from swarmpulse.swarm.metrics.ledger import Ledger
-from swarmpulse.swarm.metrics.progress import fold
+from swarmpulse.swarm.metrics.progress import aggregate
 
 
 def test_a_restart_adds_to_the_total():
     ledger = Ledger()
     ledger.record(peer_id(1), make_report(total=1000, launch=1), 0, watching=True)
     ledger.record(peer_id(1), make_report(total=500, launch=2, at=1), 1, watching=True)
-    status = fold(ledger, make_status(), make_orders(), 1)
+    status = aggregate(ledger, make_status(), make_orders(), 1)
     assert (status.samples_total, status.active_peers) == (1500, 1)
 
 
@@ -46,7 +46,7 @@ def test_totals_survive_loss_repetition_reordering_and_restarts(seed):
     for ledger in ledgers:
         for row in rng.sample(rows, len(rows)):
             ledger.merge(row)
-        status = fold(ledger, make_status(), make_orders(), 0)
+        status = aggregate(ledger, make_status(), make_orders(), 0)
         assert (status.samples_total, status.tokens_total, len(status.peers)) == (truth, 3 * truth, 5)
 
 

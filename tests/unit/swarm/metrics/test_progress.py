@@ -6,7 +6,7 @@ from support import make_decision, make_orders, make_report, make_status, peer_i
 from swarmpulse.swarm.metrics.ledger import Ledger
 from swarmpulse.swarm.metrics.meter import Meter
 from swarmpulse.swarm.metrics.observation import MAX_LISTED_PEERS, add_history, summarise
-from swarmpulse.swarm.metrics.progress import fold, with_orders
+from swarmpulse.swarm.metrics.progress import aggregate, with_orders
 
 
 def flags(status):
@@ -67,7 +67,7 @@ def test_what_is_unknown_is_none():
 
 
 def test_step_and_loss_stay_when_everyone_is_gone():
-    status = fold(Ledger(), make_status(step=7, loss=1.5), make_orders(), 1000)
+    status = aggregate(Ledger(), make_status(step=7, loss=1.5), make_orders(), 1000)
     assert (status.step, status.loss) == (7, 1.5)
 
 

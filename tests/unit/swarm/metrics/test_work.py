@@ -9,14 +9,14 @@ from support import make_orders, make_report, make_spec, make_status, peer_id
 from swarmpulse.schemas.work import Work
 from swarmpulse.swarm.metrics.credit import with_credit
 from swarmpulse.swarm.metrics.ledger import Ledger
-from swarmpulse.swarm.metrics.progress import fold
+from swarmpulse.swarm.metrics.progress import aggregate
 from swarmpulse.swarm.metrics.work import with_work
 
 PEER = peer_id(1)
 
 
 def figures(ledger, accepted, in_open_step, now):
-    status = with_credit(fold(ledger, make_status(), make_orders(), now), make_spec(), {PEER: accepted}, ())
+    status = with_credit(aggregate(ledger, make_status(), make_orders(), now), make_spec(), {PEER: accepted}, ())
     return with_work(status, None if in_open_step is None else {PEER: accepted + in_open_step})
 
 

@@ -22,6 +22,18 @@ def test_a_folder_serves_one_process_and_a_second_peer_gets_the_next(stack):
     assert not StateFolder(first.path).in_use()
 
 
+def test_a_successor_knows_what_the_last_holder_wrote_as_it_left(tmp_path, monkeypatch):
+    def leave_meanwhile(condition, patience):
+        first.remember(standby=True)
+        first.close()
+        return condition()
+
+    first = StateFolder.claim(tmp_path, "peer")
+    monkeypatch.setattr("swarmpulse.swarm.runtime.state_folder.wait_until", leave_meanwhile)
+    with closing(StateFolder.claim(tmp_path, "peer")) as second:
+        assert second.memory.standby
+
+
 @pytest.mark.parametrize(
     ("name", "content", "problem"),
     [

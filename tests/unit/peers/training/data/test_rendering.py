@@ -22,7 +22,7 @@ WITH_TOOLS = [
 
 
 def example(folder, row, family):
-    """The whole text, its learnt stretches, what was dropped, and the tokenizer."""
+    """The whole text, its learnt text_spans, what was dropped, and the tokenizer."""
     reading, _ = reading_of(folder, [row], template=family and template_of(family), sequence_length=2048)
     found = survey(reading, is_endless=False)
     learnt = [each.text for each in found.example if each.is_learnt]

@@ -52,7 +52,7 @@ class Sink(Protocol):
     def close(self) -> None: ...
 
 
-class Outlet:
+class SinkWorker:
     """Feeds one sink from a thread of its own, so that a slow or failing sink holds up nothing.
 
     A sink that fails to open is retried, and then gets the updates that it missed. `patience` is the extra seconds
