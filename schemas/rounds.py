@@ -48,6 +48,8 @@ class RoundState(Message):
     left_out: Label | None = None
     """Why the caller's updates are excluded. It is never called, but sends an update now and then to be checked."""
     anyone_works: bool = True
+    taken: Count = 0
+    """The caller's samples in the open step and all earlier ones."""
 
 
 class RoundPoll(Request):

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from swarmpulse.schemas.base import Count, Digest, Message, PeerId, Rate, RunId
-from swarmpulse.schemas.chain import Spans
+from swarmpulse.schemas.chain import Spans, Step
 
 CHECKPOINT_INFO_FILE = "swarmpulse.json"
 CHAIN_STATE_FILE = "chain.json"
@@ -61,6 +61,8 @@ class ChainState(Stored):
     returned: Spans
     description: bytes | None = None
     """A copy of the chain's `ModelInfo`, without which no step could be read."""
+    step: Step | None = None
+    """A copy of the checkpoint's step. At a run's start and after a rollback, the chain holds no other."""
 
 
 class TakenUpdate(Stored):

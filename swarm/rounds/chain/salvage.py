@@ -103,10 +103,15 @@ def _survey(store: BlobStore) -> tuple[dict[str, Link], dict[str, str]]:
 
 def _restore_description(state_dir: Path, store: BlobStore, links: Iterable[Link]) -> None:
     if not _are_intact(store, {each.step.model for each in links}):
-        for checkpoint in KeptModels(state_dir).resumable().values():
-            with suppress(ConfigError):
-                if description := load_stored(checkpoint / CHAIN_STATE_FILE, ChainState).description:
-                    store.put(description)
+        for state in _checkpoint_states(state_dir):
+            if state.description:
+                store.put(state.description)
+
+
+def _checkpoint_states(state_dir: Path) -> Iterator[ChainState]:
+    for checkpoint in KeptModels(state_dir).resumable().values():
+        with suppress(ConfigError):
+            yield load_stored(checkpoint / CHAIN_STATE_FILE, ChainState)
 
 
 def _whole_steps(
@@ -127,9 +132,10 @@ def _from_checkpoint(state_dir: Path, signer: Identity, links: Iterable[Link], b
     """A chain from the newest checkpoint past `beyond`. A damaged one is set aside, or it would stay `latest`."""
     folder = state_dir / CHAIN_FOLDER
     newest = max(links, key=_rank, default=None)
-    if newest is None or not _are_intact(blobs_in(folder), [newest.step.model]):
+    like = newest.step if newest else next((each.step for each in _checkpoint_states(state_dir) if each.step), None)
+    if like is None or not _are_intact(blobs_in(folder), [like.model]):
         return None
-    info = blobs_in(folder).get_message(newest.step.model, ModelInfo)
+    info = blobs_in(folder).get_message(like.model, ModelInfo)
     for step, checkpoint in sorted(KeptModels(state_dir).resumable().items(), reverse=True):
         if beyond is not None and step <= beyond.step.step:
             break
@@ -144,7 +150,7 @@ def _from_checkpoint(state_dir: Path, signer: Identity, links: Iterable[Link], b
         if beyond is not None and rollback < beyond.step.rollback:  # its step has been undone
             continue
         changes = {"step": step, "closed_at": time.time(), "rollback": rollback}
-        return Chain.rooted(folder, signer, newest.step.model_copy(update=changes), weights)
+        return Chain.rooted(folder, signer, like.model_copy(update=changes), weights)
     return None
 
 

@@ -147,7 +147,11 @@ def write_checkpoint(weights: StepWeights, folder: Path) -> str:
     step = weights.link.step
     description = weights.store.get(step.model)
     state = ChainState(
-        rollback=step.rollback, credit=dict(weights.credit), returned=weights.returned, description=description
+        rollback=step.rollback,
+        credit=dict(weights.credit),
+        returned=weights.returned,
+        description=description,
+        step=step,
     )
     (folder / CHAIN_STATE_FILE).write_text(state.model_dump_json())
     return fingerprint(parameters)

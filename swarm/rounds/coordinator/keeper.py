@@ -297,9 +297,8 @@ class SparseRounds:
             lost=self._watch.repair.lost,
             inherits=self._inherits,
         )
-        post_facts(
-            self._context.node, facts, AcceptedWork(self._returned_so_far(chain), dict(self._maker.credit or {}))
-        )
+        accepted = AcceptedWork(self._returned_so_far(chain), dict(chain.credit), dict(self._maker.credit or {}))
+        post_facts(self._context.node, facts, accepted)
 
     def _returned_so_far(self, chain: Chain) -> Spans:
         return (self._maker.step or chain).returned

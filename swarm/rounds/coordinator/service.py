@@ -57,9 +57,10 @@ class RoundFacts(NamedTuple):
 
 
 class AcceptedWork(NamedTuple):
-    """The accepted work: the positions in all steps so far, and each peer's samples in the open step."""
+    """The positions in all steps so far, and each peer's samples in the closed steps and in the open one."""
 
     returned: Spans
+    in_closed_steps: Mapping[str, int]
     in_open_step: Mapping[str, int]
 
 
@@ -94,6 +95,7 @@ class RoundService:
         self._refused: Counter[str] = Counter()
         self._next_review: asyncio.TimerHandle | None = None
         self._dealer = Dealer()
+        self._taken = AcceptedWork((), {}, {})
 
     def handlers(self) -> dict[str, Handler]:
         return {ROUND: self._answer_poll, DEAL: self._answer_deal, UPLOAD: self._answer_upload}
@@ -116,6 +118,7 @@ class RoundService:
         if old is None or (facts.head.digest, facts.attempt) != (old.head.digest, old.attempt):
             self._planner.open_step(time.monotonic(), taken.in_open_step)
         self._facts = facts
+        self._taken = taken
         self._planner.target = facts.target
         self._posted_at = time.monotonic()
         if facts != old:
@@ -243,6 +246,7 @@ class RoundService:
             room=None if signer in facts.proven else planner.room(caller),
             left_out=facts.left_out.get(signer),
             anyone_works=planner.anyone_works,
+            taken=self._taken.in_closed_steps.get(signer, 0) + self._taken.in_open_step.get(signer, 0),
         )
 
     def _review_soon(self) -> None:

@@ -38,9 +38,14 @@ class _InFlight:
     """The coordinator's state when the last part was sent. From then on the update may have been accepted."""
 
     def may_count_twice(self, state: RoundState) -> bool:
-        """Whether a resend could count twice: a restarted coordinator only knows the updates in its open step."""
+        """Whether a resend could count twice: a restarted coordinator only knows the updates in its open step.
+
+        A step that has closed since can hold the update only if the coordinator's count of our samples has risen.
+        """
         then = self.state_when_sent
-        return then is not None and then.session != state.session and then.head.step != state.head.step
+        if then is None or then.session == state.session:
+            return False
+        return then.head.step != state.head.step and state.taken > then.taken
 
 
 class Uploader:

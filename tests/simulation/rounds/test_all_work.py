@@ -225,3 +225,28 @@ def test_an_update_that_reaches_a_coordinator_which_has_just_restarted_is_signed
     peer = trainee(coordinators[0])
     assert peer.wait() and coordinators[1].wait(60)
     assert settled(coordinators[1]).samples_dropped.keys() <= {"ended"}
+
+
+@pytest.mark.parametrize("arrives", [False, True])
+def test_an_update_without_a_verdict_counts_once_although_a_step_and_a_restart_come_between(
+    sparse_run, trainee, monkeypatch, arrives
+):
+    def upload_part(node, *given):
+        if node is not slow.peer.participant.member.node or next(uploads) != 2:
+            return upload(node, *given)
+        if arrives:
+            upload(node, *given)
+        step = coordinators[0].status().model_step
+        wait_until(lambda: coordinators[0].status().model_step > step)
+        coordinators[0].close()
+        coordinators.append(sparse_run(max_steps=8, host_maddrs=None))
+        time.sleep(5)  # for the redial
+        return None
+
+    coordinators, uploads, upload = [sparse_run(max_steps=8)], iter(range(10**6)), uploader.upload_part
+    slow, other = (trainee(coordinators[0], batch_time=1) for _ in range(2))
+    monkeypatch.setattr(uploader, "upload_part", upload_part)
+    assert slow.wait() and other.wait() and coordinators[1].wait(60)
+    status = settled(coordinators[1])
+    assert status.samples_dropped.keys() <= {"ended", "newcomer"}
+    assert status.samples_accepted + sum(status.samples_dropped.values()) == status.samples_total

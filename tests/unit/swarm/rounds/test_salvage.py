@@ -67,6 +67,14 @@ def test_one_flipped_bit_in_any_file_loses_no_more_than_it_must(tmp_path, checkp
     assert reached == set(range(checkpoint_at, STEPS + 1))
 
 
+def test_a_chain_of_one_step_survives_the_loss_of_that_step(tmp_path):
+    weights = make_run(tmp_path, STEPS)
+    chain = Chain.load(tmp_path / "steps").renewed(OWNER, 9.0)
+    chain.store.keep_only({chain.link.digest, chain.link.step.model})
+    flip_a_bit(chain.store.folder / chain.link.digest)
+    assert torch.equal(start(tmp_path).vector, weights[-1]) and "No step was lost" in last_damage(tmp_path)[0]
+
+
 @pytest.mark.parametrize("content", [b"", b'{"format": 1, "he', bytes(200), None])
 def test_a_head_that_is_cut_short_or_gone_loses_nothing(tmp_path, content):
     weights = make_run(tmp_path, None)
