@@ -102,7 +102,8 @@ def _survey(store: BlobStore) -> tuple[dict[str, Link], dict[str, str]]:
 
 
 def _restore_description(state_dir: Path, store: BlobStore, links: Iterable[Link]) -> None:
-    if not _are_intact(store, {each.step.model for each in links}):
+    models = {each.step.model for each in links}
+    if not (models and _are_intact(store, models)):
         for state in _checkpoint_states(state_dir):
             if state.description:
                 store.put(state.description)

@@ -70,7 +70,7 @@ def test_one_flipped_bit_in_any_file_loses_no_more_than_it_must(tmp_path, checkp
 def test_a_chain_of_one_step_survives_the_loss_of_that_step(tmp_path):
     weights = make_run(tmp_path, STEPS)
     chain = Chain.load(tmp_path / "steps").renewed(OWNER, 9.0)
-    chain.store.keep_only({chain.link.digest, chain.link.step.model})
+    chain.store.keep_only({chain.link.digest})
     flip_a_bit(chain.store.folder / chain.link.digest)
     assert torch.equal(start(tmp_path).vector, weights[-1]) and "No step was lost" in last_damage(tmp_path)[0]
 
