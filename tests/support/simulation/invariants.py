@@ -10,7 +10,7 @@ from swarmpulse.swarm.rounds.dealing import spans
 
 _CONTAINERS = (dict, list, set, frozenset, tuple, deque)
 _OBJECTS_OF_A_ROLE = 20_000
-_OBJECTS_OF_A_LAUNCH = 300
+_OBJECTS_OF_A_LAUNCH = 600  # a coordinator levels off at about 500 for each peer
 
 
 class Broken(AssertionError):

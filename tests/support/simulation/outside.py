@@ -33,11 +33,13 @@ from swarmpulse.swarm.dht import agent, node, seeds
 from swarmpulse.swarm.network import ports
 from swarmpulse.swarm.network.preflight import Reachability
 from swarmpulse.swarm.protocol.addresses import port_of
+from swarmpulse.swarm.rounds.coordinator.service import RoundService
 from swarmpulse.swarm.runtime.errors import ConfigError, SwarmpulseError, gist
 from swarmpulse.swarm.runtime.state_folder import StateFolder
 
 _NEVER_SIMULATED = ("allreduce.peer", "dashboard.", "frameworks.", "sinks.", "__main__")
 _FLUSH_TIME = 0.002
+_REVIEW_SPACING = 2e-5  # seconds for each peer
 _MODEL_PROCESS_TIME = 0.05
 
 
@@ -176,7 +178,13 @@ def _replace_hardware(patch, world, folder):
 
         close = end
 
-    real_backward = torch.autograd.backward
+    def review(service):
+        """The service spaces its reviews by the time that they take, and here none passes."""
+        real_review(service)
+        service._review_at += _REVIEW_SPACING * len(service._planner._peers)
+
+    real_backward, real_review = torch.autograd.backward, RoundService._review
+    patch.setattr(RoundService, "_review", review)
     patch.setattr(torch.autograd, "backward", backward)
     patch.setattr(task_services, "ModelProcess", ModelProcess)
     patch.setattr(vitals.Vitals, "memory", lambda _: 2**30)
