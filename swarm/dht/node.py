@@ -93,7 +93,11 @@ class Node:
         self.invite_only = invitation is not None
         self.key: RunKey | None = None
         if invitation is not None:
-            self._call_and_remember(Agent.require_passes, invitation.policy, invitation.pass_for(self.id))
+            try:
+                self._call_and_remember(Agent.require_passes, invitation.policy, invitation.pass_for(self.id))
+            except BaseException:
+                self.close()
+                raise
 
     @property
     def dht(self) -> Any:

@@ -58,3 +58,12 @@ def test_a_revival_that_fails_halfway_is_finished(coordinate, train, fail_once):
     wait_until(lambda: coordinator.status().step)
     coordinator.stop()
     assert loop.wait() == "stopped by the organiser"
+
+
+def test_an_invited_node_that_fails_as_it_starts_leaves_nothing(coordinate, start_node, fail_once):
+    invitation = coordinate(invite_only=True)._context.invitation
+    new_nodes = []
+    fail_once(Node, "_call_and_remember", lambda node: not node._remembered_calls and not new_nodes.append(node))
+    with pytest.raises(NodeDown):
+        start_node(invitation=invitation)
+    assert [(node.alive, node.socket_folder.exists()) for node in new_nodes] == [(False, False)]
