@@ -7,15 +7,13 @@ import argparse
 import itertools
 import json
 import random
-import subprocess
-import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from fine_tuning import CHATS, SMOL, Command, answer
-from measuring import LOOPBACK, check
+from fine_tuning import CHATS, SMOL, Command, answer, start_coordinator
+from measuring import check, run_command
 
 Questions = list[dict[str, str]]
 
@@ -56,14 +54,9 @@ CASES = {
 }
 
 
-def run(folder: Path, *words: str) -> None:
-    subprocess.run([sys.executable, "-m", "swarmpulse", *words], cwd=folder, check=True, stdout=sys.stderr)
-
-
 def train(folder: Path, peers: int) -> None:
     with ExitStack() as stack:
-        flags = ["--config", "run.toml", "--state_dir", "run", "--host_maddrs", LOOPBACK, "--dashboard", "off"]
-        coordinator = Command(stack, folder, "coordinator", *flags)
+        coordinator = start_coordinator(stack, folder)
         line = coordinator.line_with("swarmpulse peer --", 600).split()[1:]
         commands = [coordinator]
         for number in range(peers):
@@ -84,9 +77,9 @@ def right_answers(model: Path, questions: Questions) -> int:
 def measure(folder: Path, case: str) -> dict[str, Any]:
     model, make_data, peers = CASES[case]
     data, questions = make_data(folder)
-    run(folder, "init", "--model", model, "--data", str(data))
+    run_command(folder, "init", "--model", model, "--data", str(data))
     train(folder, peers)
-    run(folder, "publish", "--state_dir", "run", "--output", "model")
+    run_command(folder, "publish", "--state_dir", "run", "--output", "model")
     return {
         "config": (folder / "run.toml").read_text(),
         "steps": answer(folder, "status", "--state_dir", "run")["model_step"],

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from measuring import LOOPBACK, check, family, megabytes, wait_until
+from measuring import LOOPBACK, check, family, megabytes, run_command, wait_until
 
 CHATS = Path(__file__).absolute().parents[1] / "examples/chats"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -60,6 +60,10 @@ class Command:
 
 def start_run(stack: ExitStack, folder: Path, task: str, settings: str = "max_steps = 4\n") -> Command:
     (folder / "run.toml").write_text(f'run_id = "bench"\n{settings}[task]\n{SPARSE}{task}')
+    return start_coordinator(stack, folder)
+
+
+def start_coordinator(stack: ExitStack, folder: Path) -> Command:
     flags = ["--config", "run.toml", "--state_dir", "run", "--host_maddrs", LOOPBACK, "--dashboard", "off"]
     return Command(stack, folder, "coordinator", *flags)
 
@@ -70,7 +74,7 @@ def start_peer(stack: ExitStack, folder: Path, coordinator: Command, *flags: str
 
 
 def answer(folder: Path, *words: str) -> Any:
-    return json.loads(subprocess.check_output([sys.executable, "-m", "swarmpulse", *words, "--json"], cwd=folder))
+    return json.loads(run_command(folder, *words, "--json"))
 
 
 def size_of(folder: Path) -> int:

@@ -2,6 +2,8 @@
 
 import contextlib
 import multiprocessing
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -44,6 +46,11 @@ def anonymous_bytes(process: psutil.Process) -> int:
 def loopback_bytes() -> int:
     """Of the whole machine, headers included."""
     return int(Path("/sys/class/net/lo/statistics/tx_bytes").read_text())
+
+
+def run_command(folder: Path, *words: str) -> str:
+    """Runs a command of swarmpulse's to its end, and returns what it printed."""
+    return subprocess.check_output([sys.executable, "-m", "swarmpulse", *words], cwd=folder, text=True)
 
 
 def check(condition: object, problem: str) -> None:

@@ -3,12 +3,12 @@
 import argparse
 import json
 import random
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
+
+from measuring import run_command
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LENGTH = 1024
@@ -60,7 +60,7 @@ def trl(folder: Path, processes: int | None) -> float:
 
 def command(folder: Path, *words: str) -> float:
     began = time.monotonic()
-    subprocess.run([sys.executable, "-m", "swarmpulse", *words], cwd=folder, check=True, capture_output=True)
+    run_command(folder, *words)
     return time.monotonic() - began
 
 
